@@ -1,0 +1,56 @@
+# Every target sets up what it needs in $(VENV). STACK=2.14 picks the other supported stack.
+PYTHON ?= python3
+STACK ?= 2.13
+
+ifeq ($(STACK),2.13)
+VENV ?= .venv
+TORCH = 2.13.0
+FBGEMM = 1.8.0
+TORCHREC = 1.8.0
+TRITON = triton==3.7.1
+else ifeq ($(STACK),2.14)
+VENV ?= .venv-2.14
+TORCH = 2.14.1
+FBGEMM = 1.9.0
+TORCHREC = 1.9.2
+TRITON = triton
+else
+$(error STACK must be 2.13 or 2.14)
+endif
+
+# The two FBGEMM builds share one folder, and the CUDA one fails to import without a driver.
+ifeq ($(shell nvidia-smi -L >/dev/null 2>&1 && echo driver),driver)
+BUILD = fbgemm-gpu==$(FBGEMM) torchrec==$(TORCHREC) -e ".[cuda]"
+else
+BUILD = fbgemm-gpu-cpu==$(FBGEMM) torchmetrics==1.0.3 -e ".[cpu]"
+endif
+
+PY = $(VENV)/bin/python
+PIP = $(PY) -m pip install --quiet --no-warn-conflicts
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.base-$(STACK)
+	$(VENV)/bin/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
+		--local-addr 127.0.0.1 examples/demo.py $(ARGS)
+
+test: $(VENV)/.dev-$(STACK)
+	$(PY) -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev-$(STACK)
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+bench: $(VENV)/.dev-$(STACK)
+	$(PY) -m benchmarks $(ARGS)
+
+$(VENV)/.base-$(STACK): pyproject.toml
+	test -x $(PY) || $(PYTHON) -m venv $(VENV)
+	$(PIP) torch==$(TORCH) $(BUILD) -e ".[logs]"
+	$(PIP) --no-deps torchrec==$(TORCHREC)
+	touch $@
+
+$(VENV)/.dev-$(STACK): $(VENV)/.base-$(STACK)
+	$(PIP) $(TRITON) -e ".[dev]"
+	touch $@

@@ -1,0 +1,86 @@
+"""Managed-collision modules for TorchRec: each id gets an embedding row of its own.
+
+Names are imported at first use, so that the engine, serving and the command line need no TorchRec.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .collection import ManagedCollisionCollection
+    from .conversion import convert
+    from .core.checkpoint import CheckpointError
+    from .core.id_map import IdMap
+    from .core.policies import AfterSightings, TimeToLive, WithProbability
+    from .embedding import (
+        ManagedCollisionEmbeddingBagCollection,
+        ManagedCollisionEmbeddingCollection,
+    )
+    from .managing import manage
+    from .mch import (
+        DistanceLFU_EvictionPolicy,
+        LFU_EvictionPolicy,
+        LRU_EvictionPolicy,
+        MCHManagedCollisionModule,
+    )
+    from .module import ManagedCollisionModule
+    from .resizing import resize
+    from .string_ids import hash_ids
+
+__all__ = [
+    "AfterSightings",
+    "CheckpointError",
+    "DistanceLFU_EvictionPolicy",
+    "IdMap",
+    "LFU_EvictionPolicy",
+    "LRU_EvictionPolicy",
+    "MCHManagedCollisionModule",
+    "ManagedCollisionCollection",
+    "ManagedCollisionEmbeddingBagCollection",
+    "ManagedCollisionEmbeddingCollection",
+    "ManagedCollisionModule",
+    "TimeToLive",
+    "WithProbability",
+    "convert",
+    "hash_ids",
+    "manage",
+    "resize",
+]
+
+_WITHOUT_TORCHREC = {
+    "AfterSightings": "core.policies",
+    "CheckpointError": "core.checkpoint",
+    "IdMap": "core.id_map",
+    "TimeToLive": "core.policies",
+    "WithProbability": "core.policies",
+    "hash_ids": "string_ids",
+    "resize": "resizing",
+}
+_WITH_TORCHREC = {
+    "DistanceLFU_EvictionPolicy": "mch",
+    "LFU_EvictionPolicy": "mch",
+    "LRU_EvictionPolicy": "mch",
+    "MCHManagedCollisionModule": "mch",
+    "ManagedCollisionCollection": "collection",
+    "ManagedCollisionEmbeddingBagCollection": "embedding",
+    "ManagedCollisionEmbeddingCollection": "embedding",
+    "ManagedCollisionModule": "module",
+    "convert": "conversion",
+    "manage": "managing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("serving", "store"):
+        return importlib.import_module(f".{name}", __name__)
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in _WITH_TORCHREC:
+        importlib.import_module(".environment", __name__).require_torchrec()
+    home = (_WITHOUT_TORCHREC | _WITH_TORCHREC)[name]
+    globals()[name] = getattr(importlib.import_module(f".{home}", __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""The id map, its policies and its kernels. Nothing here imports TorchRec."""

@@ -1,0 +1,111 @@
+"""The interface that kernels offer, and the choice between them."""
+
+import importlib
+from collections.abc import Sequence
+from functools import cache
+from typing import Literal, Protocol, cast
+
+import torch
+
+from .state import Admissions, MapState
+
+BackendName = Literal["auto", "numba", "triton"]
+
+
+class Backend(Protocol):
+    """Every back end gives the same results and leaves the same state.
+
+    All tensors are contiguous and on one device. `ids` is int64[n], and `maps[t]` takes
+    `ids[bounds[t]:bounds[t + 1]]`. Rows are counted from a map's own first row. The row kernels
+    take int32 or int64 `rows` and skip negative ones; those that write need distinct rows.
+    """
+
+    def find(
+        self, maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]
+    ) -> torch.Tensor:
+        """Each id's row, or -1. Writes nothing."""
+
+    def read(
+        self, maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]
+    ) -> torch.Tensor:
+        """Each id's row, or its fallback row. Writes the counters only."""
+
+    def remap(
+        self,
+        maps: Sequence[MapState],
+        ids: torch.Tensor,
+        bounds: Sequence[int],
+        counted: torch.Tensor | None,
+    ) -> tuple[torch.Tensor, list[Admissions], list[int]]:
+        """One training step: each id's row, and each map's admissions and overflow.
+
+        Where the bool[n] `counted` is false, an id holds its row but is neither counted nor
+        admitted. A map's overflow is positive if it turned an id away for want of a row. A back
+        end that would need a host sync to know may report it in a later call.
+        """
+
+    def route(
+        self, ids: torch.Tensor, lengths: torch.Tensor, routes: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Sort a batch by destination rank, keeping its order within a rank.
+
+        `lengths` is int32[features, batch]. `routes` is int64[features, 1 + ranks]: a partition
+        count, then each rank's first partition. With a count of 0 the feature's values are rows
+        already: the rest gives each rank's first row, which is subtracted.
+
+        Returns the sorted ids, int32[ranks, features, batch] lengths, and each id's new position.
+        """
+
+    def init_rows(
+        self,
+        table: torch.Tensor,
+        rows: torch.Tensor,
+        ids: torch.Tensor,
+        key: int,
+        low: float,
+        span: float,
+    ) -> None:
+        """`table[rows[i], j] = low + span * (mix(mix(ids[i] ^ key) + j * GOLDEN) >> 40) / 2^24`.
+
+        `low` and `span` are float32 values, so that in float64 the product is exact, and a fused
+        multiply-add changes nothing. The sum is rounded to float32, then to the table's dtype.
+        """
+
+    def fill_rows(self, table: torch.Tensor, rows: torch.Tensor, value: float) -> None:
+        """`table[rows] = value`."""
+
+    def gather_rows(self, table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """`table[rows]`, with zeros for negative rows."""
+
+    def scatter_rows(self, table: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
+        """`table[rows] = values`, which have the table's dtype."""
+
+
+def check_backend_name(name: str) -> None:
+    """Refuse a name that is no back end's."""
+    if name not in ("auto", "numba", "triton"):
+        raise ValueError(f"backend must be 'auto', 'numba' or 'triton', not {name!r}.")
+
+
+@cache
+def backend_for(name: str, device: torch.device) -> Backend:
+    """The kernels that `name` means on `device`, imported at first use."""
+    if device.type == "meta":
+        raise RuntimeError(
+            "The id map is on the meta device. Shard the model with sharding.default_sharders(), "
+            "or call to_empty(device=...) on it first."
+        )
+    if name == "auto":
+        name = "numba" if device.type == "cpu" else "triton"
+    if name == "numba":
+        if device.type != "cpu":
+            raise ValueError(f"backend='numba' runs on the CPU, not on {device}. Use 'auto'.")
+        return cast(Backend, importlib.import_module(".cpu", __package__))
+    try:
+        gpu = importlib.import_module(".gpu", __package__)
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise ImportError("The Triton back end needs Triton: pip install triton") from error
+    gpu.check_device(device)
+    return cast(Backend, gpu)

@@ -1,0 +1,133 @@
+"""Looks ids up. Tasks split the ids, and write nothing to the map but its counters, atomically."""
+
+from collections.abc import Sequence
+
+import torch
+from numba import int16, int32, int64
+
+from ..layout import BUCKET_ROWS
+from ..state import FALLBACK_READS, HITS, LOOKUPS, MapState
+from . import probe
+from .intrinsics import (
+    advance,
+    atomic_add,
+    lowest_bit,
+    pointer,
+    prefetch,
+    stack_array,
+    wrapping_add,
+)
+from .launch import ARGS, Kernel, Pointer, compiled, inlined, next_task, threads_for
+
+_CHUNK = 512
+# Loads in flight: how many ids ahead of its use a cache line is asked for.
+_AHEAD = 16
+_PADDED_CHUNK = _CHUNK + _AHEAD
+_BATCH, _ROWS, _PARTITIONS, _FALL_BACK, _PIECES, _MAPS = range(ARGS, ARGS + 6)
+
+
+@inlined
+def _row_of(lane: int, first: int, second: int) -> int:
+    return (second if lane & BUCKET_ROWS else first) + (lane & (BUCKET_ROWS - 1))
+
+
+@compiled
+def _find_chunk(map_: Pointer, batch: Pointer, size: int, rows: Pointer, parts: Pointer) -> int:
+    """Write each id's row or -1, and its partition. Returns the number found."""
+    tags, ids = pointer(map_[probe.TAGS], int16), pointer(map_[probe.IDS], int64)
+    starts = pointer(map_[probe.STARTS], int64)
+    total, offset = map_[probe.PARTITIONS], map_[probe.FIRST_PARTITION]
+    local = map_[probe.LOCAL_PARTITIONS]
+    first, second = stack_array(_PADDED_CHUNK), stack_array(_PADDED_CHUNK)
+    hashes, widths, masks = stack_array(_CHUNK), stack_array(_CHUNK), stack_array(_CHUNK)
+
+    for i in range(size):
+        hashes[i] = probe.id_hash(batch[i])
+        parts[i] = probe.local_partition(hashes[i], total, offset, local)
+    for i in range(size):
+        start = starts[parts[i]]
+        widths[i] = starts[parts[i] + 1] - start - 1
+        first[i], second[i] = probe.buckets(hashes[i], start, widths[i])
+    for i in range(_AHEAD):
+        first[size + i] = second[size + i] = 0
+        prefetch(tags, first[i])
+        prefetch(tags, second[i])
+
+    for i in range(size):
+        prefetch(tags, first[i + _AHEAD])
+        prefetch(tags, second[i + _AHEAD])
+        tag = probe.tag_of(hashes[i])
+        mask = probe.rows_with_tag(tags, first[i], widths[i], tag)
+        mask |= probe.rows_with_tag(tags, second[i], widths[i], tag) << BUCKET_ROWS
+        masks[i] = mask
+        rows[i] = _row_of(lowest_bit(mask), first[i], second[i]) if mask else -1
+        prefetch(ids, max(rows[i], 0))
+
+    found = 0
+    for i in range(size):
+        row = rows[i]
+        # One test for both common cases, no tag and the right id: a branch on the first alone
+        # would be mispredicted at every miss.
+        if (row >= 0) & (ids[max(row, 0)] != batch[i]):
+            mask, row = masks[i], -1
+            while mask and row < 0:
+                candidate = _row_of(lowest_bit(mask), first[i], second[i])
+                row = candidate if ids[candidate] == batch[i] else -1
+                mask &= wrapping_add(mask, -1)
+            rows[i] = row
+        found += row >= 0
+    return found
+
+
+@Kernel
+def _find_kernel(job: Pointer) -> None:
+    parts = stack_array(_CHUNK)
+    pieces = job[_PIECES]
+    while True:
+        task = next_task(job)
+        if task < 0:
+            return
+        map_ = advance(job, _MAPS + task // pieces * probe.MAP_FIELDS)
+        starts = pointer(map_[probe.STARTS], int64)
+        count = map_[probe.END] - map_[probe.BEGIN]
+        begin = map_[probe.BEGIN] + count * (task % pieces) // pieces
+        end = map_[probe.BEGIN] + count * (task % pieces + 1) // pieces
+        found = 0
+        for at in range(begin, end, _CHUNK):
+            size = min(_CHUNK, end - at)
+            rows = advance(pointer(job[_ROWS], int64), at)
+            found += _find_chunk(map_, advance(pointer(job[_BATCH], int64), at), size, rows, parts)
+            if job[_PARTITIONS]:
+                partitions = advance(pointer(job[_PARTITIONS], int32), at)
+                for i in range(size):
+                    partitions[i] = parts[i]
+            if job[_FALL_BACK]:
+                for i in range(size):
+                    fallback = starts[parts[i] + 1] - 1
+                    rows[i] = fallback if rows[i] < 0 else rows[i]
+        if job[_FALL_BACK]:
+            counters = pointer(map_[probe.COUNTERS], int64)
+            atomic_add(counters, LOOKUPS, end - begin)
+            atomic_add(counters, HITS, found)
+            atomic_add(counters, FALLBACK_READS, end - begin - found)
+
+
+def find_rows(
+    described: list[int], ids: torch.Tensor, fall_back: bool, partitions: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Rows in the described maps. Fills the int32 `partitions` with each id's local partition."""
+    rows = torch.empty_like(ids)
+    maps, threads = len(described) // probe.MAP_FIELDS, threads_for(ids.numel())
+    pieces = 1 if threads == 1 else -(-8 * threads // maps)
+    address = 0 if partitions is None else partitions.data_ptr()
+    args = (ids.data_ptr(), rows.data_ptr(), address, fall_back, pieces, *described)
+    _find_kernel(args, maps * pieces, threads)
+    return rows
+
+
+def find(maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]) -> torch.Tensor:
+    return find_rows(probe.describe(maps, bounds), ids, fall_back=False)
+
+
+def read(maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]) -> torch.Tensor:
+    return find_rows(probe.describe(maps, bounds), ids, fall_back=True)

@@ -1,0 +1,115 @@
+"""Compiles kernels, and runs them on PyTorch's own threads.
+
+A kernel is a C function of one argument, its job: an int64 array of the next task, the number
+of tasks, and the kernel's arguments. Each thread calls it and takes tasks until none is left, so
+results never depend on how many threads came. A pool of our own would compete for the cores with
+PyTorch's OpenMP threads, which keep spinning after each of its ops.
+"""
+
+import ctypes
+import hashlib
+import os
+import threading
+from array import array
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+
+from .intrinsics import atomic_add
+
+Pointer = Any
+# The index of a kernel's first argument in its job.
+ARGS = 2
+# Less work than this, in ids, is done before another thread has woken.
+_WORK_PER_THREAD = 4096
+
+inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
+compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True)
+
+_forked = False
+_compiling = threading.Lock()
+
+
+def _after_fork() -> None:
+    # OpenMP's threads do not survive a fork, and a child that asks for them hangs.
+    global _forked, _compiling
+    _forked, _compiling = True, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@cache
+def _openmp_parallel() -> Callable[..., None] | None:
+    """`GOMP_parallel` of the OpenMP runtime that PyTorch loaded, if it has one."""
+    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        try:
+            function = ctypes.CDLL(str(path)).GOMP_parallel
+        except (OSError, AttributeError):
+            continue
+        function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        function.restype = None
+        return function
+    return None
+
+
+def threads_for(work: int) -> int:
+    """How many threads to give `work` ids."""
+    if work < 2 * _WORK_PER_THREAD or _forked or _openmp_parallel() is None:
+        return 1
+    return min(torch.get_num_threads(), work // _WORK_PER_THREAD)
+
+
+@cache
+def _source_digest() -> str:
+    core = Path(__file__).parents[1]
+    digest = hashlib.blake2b(digest_size=6)
+    for path in sorted([*core.glob("*.py"), *core.glob("cpu/*.py")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@inlined
+def next_task(job: Pointer) -> int:
+    """A task that no other thread gets, or -1."""
+    task = atomic_add(job, 0, 1)
+    return task if task < job[1] else -1
+
+
+class Kernel:
+    """Decorates `function(job)`, which is compiled, or loaded from the cache, at first use."""
+
+    def __init__(self, function: Callable[[Pointer], None]) -> None:
+        self._function = function
+        self._compiled: Any = None
+
+    def _compile(self) -> None:
+        # Numba's cache notices edits to the kernel's own file only. Its name covers the rest.
+        self._function.__qualname__ = f"{self._function.__name__}_{_source_digest()}"
+        signature = numba.void(numba.types.CPointer(numba.int64))
+        try:
+            result = numba.cfunc(signature, cache=True, error_model="numpy")(self._function)
+        except (RuntimeError, OSError):  # no folder can take the cache
+            result = numba.cfunc(signature, error_model="numpy")(self._function)
+        self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(result.address)
+        self._compiled = result
+
+    def __call__(self, args: Sequence[int], tasks: int = 1, threads: int = 1) -> "array[int]":
+        """Run without the GIL, and return the job, in which a kernel can leave results."""
+        if self._compiled is None:
+            with _compiling:
+                if self._compiled is None:
+                    self._compile()
+        job = array("q", (0, tasks, *args))
+        address = job.buffer_info()[0]
+        if threads > 1 and tasks > 1 and (parallel := _openmp_parallel()):
+            # Always the whole team: OpenMP ends and restarts threads when its size changes.
+            parallel(self._compiled.address, address, torch.get_num_threads(), 0)
+        else:
+            self._call(address)
+        return job

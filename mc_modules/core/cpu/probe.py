@@ -1,0 +1,107 @@
+"""Where an id may lie, and how a job describes a map. `hashing` has the formulas."""
+
+from collections.abc import Sequence
+
+from .. import hashing
+from ..layout import BUCKET_ROWS
+from ..state import MapState
+from .intrinsics import shift_right, wrapping_add, wrapping_multiply
+from .launch import Pointer, inlined
+from .vectors import equal_tags
+
+GOLDEN, _MIX_1, _MIX_2, _SPREAD = map(
+    hashing.signed, (hashing.GOLDEN, hashing.MIX_1, hashing.MIX_2, hashing.SPREAD)
+)
+
+# A map in a job: addresses, layout, rules, its share of the batch, and two results.
+TAGS, IDS, USES, HISTORY, CLOCK, COUNTERS, STARTS = range(7)
+PARTITIONS, FIRST_PARTITION, LOCAL_PARTITIONS = range(7, 10)
+RANKING, HOLD, SIGHTINGS, THRESHOLD, KEY = range(10, 15)
+BEGIN, END, ADMITTED, OVERFLOWED = range(15, 19)
+MAP_FIELDS = 19
+
+
+def describe(maps: Sequence[MapState], bounds: Sequence[int]) -> list[int]:
+    """The fields of each map, one map after the other."""
+    fields: list[int] = []
+    for index, state in enumerate(maps):
+        tags, ids, uses, history, clock, counters, starts, partitions, first, rules = state
+        fields += (
+            tags.data_ptr(),
+            ids.data_ptr(),
+            uses.data_ptr(),
+            history.data_ptr(),
+            clock.data_ptr(),
+            counters.data_ptr(),
+            starts.data_ptr(),
+            partitions,
+            first,
+            starts.numel() - 1,
+            *rules,
+            bounds[index],
+            bounds[index + 1],
+            0,
+            0,
+        )
+    return fields
+
+
+@inlined
+def mix(x: int) -> int:
+    x = wrapping_multiply(x ^ shift_right(x, 30), _MIX_1)
+    x = wrapping_multiply(x ^ shift_right(x, 27), _MIX_2)
+    return x ^ shift_right(x, 31)
+
+
+@inlined
+def id_hash(id_: int) -> int:
+    return mix(wrapping_add(id_, GOLDEN))
+
+
+@inlined
+def scale(draw: int, size: int) -> int:
+    """A 32-bit draw, scaled to [0, size)."""
+    return shift_right(wrapping_multiply(draw & 0xFFFFFFFF, size & 0xFFFFFFFF), 32)
+
+
+@inlined
+def local_partition(h: int, partitions: int, first: int, count: int) -> int:
+    """Clamped, so that another rank's id is merely not found."""
+    return min(max(scale(shift_right(h, 32), partitions) - first, 0), count - 1)
+
+
+@inlined
+def tag_of(h: int) -> int:
+    return max(h & 0xFFFF, 1)
+
+
+@inlined
+def draws(h: int) -> int:
+    return wrapping_multiply(h ^ shift_right(h, 32), _SPREAD)
+
+
+@inlined
+def buckets(h: int, start: int, usable: int) -> tuple[int, int]:
+    """The first rows of an id's two buckets, among the `usable` rows from `start` on.
+
+    The last bucket is moved back to end at the last usable row, so that it is full too.
+    """
+    g = draws(h)
+    first = scale(shift_right(g, 32), usable) & -BUCKET_ROWS
+    second = scale(g, usable) & -BUCKET_ROWS
+    following = first + BUCKET_ROWS if first + BUCKET_ROWS < usable else 0
+    second = following if second == first else second
+    last = max(usable - BUCKET_ROWS, 0)
+    return start + min(first, last), start + min(second, last)
+
+
+@inlined
+def rows_with_tag(tags: Pointer, bucket: int, width: int, tag: int) -> int:
+    """A mask of the bucket's rows that have `tag`. Only tiny partitions have narrow buckets."""
+    if width >= BUCKET_ROWS:
+        return equal_tags(tags, bucket, tag)
+    mask = 0
+    for lane in range(width):
+        if tags[bucket + lane] & 0xFFFF == tag:
+            mask |= 1 << lane
+    return mask

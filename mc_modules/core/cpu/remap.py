@@ -1,0 +1,129 @@
+"""A training step: find, mark the hits, place the misses.
+
+After the find, each task owns whole partitions and touches only their rows and their ids' outputs.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numba import int32, int64
+
+from ..state import (
+    ADMISSIONS,
+    CLOCK_FIELDS,
+    COUNT_BITS,
+    EVICTIONS,
+    FALLBACK_READS,
+    HITS,
+    LOOKUPS,
+    MAX_COUNT,
+    OVERFLOWS,
+    RATE,
+    RATE_SHIFT,
+    RATE_WINDOW,
+    STEP,
+    Admissions,
+    MapState,
+)
+from . import probe
+from .find import find_rows
+from .intrinsics import advance, atomic_add, pointer, prefetch, stack_array
+from .launch import ARGS, Kernel, Pointer, compiled, next_task, threads_for
+from .place import Array, place_misses, sort_by_hash, swap_ids
+
+_CHUNK = 1024
+_AHEAD = 24
+_PADDED_CHUNK = _CHUNK + _AHEAD
+_BATCH, _ROWS, _PARTITIONS, _COUNTED, _LOG, _SIZE, _PIECES, _MAPS = range(ARGS, ARGS + 8)
+
+
+@compiled
+def _mark_hits(
+    job: Pointer, map_: Pointer, low: int, high: int, seen: Array, misses: Array
+) -> tuple[int, int]:
+    """Stamp and count the hits in partitions [low, high), list their misses, and number both."""
+    rows, partitions = pointer(job[_ROWS], int64), pointer(job[_PARTITIONS], int32)
+    uses, counted = pointer(map_[probe.USES], int64), job[_COUNTED]
+    stamp = (pointer(map_[probe.CLOCK], int64)[low * CLOCK_FIELDS + STEP] + 1) << COUNT_BITS
+    hits = stack_array(_PADDED_CHUNK)  # row << 1 | counted
+    num_hits = num_misses = 0
+    for at in range(map_[probe.BEGIN], map_[probe.END], _CHUNK):
+        size = 0
+        for i in range(at, min(at + _CHUNK, map_[probe.END])):
+            partition, row = partitions[i], rows[i]
+            mine = (partition >= low) & (partition < high)
+            weight = pointer(counted, np.uint8)[i] != 0 if counted else True
+            seen[np.uint32(partition)] += weight
+            hits[size], misses[np.uint64(num_misses)] = row << 1 | weight, i
+            size += mine & (row >= 0)
+            num_misses += mine & (row < 0)
+        for i in range(_AHEAD):
+            hits[size + i] = 0
+            prefetch(uses, hits[i] >> 1)
+        for i in range(size):
+            prefetch(uses, hits[i + _AHEAD] >> 1)
+            row = hits[i] >> 1
+            uses[row] = stamp | min((uses[row] & MAX_COUNT) + (hits[i] & 1), MAX_COUNT)
+        num_hits += size
+    return num_hits, num_misses
+
+
+@compiled
+def _advance_clocks(clock: Pointer, low: int, high: int, seen: Array) -> None:
+    for partition in range(low, high):
+        fields = advance(clock, partition * CLOCK_FIELDS)
+        fields[STEP] += 1
+        window = min(max(fields[STEP], 1), RATE_WINDOW)
+        fields[RATE] = (fields[RATE] * (window - 1) + (seen[partition] << RATE_SHIFT)) // window
+
+
+@Kernel
+def _remap_kernel(job: Pointer) -> None:
+    batch, rows, pieces = pointer(job[_BATCH], int64), pointer(job[_ROWS], int64), job[_PIECES]
+    while True:
+        task = next_task(job)
+        if task < 0:
+            return
+        map_ = advance(job, _MAPS + task // pieces * probe.MAP_FIELDS)
+        local = map_[probe.LOCAL_PARTITIONS]
+        low, high = local * (task % pieces) // pieces, local * (task % pieces + 1) // pieces
+        if low == high:
+            continue
+        seen = np.zeros(local, np.int64)
+        misses = np.empty(map_[probe.END] - map_[probe.BEGIN] + 1, np.int64)
+        num_hits, num_misses = _mark_hits(job, map_, low, high, seen, misses)
+        _advance_clocks(pointer(map_[probe.CLOCK], int64), low, high, seen)
+        counters = pointer(map_[probe.COUNTERS], int64)
+        atomic_add(counters, LOOKUPS, num_hits + num_misses)
+        atomic_add(counters, HITS, num_hits)
+        if not num_misses:
+            continue
+        hashes, places = sort_by_hash(batch, misses, num_misses)
+        moves = np.empty((num_misses, 3), np.int64)
+        admitted, fallback_reads, overflows = place_misses(
+            map_, hashes, places, job[_COUNTED], rows, moves
+        )
+        column = map_[probe.BEGIN] + atomic_add(map_, probe.ADMITTED, admitted)
+        log = advance(pointer(job[_LOG], int64), column)
+        atomic_add(counters, EVICTIONS, swap_ids(map_, batch, moves, admitted, log, job[_SIZE]))
+        atomic_add(counters, ADMISSIONS, admitted)
+        atomic_add(counters, FALLBACK_READS, fallback_reads)
+        atomic_add(counters, OVERFLOWS, overflows)
+        atomic_add(map_, probe.OVERFLOWED, overflows)
+
+
+def remap(
+    maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int], counted: torch.Tensor | None
+) -> tuple[torch.Tensor, list[Admissions], list[int]]:
+    size, described = ids.numel(), probe.describe(maps, bounds)
+    partitions, log = torch.empty_like(ids, dtype=torch.int32), ids.new_empty((4, size))
+    rows = find_rows(described, ids, fall_back=False, partitions=partitions)
+    threads = threads_for(size)
+    # Each piece of a map scans all of that map's ids, so there are no more than threads need.
+    pieces = 1 if len(maps) >= 4 * threads else threads
+    addresses = [0 if t is None else t.data_ptr() for t in (ids, rows, partitions, counted, log)]
+    job = _remap_kernel((*addresses, size, pieces, *described), len(maps) * pieces, threads)
+    admitted = job[_MAPS + probe.ADMITTED :: probe.MAP_FIELDS]
+    admissions = [Admissions(log, at, at + n) for at, n in zip(bounds, admitted, strict=False)]
+    return rows, admissions, job[_MAPS + probe.OVERFLOWED :: probe.MAP_FIELDS].tolist()

@@ -1,0 +1,290 @@
+"""The id map: gives raw ids rows of a table of fixed size."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from . import checkpoint, memory, ops  # noqa: F401  (importing ops registers them)
+from .backends import Backend, BackendName, backend_for, check_backend_name
+from .checks import as_ids
+from .layout import Layout, local_starts
+from .policies import Admission, Eviction, Rules
+from .state import CLOCK_FIELDS, NUM_COUNTERS, OCCUPIED, ROW_TENSORS, Admissions, MapState
+from .stats import Changes, Stats
+
+
+class IdMap(nn.Module):
+    """Maps integer ids to rows in `[0, num_rows)`, admitting and evicting ids in training mode.
+
+    Args:
+        num_rows: The table's size, one fallback row for each partition included.
+        eviction: `"frequency"`, `"lru"`, `"lfu"`, `"none"` or `TimeToLive(steps)`.
+        admission: `"always"`, `AfterSightings(count)` or `WithProbability(probability)`.
+        hold_steps: A row is not evicted for this many training calls, counting the one using it.
+        num_partitions: By default one for each 4,096 rows, at most 1,024.
+        seed: Seeds admission draws and, in an embedding collection, new rows' weights.
+        backend: `"numba"`, `"triton"`, or `"auto"` to pick by device.
+        device: Where the map lives.
+    """
+
+    tags: torch.Tensor
+    ids: torch.Tensor
+    uses: torch.Tensor
+    history: torch.Tensor
+    clock: torch.Tensor
+
+    def __init__(
+        self,
+        num_rows: int,
+        *,
+        eviction: Eviction = "frequency",
+        admission: Admission = "always",
+        hold_steps: int = 2,
+        num_partitions: int | None = None,
+        seed: int = 0,
+        backend: BackendName = "auto",
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        check_backend_name(backend)
+        self._layout = Layout.of(num_rows, num_partitions)
+        self._rules = Rules.of(eviction, admission, hold_steps, seed)
+        self._eviction, self._admission, self._hold_steps = eviction, admission, hold_steps
+        self._seed, self._backend = int(seed), backend
+        self._label = "IdMap"  # how messages name this map
+        self._is_shard = False
+        device = torch.get_default_device() if device is None else torch.device(device)
+        self._allocate(range(self._layout.num_partitions), device)
+
+    def _allocate(self, partitions: range, device: torch.device) -> None:
+        self._partitions = partitions
+        for name, dtype in ROW_TENSORS.items():
+            self.register_buffer(name, memory.zeros(len(self._rows), dtype, device))
+        clock = torch.zeros(len(partitions), CLOCK_FIELDS, dtype=torch.int64, device=device)
+        self.register_buffer("clock", clock)
+        self.register_buffer(
+            checkpoint.FORMAT_KEY, checkpoint.format_record(self._layout).to(device)
+        )
+        # Not a buffer: DDP would broadcast it, and torch.export would treat it as state.
+        self._counters = clock.new_zeros(NUM_COUNTERS)
+        self._activity = _Activity()
+
+    @property
+    def num_rows(self) -> int:
+        """The whole table's size, on a shard too."""
+        return self._layout.num_rows
+
+    @property
+    def num_partitions(self) -> int:
+        """The whole table's partition count, on a shard too."""
+        return self._layout.num_partitions
+
+    @property
+    def device(self) -> torch.device:
+        return self.tags.device
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        """int64 rows of the same shape. An id that has no row gets a fallback row."""
+        flat = self._flatten(ids)
+        if torch.compiler.is_compiling():
+            return self._traced_forward(flat).view(ids.shape)
+        return self._eager_forward(flat).view(ids.shape)
+
+    def find(self, ids: torch.Tensor) -> torch.Tensor:
+        """Each id's row, or -1. Changes nothing, not even `stats()`."""
+        flat = self._flatten(ids)
+        if torch.compiler.is_compiling():
+            return self._traced_find(flat, fall_back=False).view(ids.shape)
+        kernels = self._kernels(flat)
+        return kernels.find([self._state()], flat, (0, len(flat))).view(ids.shape)
+
+    def items(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Every id that has a row, and those rows, in ascending order of rows."""
+        rows = self.tags.nonzero().squeeze(1)
+        return self.ids[rows], rows
+
+    def stats(self) -> Stats:
+        """The counters and the occupancy."""
+        if self.tags.is_meta:
+            return Stats(capacity=len(self._rows) - len(self._partitions))
+        counts = [*self._counters.tolist(), int(self.clock[:, OCCUPIED].sum())]
+        return Stats(*counts, len(self._rows) - len(self._partitions))
+
+    def last_changes(self) -> Changes:
+        """The ids that the latest training call admitted and evicted."""
+        latest = self._activity.admissions
+        if latest is None:
+            latest = Admissions(self.ids.new_empty((4, 0)), 0, 0)
+        order = latest.rows.argsort()
+        order = order[latest.rows[order] >= 0]
+        reused = order[latest.reused[order] != 0]
+        rows = latest.rows
+        return Changes(latest.ids[order], rows[order], latest.evicted_ids[reused], rows[reused])
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.num_rows}, eviction={self._eviction!r}, admission={self._admission!r}, "
+            f"hold_steps={self._hold_steps}, num_partitions={self.num_partitions}"
+        )
+
+    @property
+    def _rows(self) -> range:
+        """The rows of the whole table that this map holds."""
+        return self._layout.rows(self._partitions)
+
+    def _fallback_rows(self) -> torch.Tensor:
+        return local_starts(self._layout, self._partitions, self.device)[1:] - 1
+
+    def _flatten(self, ids: torch.Tensor) -> torch.Tensor:
+        return as_ids(ids, self._label).view(-1)
+
+    def _kernels(self, ids: torch.Tensor) -> Backend:
+        device = self._buffers["tags"].device  # type: ignore[union-attr]
+        kernels = backend_for(self._backend, device)
+        if ids.device != device:
+            raise ValueError(
+                f"{self._label}: the ids are on {ids.device} and the map is on {device}. "
+                "Move one of them with .to()."
+            )
+        return kernels
+
+    def _state(self, rules: Rules | None = None) -> MapState:
+        buffers: Any = self._buffers  # nn.Module's attribute lookup is slow
+        tags = buffers["tags"]
+        if self._counters.device != tags.device:  # something replaced the buffers one by one
+            self._counters = tags.new_zeros(NUM_COUNTERS, dtype=torch.int64)
+        return MapState(
+            tags,
+            buffers["ids"],
+            buffers["uses"],
+            buffers["history"],
+            buffers["clock"],
+            self._counters,
+            local_starts(self._layout, self._partitions, tags.device),
+            self._layout.num_partitions,
+            self._partitions.start,
+            rules or self._rules,
+        )
+
+    def _eager_forward(self, ids: torch.Tensor) -> torch.Tensor:
+        rows = map_ids([self], ids, (0, len(ids)))
+        self._warn_of_overflow()
+        return rows
+
+    def _warn_of_overflow(self) -> None:
+        """Callers do this last, so that a warning turned into an error leaves no step half done."""
+        if self._activity.overflowed and not self._activity.warned:
+            self._activity.warned = True
+            warnings.warn(
+                f"{self._label} is full: some ids found every row they could take in use, and read "
+                "a fallback row. Give it more rows, or let it evict sooner. stats().overflows "
+                "counts them; this warning comes once.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _traced_find(self, ids: torch.Tensor, fall_back: bool) -> torch.Tensor:
+        return torch.ops.mc_modules.find(
+            ids, self.tags, self.ids, self.num_partitions, fall_back, self._backend
+        )
+
+    def _traced_forward(self, ids: torch.Tensor) -> torch.Tensor:
+        if self.training:
+            if torch.compiler.is_exporting():
+                raise RuntimeError(f"{self._label}: call eval() before torch.export.")
+            # Warnings and the guard against DDP are Python, so training leaves the graph.
+            return torch.compiler.disable(self._eager_forward)(ids)
+        if torch.compiler.is_exporting():
+            return self._traced_find(ids, fall_back=True)
+        return torch.ops.mc_modules.read(
+            ids, self.tags, self.ids, self._counters, self.num_partitions, self._backend
+        )
+
+    def _shard(self, partitions: range, device: torch.device) -> "IdMap":
+        """A copy that holds only `partitions`, and counts rows from the first of them."""
+        shard = copy.copy(self)
+        shard.__dict__.update(vars(nn.Module()), training=self.training, _is_shard=True)
+        shard._allocate(partitions, device)
+        if not self.tags.is_meta:
+            rows = shard._rows
+            for name in ROW_TENSORS:
+                getattr(shard, name).copy_(getattr(self, name)[rows.start : rows.stop])
+            shard.clock.copy_(self.clock[partitions.start : partitions.stop])
+        return shard
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "IdMap":
+        was_meta = self.tags.is_meta
+        if fn(self.tags[:0]).dtype != self.tags.dtype:
+            raise TypeError(f"{self._label}: its integers cannot be cast. Use .to(dtype) instead.")
+        super()._apply(fn, recurse)
+        if was_meta and not self.tags.is_meta:  # to_empty() leaves arbitrary bytes
+            self._allocate(self._partitions, self.device)
+        elif not self._counters.is_meta:
+            self._counters = self._counters.to(self.device)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Made afresh, since whoever materialises meta buffers fills them with zeros.
+        record = checkpoint.format_record(self._layout)
+        destination[prefix + checkpoint.FORMAT_KEY] = record.to(self.device)
+
+    def _check_format(self, state: Mapping[str, Any], prefix: str) -> None:
+        checkpoint.check_format(state, prefix, self._layout, self._label)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if any(key.startswith(prefix) for key in state_dict):
+            self._check_format(state_dict, prefix)
+            checkpoint.check_entries(state_dict, prefix, self._buffers, self._label)
+            for name in self._buffers:  # assign=True hands these very tensors to the kernels
+                state_dict[prefix + name] = state_dict[prefix + name].contiguous()
+            self._activity.admissions = None
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class _Activity:
+    """What changes with every call. Assigning to an nn.Module's attributes is slow."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.admissions: Admissions | None = None
+        self.overflowed = self.warned = False
+
+
+def map_ids(
+    maps: Sequence[IdMap],
+    ids: torch.Tensor,
+    bounds: Sequence[int],
+    counted: torch.Tensor | None = None,
+    rules: Sequence[Rules] | None = None,
+) -> torch.Tensor:
+    """The rows of `ids[bounds[t]:bounds[t + 1]]` in `maps[t]`, in one launch for all maps.
+
+    The maps share a mode and a back end. Giving `rules` makes it a training call under those.
+    """
+    kernels = [id_map._kernels(ids) for id_map in maps][0]  # noqa: RUF015  (checks every map)
+    if rules is None and not maps[0].training:
+        return kernels.read([id_map._state() for id_map in maps], ids, bounds)
+    _refuse_replicas(maps[0])
+    states = [id_map._state(rules[t] if rules else None) for t, id_map in enumerate(maps)]
+    rows, admissions, overflows = kernels.remap(states, ids, bounds, counted)
+    for id_map, admitted, overflow in zip(maps, admissions, overflows, strict=True):
+        id_map._activity.calls += 1
+        id_map._activity.admissions = admitted
+        id_map._activity.overflowed |= overflow > 0
+    return rows
+
+
+def _refuse_replicas(id_map: IdMap) -> None:
+    ddp = DistributedDataParallel._get_active_ddp_module()
+    if ddp is not None and not id_map._is_shard and ddp.process_group.size() > 1:
+        raise RuntimeError(
+            f"{id_map._label} is trained unsharded under DistributedDataParallel, where each rank "
+            "would give the same row to another id. Use DistributedModelParallel with "
+            "sharders=sharding.default_sharders()."
+        )

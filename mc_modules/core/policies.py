@@ -1,0 +1,109 @@
+"""Eviction and admission options, and the integers that kernels take for them."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from .checks import whole_number
+from .hashing import derive_key
+from .state import COUNT_BITS, MAX_COUNT, MAX_REMEMBERED, MAX_STEP
+
+# Rankings: what makes one row a better victim than another.
+FREQUENCY, LRU, LFU = range(3)
+# Ages are compared up to this many steps; all older rows are equally old.
+MAX_AGE = (1 << 26) - 1
+# The frequency score is min(count, MAX_REMEMBERED) / ((age + near) * (age + far)). `near` and
+# `far` are multiples of a turnover: the steps in which a partition sees as many ids as it has rows.
+NEAR_TURNOVERS, FAR_TURNOVERS = 2, 24
+# Ages and turnovers enter that score in sixteenths of a step, as a batch can exceed the table.
+AGE_SHIFT = 4
+MAX_TURNOVER = 1 << 25
+# An admission threshold that every 32-bit draw is under.
+ALWAYS = 1 << 32
+
+
+@dataclass(frozen=True)
+class TimeToLive:
+    """Eviction: a row may be reused once its id has not been seen for `steps` training calls."""
+
+    steps: int
+
+    def __post_init__(self) -> None:
+        whole_number("TimeToLive's steps", self.steps, 1, MAX_STEP)
+
+
+@dataclass(frozen=True)
+class AfterSightings:
+    """Admission: an id gets a row in the batch where it is seen for the `count`-th time."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        whole_number("AfterSightings' count", self.count, 1, MAX_REMEMBERED)
+
+
+@dataclass(frozen=True)
+class WithProbability:
+    """Admission: in each step that has it, an id gets a row with this probability."""
+
+    probability: float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.probability, int | float) or not 0 <= self.probability <= 1:
+            raise ValueError(f"probability must be between 0 and 1, not {self.probability!r}.")
+
+
+Eviction = Literal["frequency", "lru", "lfu", "none"] | TimeToLive
+Admission = Literal["always"] | AfterSightings | WithProbability
+
+_RANKINGS = {"frequency": FREQUENCY, "lru": LRU, "lfu": LFU, "none": LRU}
+
+
+class Rules(NamedTuple):
+    """Every policy, reduced to five integers."""
+
+    ranking: int
+    hold: int  # a row can be evicted once it is this many steps old
+    sightings: int  # an id is admitted once it has been seen this often ...
+    threshold: int  # ... and its 32-bit draw for the step is under this
+    key: int  # seeds the draws
+
+    @classmethod
+    def of(cls, eviction: Eviction, admission: Admission, hold_steps: int, seed: int) -> "Rules":
+        """The checked rules for a map's options."""
+        hold = whole_number("hold_steps", hold_steps, 1, MAX_STEP)
+        if isinstance(eviction, TimeToLive):
+            ranking, hold = LRU, max(hold, int(eviction.steps))
+        elif isinstance(eviction, str) and eviction in _RANKINGS:
+            ranking, hold = _RANKINGS[eviction], MAX_STEP if eviction == "none" else hold
+        else:
+            raise ValueError(
+                f"eviction must be one of {', '.join(map(repr, _RANKINGS))} or "
+                f"TimeToLive(steps), not {eviction!r}."
+            )
+        sightings, threshold = 1, ALWAYS
+        if isinstance(admission, AfterSightings):
+            sightings = int(admission.count)
+        elif isinstance(admission, WithProbability):
+            threshold = round(admission.probability * ALWAYS)
+        elif admission != "always":
+            raise ValueError(
+                "admission must be 'always', AfterSightings(count) or "
+                f"WithProbability(probability), not {admission!r}."
+            )
+        seed = whole_number("seed", seed, -(2**63), 2**64 - 1)
+        return cls(ranking, hold, sightings, threshold, derive_key(seed, "admission"))
+
+
+def best_first(uses: torch.Tensor, ranking: int, step: int, turnover: float) -> torch.Tensor:
+    """The order of rows with these `uses`, from the most worth keeping to the least."""
+    age, count = step - (uses >> COUNT_BITS), uses & MAX_COUNT
+    order = age.argsort(stable=True)
+    if ranking == LRU:
+        return order
+    score = count.double()
+    if ranking == FREQUENCY:
+        near, far = NEAR_TURNOVERS * turnover, FAR_TURNOVERS * turnover
+        score = score.clamp(max=MAX_REMEMBERED) / ((age.double() + near) * (age.double() + far))
+    return order[score[order].argsort(descending=True, stable=True)]
