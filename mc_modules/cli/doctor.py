@@ -1,0 +1,141 @@
+"""Check torch, FBGEMM, TorchRec, Triton and the GPU, and say how to mend them."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from .. import environment
+from .probe import MARK, STEPS
+
+_TIMEOUT_SECONDS = 300
+OK, ABSENT, WARNING, FAILED, SKIPPED = "ok", "absent", "warning", "FAILED", "skipped"
+_STACK = ("torch", "FBGEMM", "TorchRec")
+
+
+class Check(NamedTuple):
+    status: str
+    detail: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    versions, driver = environment.installed_versions(), environment.has_nvidia_driver()
+    checks = judge(probe(), versions, driver)
+    commands = remedies(checks, versions, driver)
+    healthy = all(check.status != FAILED for check in checks.values())
+    if args.json:
+        listed = {name: check._asdict() for name, check in checks.items()}
+        print(json.dumps({"ok": healthy, "checks": listed, "commands": commands}, indent=2))
+        return 0 if healthy else 1
+    for name, check in checks.items():
+        print(f"{name:<10}{check.status:<9}{check.detail}")
+    if commands:
+        print("\nTo mend this, run:", *commands, sep="\n    ")
+    elif healthy:
+        print("\nReady to train.")
+    return 0 if healthy else 1
+
+
+def probe() -> dict[str, Check]:
+    """Try each step in another process: an FBGEMM built for another torch can abort on import."""
+    results: dict[str, Check] = {}
+    while pending := [name for name in STEPS if name not in results]:
+        if blocked := [name for name in pending if _is_blocked(name, results)]:
+            results[blocked[0]] = Check(SKIPPED, f"needs {STEPS[blocked[0]].needs}")
+            continue
+        output, ending = _run_steps(pending)
+        for line in output.splitlines():
+            if line.startswith(MARK):
+                name, worked, detail = json.loads(line.removeprefix(MARK))
+                results[name] = Check(OK if worked else FAILED, detail)
+        # The process stops at the first failure, so if it reported none, it died in the next step.
+        left = [name for name in pending if name not in results]
+        if left and all(results[name].status == OK for name in pending if name in results):
+            results[left[0]] = Check(FAILED, ending)
+    return {name: results[name] for name in STEPS}
+
+
+def _is_blocked(name: str, results: Mapping[str, Check]) -> bool:
+    needed = results.get(STEPS[name].needs)
+    return needed is not None and needed.status != OK
+
+
+def _run_steps(names: list[str]) -> tuple[str, str]:
+    """The probe's output, and how it ended."""
+    # This very copy of the package, installed or not, and nothing from the current folder.
+    start = (
+        f"import sys; sys.path[:] = {[*sys.path, str(Path(__file__).parents[2])]!r}; "
+        f"from mc_modules.cli.probe import main; main({names!r})"
+    )
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", start], capture_output=True, timeout=_TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired as error:
+        return os.fsdecode(error.stdout or b""), f"no answer in {_TIMEOUT_SECONDS} seconds"
+    last_words = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
+    ending = ": ".join([f"Python crashed with status {done.returncode}", *last_words])
+    return os.fsdecode(done.stdout), ending
+
+
+def judge(
+    probed: Mapping[str, Check], versions: Mapping[str, str], driver: bool
+) -> dict[str, Check]:
+    """The probe's results, in view of what this machine needs."""
+    checks = {"Python": Check(OK, f"{platform.python_version()}, {sys.executable}"), **probed}
+    if checks["GPU"].status == FAILED and not driver:
+        checks["GPU"] = Check(ABSENT, "no NVIDIA driver; tables run on the CPU")
+    elif checks["GPU"].status == FAILED:
+        checks["GPU"] = Check(WARNING, f"the driver lists a GPU, but {probed['GPU'].detail}")
+    if checks["Triton"].status == FAILED and checks["GPU"].status != OK:
+        checks["Triton"] = Check(ABSENT, f"only a GPU needs it ({probed['Triton'].detail})")
+    checks["versions"] = _version_check(versions, checks["GPU"].status == OK)
+    return checks
+
+
+def _version_check(versions: Mapping[str, str], gpu: bool) -> Check:
+    if cause := environment.mismatch(versions):
+        return Check(WARNING if os.environ.get(environment.SKIP_VARIABLE) else FAILED, cause)
+    if "fbgemm-gpu-cpu" in versions and "fbgemm-gpu" in versions:
+        return Check(WARNING, "fbgemm-gpu and fbgemm-gpu-cpu share a folder, and both are there")
+    if "fbgemm-gpu-cpu" in versions and gpu:
+        return Check(WARNING, "fbgemm-gpu-cpu cannot use the GPU")
+    return Check(OK, ", ".join(f"{name} {version}" for name, version in versions.items()))
+
+
+def remedies(checks: Mapping[str, Check], versions: Mapping[str, str], driver: bool) -> list[str]:
+    """The commands that mend what `judge` found."""
+    failed = {name for name, check in checks.items() if check.status == FAILED}
+    commands = []
+    cpu_torch = driver and versions.get("torch", "").endswith("+cpu")
+    if "torch" in versions and ("torch" in failed or cpu_torch):
+        release = versions["torch"].split("+")[0]
+        commands.append(f"pip install --force-reinstall torch=={release}")
+        versions = {**versions, "torch": release}
+    if cpu_torch or failed & set(_STACK) or checks["versions"].status != OK:
+        commands += environment.mend_commands(versions, driver)
+    if "Numba" in failed:
+        commands.append("pip install --upgrade --force-reinstall numba")
+    if "Triton" in failed:
+        commands.append(f"pip install --force-reinstall '{_triton_requirement()}'")
+    return commands
+
+
+def _triton_requirement() -> str:
+    """The Triton that the installed torch was released with."""
+    try:
+        required = metadata.requires("torch") or []
+    except metadata.PackageNotFoundError:
+        required = []
+    pins = [each.split(";")[0].strip() for each in required if each.startswith("triton")]
+    return pins[0] if pins else "triton"

@@ -1,0 +1,191 @@
+"""Works out, from the first lines of a text file, its separator, header and first row."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from . import names
+from .cells import NO_VALUE
+from .log import Column, LogError
+
+SPACES = " "  # any run of spaces and tabs
+# pyarrow and csv split at one character, so longer separators are replaced by this one.
+UNIT_SEPARATOR = "\x1f"
+# Where two fit equally well the first wins: cells hold commas more often than tabs.
+_SEPARATORS = ("::", "\t", "\x01", ";", "|", ",")
+_MOST_LINES_ABOVE = 50
+# Numbers and dates, in any spelling.
+_FIGURE = re.compile(r"[-+]?[.,]?\d[\d\s.,:/'TZeE+-]*|.*\d:\d\d.*|\d+[ -][A-Za-z]{3,9}[ -]\d+")
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    width: int  # cells in a row
+    header: list[str] | None
+    header_line: str | None
+    start: int  # lines before the first row of data
+    ignored: list[str]  # those of them that are neither blank nor the header
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def delimiter(separator: str) -> str:
+    """The one character that is between the cells once text is `delimited`."""
+    return separator if len(separator) == 1 and separator.isascii() else UNIT_SEPARATOR
+
+
+def delimited(text: str, separator: str) -> str:
+    """`text` with one character between its cells, and no space before an opening quote."""
+    if separator == SPACES:
+        text = text.replace("\t", " ")
+        while "  " in text:
+            text = text.replace("  ", " ")
+        return text.replace(" \n", "\n").replace("\n ", "\n").strip(" ")
+    mark = delimiter(separator)
+    if mark != separator:
+        text = text.replace(separator, mark)
+    if ' "' in text:  # quoted cells are matched whole, so that nothing inside one changes
+        text = re.sub(rf'(?:^|(?<=[\n{re.escape(mark)}])) *("[^"]*(?:""[^"]*)*")', r"\1", text)
+    return text
+
+
+def detect(lines: list[str], columns: Sequence[Column], separator: str | None) -> Layout:
+    """The layout that best fits `lines`, among those that have the named columns if any does."""
+    if lines and (hint := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE)):
+        lines, separator = ["\n", *lines[1:]], separator or hint[1]
+    wanted = [str(column) for column in columns if not names.is_number(column)]
+    splits = {separator: _split(lines, separator)} if separator else _ranked(lines)
+    if not all(splits.values()):
+        raise LogError("the file is empty.")
+    if wanted:
+        for each, rows in splits.items():
+            if (at := _named_row(rows, wanted)) is not None:
+                return _layout(lines, each, rows, at)
+    # Words split at spaces too, so without a header's word for it, some column must be figures.
+    for each, rows in splits.items():
+        if separator or each != SPACES or _figure_columns(rows, _width(rows)):
+            break
+    return _layout(lines, each, rows, _guessed_header(rows, wanted))
+
+
+def _split(lines: list[str], separator: str) -> list[_Row]:
+    """The rows that are not blank."""
+    text = delimited("".join(lines), separator).replace("\0", "")
+    reader = csv.reader(text.split("\n"), delimiter=delimiter(separator))
+    rows, line = [], 0
+    try:
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if any(cells) and not cells[0].startswith("```"):
+                rows.append(_Row(line, cells))
+            line = reader.line_num
+    except csv.Error:  # a cell beyond the module's limit: the rows so far have to do
+        return rows or [_Row(line, [""])]
+    return rows
+
+
+def _width(rows: list[_Row]) -> int:
+    """The commonest number of cells; of equally common ones, the one furthest down."""
+    return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
+
+
+def _ranked(lines: list[str]) -> dict[str, list[_Row]]:
+    """The rows under each separator that splits most of them, best first; then as one column."""
+
+    def evenness(separator: str) -> float:
+        rows, width = splits[separator], _width(splits[separator])
+        return sum(len(row.cells) == width for row in rows) / len(rows)
+
+    splits = {each: _split(lines, each) for each in (*_SEPARATORS, SPACES, UNIT_SEPARATOR)}
+    if not all(splits.values()):
+        raise LogError("the file is empty.")
+    fitting = [each for each in _SEPARATORS if _width(splits[each]) > 1]
+    order = sorted(fitting, key=evenness, reverse=True)
+    if _width(splits[SPACES]) > 1:
+        order.append(SPACES)
+    # One column is read as CSV, so that a later row with more cells is refused.
+    order.append(UNIT_SEPARATOR if "," in fitting else ",")
+    return {each: splits[each] for each in order}
+
+
+def _named_row(rows: list[_Row], wanted: list[str]) -> int | None:
+    """The first row with all the wanted names, preferring a full one to a title or a remark."""
+    found = [
+        at
+        for at, row in enumerate(rows[:_MOST_LINES_ABOVE])
+        if all(names.matches(name, row.cells) for name in wanted)
+    ]
+    if not found:
+        return None
+    width = _width(rows)
+    full = [at for at in found if sum(map(bool, rows[at].cells)) == width]
+    first = (full or [at for at in found if _fits(rows, at, width)] or [None])[0]
+    if first is None and len(rows[found[0]].cells) > 1:
+        line, cells = rows[found[0]]
+        raise LogError(
+            f"the header on line {line + 1} has {len(cells)} names and most rows have {width} "
+            "cells. Mend the header, or give the columns by number."
+        )
+    return first
+
+
+def _fits(rows: list[_Row], at: int, width: int) -> bool:
+    """Whether row `at` can name the rows below: they differ by trailing separators at most."""
+    shorter = min(len(rows[at].cells), width)
+    compared = [rows[at], *(row for row in rows[at:] if len(row.cells) == width)]
+    return not any(any(row.cells[shorter:]) for row in compared)
+
+
+def _figure_columns(rows: list[_Row], width: int) -> list[int]:
+    """The columns that hold only numbers or dates, judging by the lower half of `rows`."""
+    lower = [row.cells for row in rows[len(rows) // 2 :] if len(row.cells) == width]
+    filled = [
+        [cell for cell in cells if cell not in NO_VALUE] for cells in zip(*lower, strict=True)
+    ]
+    return [at for at, cells in enumerate(filled) if cells and all(map(_FIGURE.fullmatch, cells))]
+
+
+def _is_heading(cells: list[str], figures: list[int]) -> bool:
+    """Whether a row has words, and no figure, where the data has figures."""
+    filled = [cells[at] for at in figures if at < len(cells) and cells[at] not in NO_VALUE]
+    return bool(filled) and not any(map(_FIGURE.fullmatch, filled))
+
+
+def _guessed_header(rows: list[_Row], wanted: list[str]) -> int | None:
+    """The header, where names did not find it: the fullest heading above the data."""
+    width = _width(rows)
+    figures, headings = _figure_columns(rows, width), []
+    for at, row in enumerate(rows[:_MOST_LINES_ABOVE]):
+        if _is_heading(row.cells, figures):
+            headings.append(at)
+        elif len(row.cells) == width and all(row.cells[column] for column in figures):
+            break
+    if not headings:
+        # With no figures to tell by, a user who gives names expects a header.
+        return 0 if wanted and not figures else None
+    return max(headings, key=lambda at: sum(map(bool, rows[at].cells)))
+
+
+def _layout(lines: list[str], separator: str, rows: list[_Row], header: int | None) -> Layout:
+    width = _width(rows)
+    if header is None:
+        first = next(at for at, row in enumerate(rows) if len(row.cells) == width)
+    else:
+        first, figures = header + 1, _figure_columns(rows[header + 1 :], width)
+        # A row of units. One word in one column could as well be an id.
+        if len(figures) > 1 and _is_heading(rows[first].cells, figures):
+            first += 1
+    ignored = [lines[row.line].strip() for at, row in enumerate(rows[:first]) if at != header]
+    start = rows[first].line if first < len(rows) else len(lines)
+    if header is None:
+        return Layout(separator, width, None, None, start, ignored)
+    line, cells = rows[header]
+    fits = _fits(rows, header, width)
+    return Layout(separator, width, cells[:width] if fits else None, lines[line], start, ignored)

@@ -1,0 +1,95 @@
+"""Words a sizing, for people and for programs."""
+
+import math
+import textwrap
+from dataclasses import asdict
+from typing import Any
+
+from ..logs import Log
+from .results import Replay, Sizing
+
+_HEADINGS = (
+    "rows",
+    "eviction",
+    "hit rate",
+    "evictions",
+    "fallback reads",
+    "map",
+    "weights",
+    "hashing collides",
+)
+_WIDTH = 96
+
+
+def as_dict(sizing: Sizing, log: Log) -> dict[str, Any]:
+    return {**asdict(sizing), "skipped_rows": log.skipped, "notes": log.notes}
+
+
+def as_text(sizing: Sizing, log: Log) -> str:
+    opening = [
+        f"{sizing.events:,} events, {sizing.distinct_ids:,} distinct ids, "
+        f"replayed in batches of {sizing.batch_size:,}.",
+        *([f"Skipped {log.skipped:,} row(s) with an empty cell."] if log.skipped else []),
+        *log.notes,
+    ]
+    legend = (
+        f"Weights are {sizing.dim} float32 a row, without optimizer state. The last column is the "
+        "share of ids that would share a row if they were simply hashed into as many rows."
+    )
+    closing = [textwrap.fill(paragraph, _WIDTH) for paragraph in (legend, _verdict(sizing))]
+    return "\n\n".join(["\n".join(opening), _table(sizing), *closing])
+
+
+def percent(rate: float) -> str:
+    """Rounded down, so that a rate that misses a target never reads as the target."""
+    return f"{math.floor(rate * 10_000 + 1e-9) / 100:.2f}%"
+
+
+def _verdict(sizing: Sizing) -> str:
+    target, best = percent(sizing.target_hit_rate), percent(sizing.best_hit_rate)
+    if not sizing.best_hit_rate:
+        return (
+            "No size can be recommended: no id comes back after the batch where it first appears, "
+            "so every lookup misses. Check --column, or give a longer log or smaller batches."
+        )
+    if (choice := sizing.recommendation) is None:
+        enough = next(each for each in sizing.replays if each.hit_rate == sizing.best_hit_rate)
+        return (
+            f"A hit rate of {target} is out of reach at any size: an id always misses in the batch "
+            f"where it first appears. The best possible is {best}, which {enough.rows:,} rows get."
+        )
+    verdict = (
+        f'Recommended: {choice.rows:,} rows with eviction="{choice.eviction}". Its hit rate is '
+        f"{percent(choice.hit_rate)}, for a target of {target}. The best possible is {best}, since "
+        "first sightings always miss."
+    )
+    if choice.fallback_reads:
+        verdict += f" At this size {choice.fallback_reads:,} lookups read a fallback row."
+    return verdict
+
+
+def _table(sizing: Sizing) -> str:
+    rows = [_HEADINGS, *map(_cells, sizing.replays)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    if sizing.recommendation is not None:
+        lines[1 + sizing.replays.index(sizing.recommendation)] += "  <-"
+    return "\n".join(lines)
+
+
+def _cells(replay: Replay) -> tuple[str, ...]:
+    return (
+        f"{replay.rows:,}",
+        replay.eviction,
+        percent(replay.hit_rate),
+        f"{replay.evictions:,}",
+        f"{replay.fallback_reads:,}",
+        _bytes(replay.map_bytes),
+        _bytes(replay.weight_bytes),
+        f"{replay.hashing_collision_rate:.1%}",
+    )
+
+
+def _bytes(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{count} B"

@@ -1,0 +1,30 @@
+"""What the replays found."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Replay:
+    """One pass of the whole log through an empty map."""
+
+    rows: int
+    eviction: str
+    hit_rate: float
+    evictions: int
+    fallback_reads: int
+    map_bytes: int
+    weight_bytes: int
+    hashing_collision_rate: float  # the share of ids that would share a row under plain hashing
+
+
+@dataclass(frozen=True)
+class Sizing:
+    events: int
+    distinct_ids: int
+    batch_size: int
+    hold_steps: int
+    dim: int
+    best_hit_rate: float  # of a table that never evicts: only first sightings miss
+    target_hit_rate: float
+    recommendation: Replay | None  # one of `replays`; None if no table can reach the target
+    replays: list[Replay]  # by size

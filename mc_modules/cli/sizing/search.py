@@ -1,0 +1,109 @@
+"""Chooses the sizes to replay, and narrows down the smallest that reaches a hit rate."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .replay import Replayer
+from .results import Replay, Sizing
+
+DEFAULT_BATCH_SIZE = 1024
+_FEWEST_STEPS = 100
+# Without a target, aim at this share of the best possible hit rate.
+_SHARE_OF_BEST = 0.99
+# The default sizes, as shares of the distinct ids. A roomy table follows them.
+_LADDER = (0.01, 0.03, 0.1, 0.25, 0.5)
+_ROOMY = 1.25
+# The search ends once a size that meets the target is within this factor of one that does not.
+_PRECISION = 1.05
+
+
+def find_size(
+    ids: np.ndarray,
+    *,
+    evictions: Sequence[str],
+    sizes: Sequence[int] | None = None,
+    target: float | None = None,
+    batch_size: int | None = None,
+    hold_steps: int = 2,
+    dim: int = 64,
+    progress: Any = None,
+) -> Sizing:
+    """Replay `ids` at `sizes`, or else at a range of sizes and then closer to the target."""
+    distinct = _count_distinct(ids)
+    replay = Replayer(
+        ids=torch.from_numpy(ids),
+        distinct_ids=distinct,
+        batch_size=batch_size or _default_batch_size(len(ids)),
+        hold_steps=hold_steps,
+        dim=dim,
+        progress=progress,
+    )
+    ladder = set(sizes or (_round(share * distinct) for share in _LADDER))
+    if progress is not None:  # the search's length is a guess until it ends
+        progress.total = len(ids) * (len(ladder) * len(evictions) + 1 + (0 if sizes else 5))
+    roomy = _roomy(replay, evictions[0])
+    replays = [replay(rows, each) for rows in ladder - {roomy.rows} for each in evictions]
+    replays.append(roomy)
+    target = target or _SHARE_OF_BEST * roomy.hit_rate
+    best = _smallest(replays, target) if roomy.hit_rate else None
+    if best is not None and not sizes:
+        replays += list(_narrow(replay, replays, best, target))
+        best = _smallest(replays, target)
+    return Sizing(
+        events=len(ids),
+        distinct_ids=distinct,
+        batch_size=replay.batch_size,
+        hold_steps=hold_steps,
+        dim=dim,
+        best_hit_rate=roomy.hit_rate,
+        target_hit_rate=target,
+        recommendation=best,
+        replays=sorted(replays, key=lambda each: each.rows),
+    )
+
+
+def _count_distinct(ids: np.ndarray) -> int:
+    ordered = np.sort(ids)
+    return 1 + int(np.count_nonzero(ordered[1:] != ordered[:-1]))
+
+
+def _default_batch_size(events: int) -> int:
+    """An id's repeats in its first batch all miss, so a short log needs small batches."""
+    return min(DEFAULT_BATCH_SIZE, 1 << max((events // _FEWEST_STEPS).bit_length() - 1, 0))
+
+
+def _round(rows: float) -> int:
+    """A legal size, with two significant digits."""
+    return max(round(float(f"{rows:.2g}")), 2)
+
+
+def _roomy(replay: Replayer, eviction: str) -> Replay:
+    """A replay in which every id kept its row, so that no size or policy can do better."""
+    result = replay(_round(_ROOMY * replay.distinct_ids + 1), eviction)
+    while result.evictions or result.fallback_reads:
+        result = replay(_round(_ROOMY * result.rows + 1), eviction)
+    return result
+
+
+def _smallest(replays: list[Replay], target: float) -> Replay | None:
+    """The smallest table that met the target; of equal ones, that with the most hits."""
+    met = [each for each in replays if each.hit_rate >= target]
+    return min(met, key=lambda each: (each.rows, -each.hit_rate), default=None)
+
+
+def _narrow(
+    replay: Replayer, ladder: list[Replay], best: Replay, target: float
+) -> Iterator[Replay]:
+    """Bisect between `best` and the size below it, under the most promising policy."""
+    below = [each for each in ladder if each.rows < best.rows]
+    low, high, eviction = max((each.rows for each in below), default=1), best.rows, best.eviction
+    if below and not (best.evictions or best.fallback_reads):  # no policy acted at `best`
+        eviction = max(below, key=lambda each: (each.rows, each.hit_rate)).eviction
+    while high > _PRECISION * low and low < (rows := _round(math.sqrt(low * high))) < high:
+        result = replay(rows, eviction)
+        low, high = (low, rows) if result.hit_rate >= target else (rows, high)
+        yield result
