@@ -55,7 +55,7 @@ def check_format(state: Mapping[str, Any], prefix: str, layout: Layout, owner: s
 def check_entries(
     state: Mapping[str, Any], prefix: str, expected: Mapping[str, Any], owner: str
 ) -> None:
-    """Refuse a state dict whose keys under `prefix`, shapes or integer dtypes are not `expected`."""
+    """Refuse a state dict whose keys under `prefix`, shapes or dtypes are not as `expected`."""
     given = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
     if any("._mch_" in key or "._hash_zch_" in key for key in given):
         raise CheckpointError(
@@ -84,3 +84,15 @@ def check_entries(
                 f"and {wanted.dtype}{list(wanted.size())} in the module. Build the module as it "
                 "was saved, and do not cast the state dict's integers."
             )
+        if _local_rows(value) not in (None, _local_rows(wanted)):
+            raise CheckpointError(
+                f"{owner}: '{prefix}{key}' holds one rank's rows under another plan or world size. "
+                "Save and load with torch.distributed.checkpoint, which reshards."
+            )
+
+
+def _local_rows(value: Any) -> list[tuple[int, int]] | None:
+    """The (offset, size) of a ShardedTensor's local shards; None for a whole tensor."""
+    if not hasattr(value, "local_shards"):
+        return None
+    return [(s.metadata.shard_offsets[0], s.metadata.shard_sizes[0]) for s in value.local_shards()]

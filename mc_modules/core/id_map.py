@@ -58,6 +58,7 @@ class IdMap(nn.Module):
         self._seed, self._backend = int(seed), backend
         self._label = "IdMap"  # how messages name this map
         self._is_shard = False
+        self._activity = _Activity()
         device = torch.get_default_device() if device is None else torch.device(device)
         self._allocate(range(self._layout.num_partitions), device)
 
@@ -72,7 +73,6 @@ class IdMap(nn.Module):
         )
         # Not a buffer: DDP would broadcast it, and torch.export would treat it as state.
         self._counters = clock.new_zeros(NUM_COUNTERS)
-        self._activity = _Activity()
 
     @property
     def num_rows(self) -> int:
@@ -100,8 +100,9 @@ class IdMap(nn.Module):
         flat = self._flatten(ids)
         if torch.compiler.is_compiling():
             return self._traced_find(flat, fall_back=False).view(ids.shape)
-        kernels = self._kernels(flat)
-        return kernels.find([self._state()], flat, (0, len(flat))).view(ids.shape)
+        if not self._partitions:
+            return torch.full_like(ids, -1, dtype=torch.int64)
+        return self._kernels(flat).find([self._state()], flat, (0, len(flat))).view(ids.shape)
 
     def items(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Every id that has a row, and those rows, in ascending order of rows."""
@@ -140,12 +141,22 @@ class IdMap(nn.Module):
     def _fallback_rows(self) -> torch.Tensor:
         return local_starts(self._layout, self._partitions, self.device)[1:] - 1
 
+    def _peek(self, ids: torch.Tensor) -> torch.Tensor:
+        """The rows that `ids` read in evaluation, without counting them."""
+        flat = self._flatten(ids)
+        if not len(flat):
+            return flat.view(ids.shape)
+        state = self._state()._replace(counters=flat.new_zeros(NUM_COUNTERS))
+        return self._kernels(flat).read([state], flat, (0, len(flat))).view(ids.shape)
+
     def _flatten(self, ids: torch.Tensor) -> torch.Tensor:
         return as_ids(ids, self._label).view(-1)
 
     def _kernels(self, ids: torch.Tensor) -> Backend:
         device = self._buffers["tags"].device  # type: ignore[union-attr]
         kernels = backend_for(self._backend, device)
+        if not self._partitions:
+            raise RuntimeError(f"{self._label}: this rank holds none of it. Call the collection.")
         if ids.device != device:
             raise ValueError(
                 f"{self._label}: the ids are on {ids.device} and the map is on {device}. "
@@ -205,12 +216,13 @@ class IdMap(nn.Module):
             ids, self.tags, self.ids, self._counters, self.num_partitions, self._backend
         )
 
-    def _shard(self, partitions: range, device: torch.device) -> "IdMap":
+    def _shard(self, partitions: range, device: torch.device, empty: bool = False) -> "IdMap":
         """A copy that holds only `partitions`, and counts rows from the first of them."""
         shard = copy.copy(self)
         shard.__dict__.update(vars(nn.Module()), training=self.training, _is_shard=True)
+        shard._activity = _Activity()
         shard._allocate(partitions, device)
-        if not self.tags.is_meta:
+        if not empty and not self.tags.is_meta:
             rows = shard._rows
             for name in ROW_TENSORS:
                 getattr(shard, name).copy_(getattr(self, name)[rows.start : rows.stop])

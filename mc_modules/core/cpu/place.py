@@ -1,4 +1,4 @@
-"""Gives rows to a batch's misses, in the order of their hashes, which follows from the ids alone."""
+"""Gives rows to a batch's misses in the order of their hashes, so the ids alone decide."""
 
 from typing import Any
 

@@ -59,7 +59,8 @@ def _init_kernel(job: Pointer) -> None:
             return
         begin, end = _share(job, task)
         for i in range(begin, end):
-            if address := _row_address(job, i):
+            address = _row_address(job, i)
+            if address:
                 row, stream = pointer(address, float32), probe.mix(ids[i] ^ job[_KEY])
                 for j in range(width):
                     bits = probe.mix(wrapping_add(stream, wrapping_multiply(j, probe.GOLDEN)))

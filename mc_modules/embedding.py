@@ -1,0 +1,204 @@
+"""Unsharded embedding collections that take raw ids."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
+from torchrec.modules.embedding_modules import (
+    EmbeddingBagCollection,
+    EmbeddingBagCollectionInterface,
+    EmbeddingCollection,
+    EmbeddingCollectionInterface,
+)
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+from .collection import ManagedCollisionCollection
+from .features import lookups_of
+from .forward import UnshardedKeeper, embed
+from .interface import ManagedEmbeddings
+from .table import UnshardedTable, plain_optimizers
+
+torch.fx.wrap("embed")
+
+
+def _outline(configs: Sequence[BaseEmbeddingConfig]) -> Any:
+    return {config.name: config.num_embeddings for config in configs}, lookups_of(configs)
+
+
+class _UnshardedEmbeddings(ManagedEmbeddings):
+    _embedding_module: Any
+
+    def __init__(
+        self,
+        embeddings: Any,
+        configs: Sequence[BaseEmbeddingConfig],
+        holders: nn.ModuleDict,
+        maps: ManagedCollisionCollection,
+        return_remapped_features: bool,
+    ) -> None:
+        super().__init__()
+        if not isinstance(maps, ManagedCollisionCollection):
+            raise TypeError(
+                f"Expected a mc_modules.ManagedCollisionCollection, not a "
+                f"{type(maps).__module__}.{type(maps).__name__}. Import it from mc_modules."
+            )
+        if _outline(configs) != _outline(maps.embedding_configs()):
+            raise ValueError(
+                "The embedding collection and the ManagedCollisionCollection differ in their "
+                "tables, sizes or features. Build both from the same list of configs."
+            )
+        id_maps = {name: module.id_map for name, module in maps.managed_collision_modules.items()}
+        tables = [UnshardedTable(c, id_maps.get(c.name), holders[c.name]) for c in configs]
+        maps._remapper = UnshardedKeeper(maps._remapper, tables)
+        self._managed_collision_collection = maps
+        self._embedding_module = embeddings
+        self._return_remapped_features = return_remapped_features
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # DistributedModelParallel assigns what it made of the children of a module that it skips.
+        if name == "_embedding_module" and hasattr(value, "input_dist"):
+            raise RuntimeError(
+                f"The embedding collection inside a {type(self).__name__} was sharded without its "
+                "id maps. Pass sharders=sharding.default_sharders() to the planner and to "
+                "DistributedModelParallel. Sharders match the exact class, so wrap the "
+                "collection rather than subclass it."
+            )
+        super().__setattr__(name, value)
+
+    def forward(self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True) -> Any:
+        """`(output, remapped features or None)`; for the result of `manage`, the output alone."""
+        maps, wanted = self._managed_collision_collection, self._return_remapped_features
+        result = embed(maps, self._embedding_module, features, wanted)
+        if self._returns_bare_output:
+            return result[0]
+        return result[0], result[1] if wanted else None
+
+    def attach_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Have reused rows' state in `optimizer` reset. Attach again after copying the module."""
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.")
+        tables = cast(list[UnshardedTable], list(self._keeper.tables.values()))
+        trained = [
+            (table, inner)
+            for inner in plain_optimizers(optimizer)
+            for table in tables
+            if any(p is table.parameter for group in inner.param_groups for p in group["params"])
+        ]
+        if not trained:
+            raise ValueError(
+                f"This optimizer trains none of the tables {list(self._keeper.tables)}. "
+                "Build it from this collection's parameters()."
+            )
+        for table, inner in trained:
+            table.attached = [inner]
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self._keeper.tables.values())).weight.device
+
+    def reset_parameters(self) -> None:
+        """Return to the untrained state: empty maps, and fresh weights."""
+        for table in self._keeper.tables.values():
+            if not table.weight.is_meta:
+                table.config.init_fn(table.weight)
+                if table.id_map is not None:
+                    table.id_map._allocate(table.id_map._partitions, table.id_map.device)
+                table.zero_fallback_rows()
+
+
+class ManagedCollisionEmbeddingBagCollection(_UnshardedEmbeddings, EmbeddingBagCollectionInterface):
+    """An `EmbeddingBagCollection` behind id maps: features to `(KeyedTensor, features or None)`.
+
+    Args:
+        embedding_bag_collection: The tables.
+        managed_collision_collection: Their maps, built from the same configs.
+        return_remapped_features: Also return the features with rows in place of ids.
+        allow_in_place_embed_weight_update: Has no effect: rows are always refreshed in place.
+    """
+
+    def __init__(
+        self,
+        embedding_bag_collection: EmbeddingBagCollection,
+        managed_collision_collection: ManagedCollisionCollection,
+        return_remapped_features: bool = False,
+        allow_in_place_embed_weight_update: bool = False,
+    ) -> None:
+        bags = _checked(embedding_bag_collection, EmbeddingBagCollection)
+        super().__init__(
+            bags,
+            bags.embedding_bag_configs(),
+            bags.embedding_bags,
+            managed_collision_collection,
+            return_remapped_features,
+        )
+
+    @property
+    def _embedding_bag_collection(self) -> EmbeddingBagCollection:
+        return self._embedding_module
+
+    @property
+    def embedding_bags(self) -> nn.ModuleDict:
+        return self._embedding_module.embedding_bags
+
+    def embedding_bag_configs(self) -> list[BaseEmbeddingConfig]:
+        return self._embedding_module.embedding_bag_configs()
+
+    def is_weighted(self) -> bool:
+        return self._embedding_module.is_weighted()
+
+
+class ManagedCollisionEmbeddingCollection(_UnshardedEmbeddings, EmbeddingCollectionInterface):
+    """An `EmbeddingCollection` behind id maps: features to `(dict of sequences, features or None)`.
+
+    The arguments are as for `ManagedCollisionEmbeddingBagCollection`. With `need_indices`, the
+    sequences' weights are the raw ids.
+    """
+
+    def __init__(
+        self,
+        embedding_collection: EmbeddingCollection,
+        managed_collision_collection: ManagedCollisionCollection,
+        return_remapped_features: bool = False,
+        allow_in_place_embed_weight_update: bool = False,
+    ) -> None:
+        sequences = _checked(embedding_collection, EmbeddingCollection)
+        super().__init__(
+            sequences,
+            sequences.embedding_configs(),
+            sequences.embeddings,
+            managed_collision_collection,
+            return_remapped_features,
+        )
+
+    @property
+    def _embedding_collection(self) -> EmbeddingCollection:
+        return self._embedding_module
+
+    @property
+    def embeddings(self) -> nn.ModuleDict:
+        return self._embedding_module.embeddings
+
+    def embedding_configs(self) -> list[BaseEmbeddingConfig]:
+        return self._embedding_module.embedding_configs()
+
+    def need_indices(self) -> bool:
+        return self._embedding_module.need_indices()
+
+    def embedding_dim(self) -> int:
+        return self._embedding_module.embedding_dim()
+
+    def embedding_names_by_table(self) -> list[list[str]]:
+        return self._embedding_module.embedding_names_by_table()
+
+
+def _checked(embeddings: Any, kind: type[nn.Module]) -> Any:
+    if not isinstance(embeddings, kind):
+        raise TypeError(f"Expected TorchRec's {kind.__name__}, not {type(embeddings).__name__}.")
+    if type(embeddings).forward is not kind.forward:
+        raise TypeError(
+            f"{type(embeddings).__name__} overrides forward, which a managed collection would not "
+            f"call. Manage a plain {kind.__name__}, and wrap the result."
+        )
+    return embeddings

@@ -1,0 +1,108 @@
+"""The path of a batch through an unsharded embedding collection."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torchrec.modules.embedding_modules import EmbeddingBagCollection
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+
+from .collection import MapsByTable
+from .exporting import exported_rows, join_features, split_features
+from .features import Batch, remapped_features, select
+from .keeper import BackwardGuard, Keeper
+from .lookup import bag_offsets, mean_tables, pooled_sums, sequence_vectors, sum_bags
+from .outputs import pooled_output, pooling_weights, sequence_output
+from .remapper import Remapper
+from .table import UnshardedTable
+
+
+class UnshardedKeeper(Keeper):
+    """A keeper of tables whose weights their user can move, replace or materialise at any time."""
+
+    def __init__(self, remapper: Remapper, tables: Sequence[UnshardedTable]) -> None:
+        super().__init__(remapper, tables)
+        self._managed = [table for table in tables if table.id_map is not None]
+        self._on_meta = any(t.weight.is_meta or t.managed_map.tags.is_meta for t in self._managed)
+        if not self._on_meta:
+            self._zero_fallback_rows()
+
+    def _zero_fallback_rows(self) -> None:
+        for table in self._managed:
+            table.zero_fallback_rows()
+
+    def remap(self, batch: Batch) -> torch.Tensor:
+        for table in self._managed:
+            table.check()
+        if self._on_meta and not self._managed[0].weight.is_meta:
+            self._on_meta = False
+            self._zero_fallback_rows()
+        self.count_step()
+        return super().remap(batch)
+
+
+def embed(
+    maps: MapsByTable, embeddings: Any, features: KeyedJaggedTensor, with_remapped: bool
+) -> tuple[Any, KeyedJaggedTensor | None]:
+    """The output, and the remapped features if asked for.
+
+    An fx leaf that is given both modules: a traced module keeps them, and sets their mode.
+    """
+    keeper = cast(Keeper, maps._remapper)
+    table = cast(UnshardedTable, keeper.tables[keeper.lookups[0].table])
+    pooled = isinstance(embeddings, EmbeddingBagCollection)
+    if (
+        table.holder
+        is not (embeddings.embedding_bags if pooled else embeddings.embeddings)[table.name]
+    ):
+        raise RuntimeError(
+            f"Table '{table.name}': its ManagedCollisionCollection now serves another embedding "
+            "collection. Give each embedding collection maps of its own."
+        )
+    path = _embed_for_export if torch.compiler.is_exporting() else _embed_eagerly
+    return path(keeper, embeddings, pooled, features, with_remapped)
+
+
+@torch.compiler.disable
+def _embed_eagerly(
+    keeper: Keeper, embeddings: Any, pooled: bool, features: KeyedJaggedTensor, with_remapped: bool
+) -> tuple[Any, KeyedJaggedTensor | None]:
+    batch = select(features, keeper.lookups)
+    weights = pooling_weights(batch, embeddings.is_weighted()) if pooled else None
+    hashed = keeper.preprocess(batch)
+    rows = keeper.remap(hashed)
+    if pooled:
+        vectors = pooled_sums(embeddings.embedding_bags, batch, rows, weights)
+        means = mean_tables(embeddings.embedding_bag_configs())
+        output = pooled_output(keeper.lookups, [(batch, vectors)], means)
+    else:
+        vectors = sequence_vectors(embeddings.embeddings, batch, rows)
+        output = sequence_output(keeper.lookups, [(batch, vectors)], embeddings.need_indices())
+    if torch.is_grad_enabled():
+        BackwardGuard(keeper, [(hashed, rows)]).watch([output.values()] if pooled else vectors)
+    return output, remapped_features(keeper.lookups, [(batch, rows)]) if with_remapped else None
+
+
+def _embed_for_export(
+    keeper: Keeper, embeddings: Any, pooled: bool, features: KeyedJaggedTensor, with_remapped: bool
+) -> tuple[Any, KeyedJaggedTensor | None]:
+    lookups = keeper.lookups
+    split = split_features(features, lookups)
+    all_rows = exported_rows(keeper, lookups, split)
+    outputs = {}
+    for lookup, (ids, lengths, weights), rows in zip(lookups, split, all_rows, strict=True):
+        if pooled:
+            bag = embeddings.embedding_bags[lookup.table]
+            weights = weights if embeddings.is_weighted() else None
+            sums = sum_bags(bag, rows, bag_offsets(lengths), weights)
+            outputs[lookup.name] = (
+                sums / lengths.clamp(min=1)[:, None] if bag.mode == "mean" else sums
+            )
+        else:
+            vectors = embeddings.embeddings[lookup.table](rows).float()
+            indices = ids if embeddings.need_indices() else None
+            outputs[lookup.name] = JaggedTensor(vectors, weights=indices, lengths=lengths)
+    output = (
+        KeyedTensor.from_tensor_list(list(outputs), list(outputs.values())) if pooled else outputs
+    )
+    return output, join_features(lookups, split, all_rows) if with_remapped else None

@@ -1,0 +1,125 @@
+"""Constructors with TorchRec's signatures, as fronts on our engine."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from .core.checks import whole_number
+from .core.policies import Admission, WithProbability
+from .module import ManagedCollisionModule
+
+_EVICTIONS = {
+    "LFU_EvictionPolicy": "lfu",
+    "LRU_EvictionPolicy": "lru",
+    "DistanceLFU_EvictionPolicy": "frequency",
+}
+
+
+def _admission_for(threshold_filter: Callable[..., Any] | None) -> Admission:
+    if threshold_filter is None:
+        return "always"
+    function, keywords = threshold_filter, {}
+    if isinstance(threshold_filter, partial):
+        function, keywords = threshold_filter.func, threshold_filter.keywords
+    name = getattr(function, "__name__", repr(function))
+    if name == "probabilistic_threshold_filter":
+        return WithProbability(keywords.get("per_id_probability", 0.01))
+    raise ValueError(
+        f"threshold_filtering_func={name} is not supported: it compares an id with the others on "
+        "its rank, so its result depends on the world size. Leave it out, and pass "
+        "admission=mc_modules.AfterSightings(count) or WithProbability(probability) to the module."
+    )
+
+
+class _Policy:
+    def __init__(self, threshold_filtering_func: Callable[..., Any] | None = None) -> None:
+        _admission_for(threshold_filtering_func)
+        self._threshold_filtering_func = threshold_filtering_func
+
+
+class _DecayingPolicy(_Policy):
+    def __init__(
+        self,
+        decay_exponent: float = 1.0,
+        threshold_filtering_func: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(threshold_filtering_func)
+
+
+class LFU_EvictionPolicy(_Policy):
+    """Means `eviction="lfu"`."""
+
+
+class LRU_EvictionPolicy(_DecayingPolicy):
+    """Means `eviction="lru"`. `decay_exponent` has no effect."""
+
+
+class DistanceLFU_EvictionPolicy(_DecayingPolicy):
+    """Means `eviction="frequency"`, the default. `decay_exponent` has no effect."""
+
+
+class MCHManagedCollisionModule(ManagedCollisionModule):
+    """A `ManagedCollisionModule` built from the arguments of TorchRec's class of this name.
+
+    Args:
+        zch_size: The number of rows.
+        device: Where the map lives.
+        eviction_policy: One of the three policies, ours or TorchRec's.
+        eviction_interval: Has no effect: every step admits and evicts.
+        input_hash_size: Passed to `input_hash_func`, and no limit on ids.
+        input_hash_func: Applied to ids before all else. Ids that it maps together share a row.
+        mch_size: Has no effect, as in TorchRec.
+        mch_hash_func: Has no effect, as in TorchRec.
+        name: Names the module in messages, until a collection names it after its table.
+        output_global_offset: Must be 0: the sharder places rows.
+        output_segments: Has no effect.
+        buckets: If above 1, `num_partitions`.
+        **options: Those of `ManagedCollisionModule`, which win over the above.
+    """
+
+    def __init__(
+        self,
+        zch_size: int,
+        device: torch.device,
+        eviction_policy: Any,
+        eviction_interval: int,
+        input_hash_size: int = 2**63 - 1,
+        input_hash_func: Callable[[torch.Tensor, int], torch.Tensor] | None = None,
+        mch_size: int | None = None,
+        mch_hash_func: Callable[[torch.Tensor, int], torch.Tensor] | None = None,
+        name: str | None = None,
+        output_global_offset: int = 0,
+        output_segments: list[int] | None = None,
+        buckets: int = 1,
+        **options: Any,
+    ) -> None:
+        whole_number("eviction_interval", eviction_interval, 1, 2**63 - 1)
+        if output_global_offset:
+            raise ValueError("output_global_offset must be 0: the sharder places a table's rows.")
+        if type(eviction_policy).__name__ not in _EVICTIONS:
+            raise TypeError(
+                f"eviction_policy must be an instance of one of {', '.join(_EVICTIONS)}, "
+                f"not {eviction_policy!r}."
+            )
+        translated = {
+            "eviction": _EVICTIONS[type(eviction_policy).__name__],
+            "admission": _admission_for(eviction_policy._threshold_filtering_func),
+            "num_partitions": None if buckets == 1 else buckets,
+        }
+        super().__init__(zch_size, device=device, **{**translated, **options})
+        self._input_hash_size = input_hash_size
+        if input_hash_func is not None:
+            self._input_hash = partial(_call_with_size, input_hash_func, input_hash_size)
+        if name is not None:
+            self.id_map._label = f"Module '{name}'"
+
+    def input_size(self) -> int:
+        return self._input_hash_size
+
+
+def _call_with_size(
+    function: Callable[..., torch.Tensor], size: int, ids: torch.Tensor
+) -> torch.Tensor:
+    return function(ids, size)

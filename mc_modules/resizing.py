@@ -1,0 +1,175 @@
+"""Moves trained state, by id, into tables of another size or partition count."""
+
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .core.id_map import IdMap
+from .core.refill import Pace, pace_of, refill
+from .owners import Delivery, owner_ranks
+from .table import Table, tables_of
+
+
+@dataclass
+class Contents:
+    """What one rank holds of a table, apart from where it lies."""
+
+    ids: torch.Tensor  # for a table that is not managed, row numbers
+    uses: torch.Tensor
+    vectors: torch.Tensor
+    states: dict[str, torch.Tensor] = field(default_factory=dict)
+    # The same on every rank:
+    fallback: list[torch.Tensor] = field(default_factory=list)  # [partitions, ...] of each tensor
+    pace: Pace = field(default_factory=Pace)
+    group: dist.ProcessGroup | None = None  # the ranks that hold the rest
+    origin: Table | None = None
+
+
+def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
+    """Replace the contents of `target`'s tables with those of `source`'s tables of the same names.
+
+    Both are `IdMap`s, or both are managed embedding collections or models that hold some, sharded
+    or not. Each id keeps its vector, its optimizer state and its score. Where ids do not all fit,
+    the best by the target's eviction policy stay. `source` is left as it was. Sharded, every rank
+    must call it.
+
+    Returns the number of ids left out of each table, under the key "" for an `IdMap`.
+    """
+    if source is target:
+        raise ValueError("resize needs a second module to move into. Build one of the new size.")
+    if isinstance(source, IdMap) and isinstance(target, IdMap):
+        ids, rows = source.items()
+        left = int((refill(target, ids, source.uses[rows], pace_of(source)) < 0).sum())
+        _warn_if_grown(source, target, left)
+        return {"": left}
+    sources, targets = tables_of(source), tables_of(target)
+    if sources.keys() != targets.keys():
+        raise ValueError(f"The source has the tables {list(sources)}, the target {list(targets)}.")
+    for name, table in targets.items():
+        _check_pair(sources[name], table)
+    left_out = {name: put_contents(t, _contents_of(sources[name])) for name, t in targets.items()}
+    for name, table in targets.items():
+        if table.id_map is not None:
+            _warn_if_grown(sources[name].managed_map, table.id_map, left_out[name])
+    return left_out
+
+
+def _warn_if_grown(source: IdMap, target: IdMap, left_out: int) -> None:
+    if left_out and target.num_rows >= source.num_rows:
+        warnings.warn(
+            f"{target._label}: {left_out} ids were left out, as their partitions are full. The "
+            "source is unchanged: resize into a table with a ninth more rows than ids to keep all.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _everyones(group: dist.ProcessGroup | None, value: Any) -> list[Any]:
+    if group is None:
+        return [value]
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def _state_widths(table: Table) -> dict[str, int]:
+    """The optimizer's values per row, by name, also on a rank that holds none of the table."""
+    widths = {name: state.tensor[0].numel() for name, state in table.optimizer_state().items()}
+    return max(_everyones(table.group, widths), key=len)
+
+
+def _check_pair(source: Table, target: Table) -> None:
+    owner = f"Table '{target.name}'"
+    if source.config.embedding_dim != target.config.embedding_dim:
+        raise ValueError(f"{owner}: resize cannot change embedding_dim.")
+    if (source.id_map is None) != (target.id_map is None):
+        raise ValueError(f"{owner} is managed on one side only. Manage it on both or on neither.")
+    if source.id_map is None and source.config.num_embeddings != target.config.num_embeddings:
+        raise ValueError(f"{owner} is not managed, so it must keep its size.")
+    if source.group is not None and target.group is not None and source.group is not target.group:
+        raise ValueError(f"{owner}: shard the source and the target over the same process group.")
+    if source.weight.is_meta or target.weight.is_meta:
+        raise ValueError(f"{owner} is on the meta device. Shard it or call to_empty() first.")
+    had, has = _state_widths(source), _state_widths(target)
+    if had and had != has and not (not has and target.can_adopt_optimizer_state(source)):
+        raise ValueError(
+            f"{owner}: the source has the optimizer state {had} (values per row), and the target "
+            f"{has}. Give the target the same kind of optimizer first; unsharded, with "
+            "attach_optimizer(). To leave the state behind, resize from a copy of the source."
+        )
+
+
+def _contents_of(table: Table) -> Contents:
+    weight, states, widths = table.weight, table.optimizer_state(), _state_widths(table)
+    tensors = [weight] + [
+        states[name].tensor.view(-1, width) if states else weight.new_empty((0, width)).float()
+        for name, width in widths.items()
+    ]
+    if table.id_map is None:
+        rows = torch.arange(len(table.rows), device=weight.device)
+        contents = Contents(rows + table.rows.start, rows, weight, group=table.group)
+    else:
+        ids, rows = table.id_map.items()
+        spare = [tensor[table.id_map._fallback_rows()].cpu() for tensor in tensors]
+        fallback = [torch.cat(parts) for parts in zip(*_everyones(table.group, spare), strict=True)]
+        pace = Pace.of_whole(_everyones(table.group, pace_of(table.id_map)))
+        uses = table.id_map.uses[rows]
+        contents = Contents(ids, uses, weight[rows], {}, fallback, pace, table.group)
+    contents.states = {name: t[rows] for name, t in zip(widths, tensors[1:], strict=True)}
+    contents.origin = table
+    return contents
+
+
+def _delivered(table: Table, contents: Contents) -> Contents:
+    """The contents that belong to this rank's share of `table`."""
+    columns = [contents.ids, contents.uses, contents.vectors, *contents.states.values()]
+    columns = [column.to(table.weight.device) for column in columns]
+    if table.group is not None and contents.group is not None:
+        delivery = Delivery(table.group, owner_ranks(table, columns[0]))
+        columns = [delivery.send(column) for column in columns]
+    elif table.group is not None:
+        mine = owner_ranks(table, columns[0]) == table.group.rank()
+        columns = [column[mine] for column in columns]
+    elif contents.group is not None:
+        parts = _everyones(contents.group, [column.cpu() for column in columns])
+        columns = [torch.cat(part).to(table.weight.device) for part in zip(*parts, strict=True)]
+    ids, uses, vectors, *states = columns
+    named = dict(zip(contents.states, states, strict=True))
+    return replace(contents, ids=ids, uses=uses, vectors=vectors, states=named)
+
+
+@torch.no_grad()
+def put_contents(table: Table, contents: Contents) -> int:
+    """Replace what `table` holds. Returns the number of ids left out, on all ranks together."""
+    contents, id_map = _delivered(table, contents), table.id_map
+    if contents.origin is not None:
+        table.adopt_optimizer_state(contents.origin)
+    if id_map is None:
+        rows = contents.ids - table.rows.start
+    else:
+        rows = refill(id_map, contents.ids, contents.uses, contents.pace)
+    kept, states = rows >= 0, table.optimizer_state()
+    for tensor, initial in states.values():
+        tensor.fill_(initial)
+    if table.rows:
+        tensors = [table.weight, *(states[name].tensor for name in contents.states)]
+        columns = [contents.vectors, *contents.states.values()]
+        for index, (tensor, column) in enumerate(zip(tensors, columns, strict=True)):
+            tensor = tensor.view(len(tensor), -1)
+            tensor[rows[kept]] = column[kept].to(tensor)
+            if id_map is not None:
+                tensor[id_map._fallback_rows()] = _fallback(id_map, contents.fallback[index]).to(
+                    tensor
+                )
+    return sum(_everyones(table.group, int((~kept).sum())))
+
+
+def _fallback(id_map: IdMap, old: torch.Tensor) -> torch.Tensor:
+    """With other partitions, each fallback row starts from the mean of the old ones."""
+    if len(old) == id_map.num_partitions:
+        return old[id_map._partitions.start : id_map._partitions.stop]
+    return old.float().mean(dim=0)
