@@ -36,12 +36,12 @@ def _serve(connection):
             dist.barrier()
             dist.destroy_process_group()
         except BaseException:
-            reply = pickle.dumps((False, f"rank {rank}:\n{traceback.format_exc()}"))
+            reply = pickle.dumps((False, f"rank {rank}:\n{traceback.format_exc(-12)}"))
         connection.send_bytes(reply)
 
 
 class Ranks:
-    """`ranks(n, function, *args)` calls a module-level function on n ranks and lists the results."""
+    """`ranks(n, function, *args)` calls a module-level function on n ranks, and lists results."""
 
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
