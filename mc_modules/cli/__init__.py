@@ -1,6 +1,7 @@
 """The `mc-modules` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -40,6 +41,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # reports quote cells, whatever the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = COMMANDS[args.command].run(args)
         sys.stdout.flush()

@@ -72,7 +72,7 @@ def _is_blocked(name: str, results: Mapping[str, Check]) -> bool:
 
 def _run_steps(names: list[str]) -> tuple[str, str]:
     """The probe's output, and how it ended."""
-    # This very copy of the package, installed or not, and nothing from the current folder.
+    # The probe sees the packages that this process sees, this very copy of ours included.
     start = (
         f"import sys; sys.path[:] = {[*sys.path, str(Path(__file__).parents[2])]!r}; "
         f"from mc_modules.cli.probe import main; main({names!r})"

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--batch-size",
         type=_count(1),
         metavar="N",
-        help="ids in one training step, over all ranks (default: 1024, less for a short log)",
+        help="ids in one training step, over all ranks (default: 4096, less for a short log)",
     )
     replay("--hold-steps", type=_count(1), default=2, metavar="N", help="as in IdMap (default: 2)")
     replay(

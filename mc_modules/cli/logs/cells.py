@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 
 from .log import Column, LogError, quoted
 
+_SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"}
 # How databases, spreadsheets and data frames write an empty cell.
-NO_TEXT = frozenset({"", "NULL", "null", "\\N", "#N/A", "NaN", "nan", "<NA>"})
+NO_TEXT = frozenset({"", "NULL", "null", "\\N", "NaN", "nan", "<NA>"}) | _SPREADSHEET_ERRORS
 # These too, where the column is not text. Where it is, they can be ids: NA is Namibia.
 NO_VALUE = NO_TEXT | {"NA", "N/A", "n/a", "None", "NaT", "-"}
 

@@ -12,9 +12,9 @@ from ...string_ids import hash_to_array
 from .cells import NO_TEXT, CellError, Parser, cast, first_where, plain_digits, without
 from .log import Column, LogError, quoted
 
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([ ,'])\d{3}(\1\d{3})*(\.0+)?|[1-9]\d{0,2}(\.\d{3}){2,}")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([ ,'])\d{3}(\1\d{3})*(\.00?)?|[1-9]\d{0,2}(\.\d{3}){2,}")
 _NUMBER = re.compile(r"[-+]?\d{1,40}([.,]\d{0,40})?(?P<exponent>[eE][-+]?\d{1,2})?", re.ASCII)
-_ZERO_DECIMALS = r"^(-?\d+)[.,]0+$"
+_ZERO_DECIMALS = r"^(-?\d+)(\.0+|,00?|,0{4,})$"  # 17,000 is not 17
 # Spreadsheets write numbers of twelve digits and more with an exponent, and drop digits.
 _ROUNDED_FROM = 10**11
 _ROUNDED_TEXT = r"^\d[.,]\d+[eE]\+(1[1-9]|[2-9]\d)$"
@@ -73,7 +73,7 @@ class IntegerIds(Parser):
         return np.array(distinct, np.uint64).view(np.int64)[encoded.indices.to_numpy()]
 
     def _exact(self, cell: str) -> int:
-        digits = re.sub(r"\.0{1,2}$|[ ,'.]", "", cell) if _GROUPED.fullmatch(cell) else cell
+        digits = re.sub(r"\.00?$|[ ,'.]", "", cell) if _GROUPED.fullmatch(cell) else cell
         if not (match := _NUMBER.fullmatch(digits)):
             raise HoldsText(self._column, cell)
         number = Decimal(digits.replace(",", "."))

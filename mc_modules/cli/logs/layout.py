@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from . import names
 from .cells import NO_VALUE
-from .log import Column, LogError
+from .log import Column, LogError, quoted
 
 SPACES = " "  # any run of spaces and tabs
 # pyarrow and csv split at one character, so longer separators are replaced by this one.
@@ -28,7 +28,7 @@ class Layout:
     header: list[str] | None
     header_line: str | None
     start: int  # lines before the first row of data
-    ignored: list[str]  # those of them that are neither blank nor the header
+    notes: list[str]  # guesses that a user may want to check
 
 
 class _Row(NamedTuple):
@@ -67,12 +67,19 @@ def detect(lines: list[str], columns: Sequence[Column], separator: str | None) -
     if wanted:
         for each, rows in splits.items():
             if (at := _named_row(rows, wanted)) is not None:
-                return _layout(lines, each, rows, at)
+                return _layout(lines, each, rows, at, [])
     # Words split at spaces too, so without a header's word for it, some column must be figures.
     for each, rows in splits.items():
         if separator or each != SPACES or _figure_columns(rows, _width(rows)):
             break
-    return _layout(lines, each, rows, _guessed_header(rows, wanted))
+    header, notes = _guessed_header(rows, wanted), []
+    if each == SPACES and not separator:
+        notes.append("Spaces were taken to separate the cells.")
+    if header is not None:
+        notes.append(f"Took {quoted(lines[rows[header].line].strip())} for a header.")
+    elif not _figure_columns(rows, _width(rows)):
+        notes.append("Took the first row for data. If it is a header, give the column by name.")
+    return _layout(lines, each, rows, header, notes)
 
 
 def _split(lines: list[str], separator: str) -> list[_Row]:
@@ -173,7 +180,9 @@ def _guessed_header(rows: list[_Row], wanted: list[str]) -> int | None:
     return max(headings, key=lambda at: sum(map(bool, rows[at].cells)))
 
 
-def _layout(lines: list[str], separator: str, rows: list[_Row], header: int | None) -> Layout:
+def _layout(
+    lines: list[str], separator: str, rows: list[_Row], header: int | None, notes: list[str]
+) -> Layout:
     width = _width(rows)
     if header is None:
         first = next(at for at, row in enumerate(rows) if len(row.cells) == width)
@@ -183,9 +192,11 @@ def _layout(lines: list[str], separator: str, rows: list[_Row], header: int | No
         if len(figures) > 1 and _is_heading(rows[first].cells, figures):
             first += 1
     ignored = [lines[row.line].strip() for at, row in enumerate(rows[:first]) if at != header]
+    if ignored:
+        notes = [*notes, f"Ignored {len(ignored)} line(s) above the data: {quoted(ignored[0])}."]
     start = rows[first].line if first < len(rows) else len(lines)
     if header is None:
-        return Layout(separator, width, None, None, start, ignored)
+        return Layout(separator, width, None, None, start, notes)
     line, cells = rows[header]
     fits = _fits(rows, header, width)
-    return Layout(separator, width, cells[:width] if fits else None, lines[line], start, ignored)
+    return Layout(separator, width, cells[:width] if fits else None, lines[line], start, notes)

@@ -39,15 +39,13 @@ class TextFile:
                 yield [table[key].combine_chunks() for key in self._keys]
 
     def notes(self) -> list[str]:
-        notes = []
-        if ignored := self._layout.ignored:
-            notes.append(f"Ignored {len(ignored)} line(s) above the data: {quoted(ignored[0])}.")
+        notes = list(self._layout.notes)
         if self._inner_lines:
             notes.append(f"{self._inner_lines:,} line break(s) are inside quoted cells.")
         return notes
 
     def _tidy(self, block: str) -> str:
-        """Whole lines, each after a line feed, without blank rows or repeats of the header."""
+        """The lines, each between two line feeds, without blank rows or repeats of the header."""
         text = "\n" + files.repaired(block).removesuffix("\n") + "\n"
         if self._layout.header_line and self._layout.width > 1:
             text = text.replace("\n" + self._layout.header_line, "\n")

@@ -30,9 +30,12 @@ def draw(sizing: Sizing) -> Figure:
 
 
 def _draw_hit_rates(axes: Axes, sizing: Sizing) -> None:
-    for eviction in dict.fromkeys(each.eviction for each in sizing.replays):
-        own = [each for each in sizing.replays if each.eviction == eviction]
-        axes.plot([r.rows for r in own], [r.hit_rate for r in own], ".-", label=eviction)
+    evictions = dict.fromkeys(each.eviction for each in sizing.replays)
+    for at, eviction in enumerate(evictions):
+        # A table that was never full is the same under every policy.
+        own = [r for r in sizing.replays if r.eviction == eviction or r.had_room]
+        rows, rates = [r.rows for r in own], [r.hit_rate for r in own]
+        axes.plot(rows, rates, ".-", label=eviction, zorder=3 - at / 10)
     for name, rate, style in (
         ("best possible", sizing.best_hit_rate, ":"),
         ("target", sizing.target_hit_rate, "--"),

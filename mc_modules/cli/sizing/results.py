@@ -16,6 +16,11 @@ class Replay:
     weight_bytes: int
     hashing_collision_rate: float  # the share of ids that would share a row under plain hashing
 
+    @property
+    def had_room(self) -> bool:
+        """Whether every id got a row and kept it."""
+        return not (self.evictions or self.fallback_reads)
+
 
 @dataclass(frozen=True)
 class Sizing:

@@ -10,8 +10,8 @@ import torch
 from .replay import Replayer
 from .results import Replay, Sizing
 
-DEFAULT_BATCH_SIZE = 1024
-_FEWEST_STEPS = 100
+DEFAULT_BATCH_SIZE = 4096
+_FEWEST_STEPS = 200
 # Without a target, aim at this share of the best possible hit rate.
 _SHARE_OF_BEST = 0.99
 # The default sizes, as shares of the distinct ids. A roomy table follows them.
@@ -19,6 +19,8 @@ _LADDER = (0.01, 0.03, 0.1, 0.25, 0.5)
 _ROOMY = 1.25
 # The search ends once a size that meets the target is within this factor of one that does not.
 _PRECISION = 1.05
+# A lead in hit rate that is no reason to change the policy.
+_NOISE = 0.002
 
 
 def find_size(
@@ -84,15 +86,22 @@ def _round(rows: float) -> int:
 def _roomy(replay: Replayer, eviction: str) -> Replay:
     """A replay in which every id kept its row, so that no size or policy can do better."""
     result = replay(_round(_ROOMY * replay.distinct_ids + 1), eviction)
-    while result.evictions or result.fallback_reads:
+    while not result.had_room:
         result = replay(_round(_ROOMY * result.rows + 1), eviction)
     return result
 
 
 def _smallest(replays: list[Replay], target: float) -> Replay | None:
-    """The smallest table that met the target; of equal ones, that with the most hits."""
+    """The smallest table that met the target."""
     met = [each for each in replays if each.hit_rate >= target]
-    return min(met, key=lambda each: (each.rows, -each.hit_rate), default=None)
+    return _preferred(met, min(each.rows for each in met)) if met else None
+
+
+def _preferred(replays: list[Replay], rows: int) -> Replay:
+    """At this size, the policy that was listed first, unless another is clearly better."""
+    rivals = [each for each in replays if each.rows == rows]
+    most = max(each.hit_rate for each in rivals)
+    return next(each for each in rivals if each.hit_rate >= most - _NOISE)
 
 
 def _narrow(
@@ -101,8 +110,8 @@ def _narrow(
     """Bisect between `best` and the size below it, under the most promising policy."""
     below = [each for each in ladder if each.rows < best.rows]
     low, high, eviction = max((each.rows for each in below), default=1), best.rows, best.eviction
-    if below and not (best.evictions or best.fallback_reads):  # no policy acted at `best`
-        eviction = max(below, key=lambda each: (each.rows, each.hit_rate)).eviction
+    if below and best.had_room:  # no policy acted at `best`
+        eviction = _preferred(below, low).eviction
     while high > _PRECISION * low and low < (rows := _round(math.sqrt(low * high))) < high:
         result = replay(rows, eviction)
         low, high = (low, rows) if result.hit_rate >= target else (rows, high)

@@ -1,0 +1,32 @@
+import itertools
+
+import pytest
+
+from mc_modules.cli import main
+
+
+@pytest.fixture(scope="session")
+def write(tmp_path_factory):
+    """Writes text or bytes to a new file, and returns its path."""
+    folder, numbers = tmp_path_factory.mktemp("logs"), itertools.count()
+
+    def write(content):
+        path = folder / f"{next(numbers)}.log"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process, and returns its status, output and errors."""
+
+    def command(*args):
+        try:
+            status = main([str(arg) for arg in args])
+        except SystemExit as exit_:
+            status = exit_.code
+        return status, *capsys.readouterr()
+
+    return command

@@ -1,0 +1,201 @@
+"""Files as people save them give the same answer as clean ones, or name what is wrong."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import re
+import zipfile
+from unittest import mock
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pyarrow import parquet
+
+from mc_modules import hash_ids
+from mc_modules.cli.logs import LogError, read_log, text
+
+HEADER = "user,item id,rating,time\n"
+ROWS = "1,Café,4.5,30\n2,b,1,10\n3,c,2,20\n1,b,3,20\n"
+CLEAN = HEADER + ROWS
+
+
+def zipped(**members):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def as_parquet(**columns):
+    parquet.write_table(pa.table(columns), buffer := io.BytesIO(), row_group_size=3)
+    return buffer.getvalue()
+
+
+PARQUET = as_parquet(
+    User=pa.array([1, 2, 3, 1], pa.int16()),
+    item_id=pa.array(["Café", "b", "c", "b"]).dictionary_encode(),
+    rating=[4.5, 1, 2, 3],
+    time=pa.array([30, 10, 20, 20], pa.timestamp("ms", "UTC")),
+)
+SAME = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "pipes": CLEAN.replace(",", "|"),
+    "double colons": CLEAN.replace(",", "::"),
+    "aligned with spaces": CLEAN.replace("m i", "m_i").replace(",", "   "),
+    "spaces around cells": CLEAN.replace(",", " , "),
+    "quotes after spaces": re.sub(r"[^,\n]+", r' "\g<0>"', CLEAN),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators in the data only": HEADER + ROWS.replace("\n", ",\n"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.strip(),
+    "blank rows": "\n" + CLEAN.replace("\n2", "\n\n  \n,,,\n2") + ",,,\n\n",
+    "title": "Ratings, by user\n\n" + CLEAN,
+    "padded title": "Ratings,,,\n,,,\n" + CLEAN,
+    "units": HEADER + "id,id,stars,s\n" + ROWS,
+    "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "joined files": "\ufeff" + CLEAN.replace("\n3", f"\n\ufeff{HEADER}3"),
+    "capitals": HEADER.upper() + ROWS,
+    "typed names": "user:token,item_id:token,rating:float,time:float\n" + ROWS,
+    "decomposed accents": CLEAN.replace("é", "e\u0301"),
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
+    "cp1252": CLEAN.encode("cp1252"),
+    "gzip": gzip.compress(CLEAN.encode("utf-16")),
+    "bz2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "zip": zipped(log=CLEAN),
+    "parquet": PARQUET,
+    "gzipped parquet": gzip.compress(PARQUET),
+}
+
+
+def assert_is_the_clean_log(log):
+    assert log.ids[0].tolist() == [2, 3, 1, 1]
+    assert log.ids[1].tolist() == hash_ids(["b", "c", "b", "Café"]).tolist()
+    assert log.numbers[0].tolist() == [1, 2, 3, 4.5]
+    assert [column.dtype for column in log.ids + log.numbers] == ["int64", "int64", "float64"]
+    assert log.skipped == 0
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_columns_are_found_by_name_and_by_number(write, name):
+    path = write(SAME[name])
+    assert_is_the_clean_log(read_log(path, ["user", "item id"], ["rating"], "time"))
+    assert_is_the_clean_log(read_log(path, [1, "2"], [3], 4))
+
+
+@pytest.mark.parametrize("separator", [",", "\t", "::", " ", ";"])
+@pytest.mark.parametrize("title", ["", "Ratings\n"])
+def test_a_file_without_a_header_keeps_its_first_row(write, separator, title):
+    assert_is_the_clean_log(read_log(write(title + ROWS.replace(",", separator)), [1, 2], [3], 4))
+
+
+def test_a_separator_can_be_given(write):
+    path = write(CLEAN.replace(",", "<>"))
+    assert_is_the_clean_log(read_log(path, [1, 2], [3], 4, separator="<>"))
+
+
+def test_one_column_of_words_is_not_split_at_spaces(write):
+    expected = hash_ids(["Ann Lee", "Ann Roy"]).tolist()
+    assert read_log(write("name\nAnn Lee\nAnn Roy\n"), ["name"]).ids[0].tolist() == expected
+    assert read_log(write("Ann Lee\nAnn Roy\n"), [1]).ids[0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "content, note",
+    [
+        ("Title\n1,2\n3,4\n", "Ignored 1 line(s) above the data: 'Title'"),
+        ("a,b\n1,2\n3,4\n", "Took 'a,b' for a header"),
+        ("a,b\nc,d\n", "Took the first row for data"),
+        ("a 1\nb 2\n", "Spaces were taken"),
+        ('1,"a\n2,b\n3,c"\n4,d\n', "2 line break(s) are inside quoted cells"),
+    ],
+)
+def test_guesses_are_noted(write, content, note):
+    assert note in " ".join(read_log(write(content), [1]).notes)
+
+
+def test_rows_with_an_empty_cell_are_skipped_and_counted(write):
+    path = write("id,x,t,unused\n1,1,1,\n,2,2,\n3,NaN,3,\n4,4, ,\nNULL,5,5,\n6,6,6,\n#REF!,7,7,\n")
+    log = read_log(path, ["id"], ["x"], "t")
+    assert (log.ids[0].tolist(), log.numbers[0].tolist(), log.skipped) == ([1, 6], [1, 6], 5)
+
+
+REFUSED = [
+    ("", "the file is empty"),
+    ("id,x\n", "no rows of data"),
+    ("id,x\n,1\n", "each of its 1 rows has an empty cell"),
+    ("a,b\n1,2\n", "no column 'id'. .* 'a', 'b'"),
+    ("1,2\n3,4\n", "no header .* from 1 to 2"),
+    ("Id,ID\n1,2\n", "columns 1 and 2 are all named"),
+    ("id,x\n1,2\n3,4\n5\n", "the row '5' has 1 cell"),
+    ("id\n1\n2\n3,4\n5\n", "the row '3,4' has 2 cell"),
+    ("id,x\na,1,2\nb,3,4\n", "header on line 1 has 2 names and most rows have 3"),
+    ('id,x\n1,a\n2,"b\n3,c\n', "never closed"),
+    ('id,x\n1,a\n4,d\n"2,b\n3,c\n', "never closed"),
+    ('{"id": 1}\n{"id": 2}\n', "this is JSON"),
+    (bytes(range(256)), "neither text nor Parquet"),
+    (zipped(**{"[Content_Types].xml": ""}), "spreadsheet"),
+    (zipped(a="id\n1", b="id\n2"), "holds 2 files"),
+    (gzip.compress(b"id\n" + b"1\n" * 10_000, mtime=0)[:-12], "cut short"),
+    (PARQUET[:-20], "cut short"),
+    (as_parquet(id=[[1], [2]]), "holds list.*not one id a row"),
+]
+
+
+@pytest.mark.parametrize("content, cause", REFUSED, ids=[cause for _, cause in REFUSED])
+def test_a_refusal_is_one_line_with_the_file_and_the_cause(write, content, cause):
+    path = write(content)
+    with pytest.raises(LogError, match=cause) as error:
+        read_log(path, ["id"])
+    assert str(error.value).startswith(f"{path}: ") and "\n" not in str(error.value)
+
+
+def test_wrong_paths_and_column_numbers_are_named(write, tmp_path):
+    for path, column, cause in [
+        (tmp_path, 1, "this is a folder"),
+        (tmp_path / "absent", 1, "No such file"),
+        (write(ROWS), 0, "numbered from 1 to 4"),
+    ]:
+        with pytest.raises(LogError, match=cause):
+            read_log(path, [column])
+
+
+@settings(max_examples=60)
+@given(
+    rows=st.lists(
+        st.tuples(st.integers(-(2**63), 2**63 - 1), st.text('ab ,;\t"\né'), st.integers(0, 5)),
+        min_size=1,
+    ),
+    delimiter=st.sampled_from(",;\t|"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    encoding=st.sampled_from(["utf-8", "utf-16", "cp1252"]),
+    block=st.integers(1, 200),
+)
+def test_what_csv_writes_is_read_back_in_blocks_of_any_size(
+    write, rows, delimiter, quoting, encoding, block
+):
+    writer = csv.writer(buffer := io.StringIO(), delimiter=delimiter, quoting=quoting)
+    writer.writerows([("id", "remark", "time"), *rows])
+    with mock.patch.object(text, "BLOCK_CHARACTERS", block):
+        log = read_log(write(buffer.getvalue().encode(encoding)), ["id"], [], "time")
+    assert log.ids[0].tolist() == [row[0] for row in sorted(rows, key=lambda row: row[2])]
+
+
+@settings(max_examples=200)
+@given(st.text('01.,;:"\n\t -ae\0é', max_size=40) | st.binary(max_size=40))
+def test_any_content_gives_columns_or_a_log_error(write, content):
+    try:
+        log = read_log(write(content), [1], [1], 1)
+    except LogError as error:
+        assert "\n" not in str(error)
+    else:
+        assert len(log.ids[0]) == len(log.numbers[0]) > 0

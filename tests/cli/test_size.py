@@ -1,0 +1,162 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tqdm import tqdm
+
+from mc_modules import IdMap
+from mc_modules.cli import COMMANDS
+from mc_modules.cli.sizing.plot import draw
+from mc_modules.cli.sizing.replay import collision_rate
+from mc_modules.cli.sizing.search import find_size
+from mc_modules.core.hashing import id_hash
+
+pytestmark = pytest.mark.filterwarnings("error:IdMap is full")
+IDS = (2000 ** np.random.default_rng(0).random(4000)).astype(np.int64)
+
+
+@pytest.fixture
+def size(command, write):
+    """Runs `size` on IDS, which the file holds in reverse."""
+    rows = [f"{time},{id_}\n" for time, id_ in enumerate(IDS)]
+    path = write("time,item\n" + "".join(reversed(rows)) + "9,\n")
+    usual = ("--column", "item", "--time-column", "time", "--batch-size", 50)
+    return lambda *args: command("size", path, *usual, *args)
+
+
+def replayed(ids, rows, eviction, batch_size, hold_steps=2):
+    id_map = IdMap(rows, eviction=eviction, hold_steps=hold_steps)
+    for batch in torch.from_numpy(ids).split(batch_size):
+        id_map(batch)
+    return id_map
+
+
+def test_the_recommendation_meets_the_target_and_a_little_less_does_not(size):
+    status, output, errors = size("--target", "65%", "--json")
+    result = json.loads(output)
+    assert (status, errors) == (0, "")
+    assert (result["events"], result["distinct_ids"]) == (len(IDS), len(set(IDS)))
+    assert result["skipped_rows"] == 1
+    choice = result["recommendation"]
+    assert replayed(IDS, choice["rows"], choice["eviction"], 50).stats().hit_rate >= 0.65
+    smaller = [each for each in result["replays"] if each["rows"] < choice["rows"]]
+    assert all(each["hit_rate"] < 0.65 for each in smaller)
+    assert smaller[-1]["rows"] > 0.9 * choice["rows"]
+
+
+def test_the_figures_are_those_of_a_real_map_under_the_given_options(size):
+    _, output, _ = size("--rows", 90, "--eviction", "lru", "--hold-steps", 5, "--dim", 8, "--json")
+    figures = json.loads(output)["replays"][0]
+    with pytest.warns(RuntimeWarning, match="is full"):
+        id_map = replayed(IDS, 90, "lru", 50, hold_steps=5)
+    for name in ("hit_rate", "evictions", "fallback_reads"):
+        assert figures[name] == getattr(id_map.stats(), name) > 0
+    assert figures["map_bytes"] == sum(each.nbytes for each in id_map.state_dict().values())
+    assert figures["weight_bytes"] == 90 * 8 * 4
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.integers(-20, 60), min_size=1, max_size=80),
+    st.integers(1, 12),
+    st.none() | st.floats(0.01, 1),
+)
+def test_only_first_sightings_put_a_target_out_of_reach(ids, batch_size, target):
+    hits = sum(id_ in ids[: at - at % batch_size] for at, id_ in enumerate(ids))
+    sizing = find_size(np.array(ids), evictions=["lru"], target=target, batch_size=batch_size)
+    assert sizing.best_hit_rate == hits / len(ids)
+    if hits and hits / len(ids) >= (target or 0):
+        assert sizing.recommendation in sizing.replays
+        assert sizing.recommendation.hit_rate >= sizing.target_hit_rate
+    else:
+        assert sizing.recommendation is None
+
+
+def test_the_collision_rate_is_that_of_a_real_hash():
+    counts = (id_hash(torch.arange(50_000)) % 70_001).bincount()
+    assert collision_rate(50_000, 70_001) == pytest.approx(counts[counts > 1].sum() / 5e4, abs=0.01)
+    assert collision_rate(1, 2) == 0
+
+
+def test_the_report_marks_its_recommendation(size):
+    status, output, _ = size()
+    (marked,) = [line.split() for line in output.splitlines() if line.endswith("<-")]
+    assert status == 0 and "Skipped 1 row" in output
+    assert f'Recommended: {marked[0]} rows with eviction="{marked[1]}"' in output
+
+
+def test_the_report_says_when_no_size_will_do(size, command, write):
+    _, output, _ = size("--target", 0.99)
+    assert "99.00% is out of reach" in output and "Recommended" not in output
+    assert "no id comes back" in command("size", write("1\n2\n3\n"), "--column", 1)[1]
+
+
+def test_progress_counts_every_replayed_event(tmp_path):
+    with (tmp_path / "bar").open("w") as file, tqdm(file=file) as bar:
+        sizing = find_size(IDS, evictions=["lru"], sizes=[50, 99], batch_size=500, progress=bar)
+        assert bar.n == bar.total == len(IDS) * len(sizing.replays)
+
+
+def test_the_plot_is_saved_and_shows_the_replays(size, tmp_path):
+    assert size("--rows", 100, "--plot", tmp_path / "out.png")[0] == 0
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    sizing = find_size(IDS, evictions=["lru"], batch_size=500)
+    curve = draw(sizing).axes[0].lines[0]
+    assert curve.get_xydata().tolist() == [[each.rows, each.hit_rate] for each in sizing.replays]
+
+
+@pytest.mark.parametrize(
+    "args, cause",
+    [
+        (["--column", "itme"], "no column 'itme'"),
+        (["--target", "95"], "0.9 or 90%"),
+        (["--target", "nan"], "0.9 or 90%"),
+        (["--rows", "1"], "whole number from 2"),
+        (["--batch-size", "0"], "whole number from 1"),
+        (["--eviction", "fifo"], "invalid choice"),
+        (["--plot", "out.doc"], "must end in .png"),
+        (["--plot", "absent/out.png"], "no folder absent"),
+    ],
+)
+def test_an_error_is_one_line_and_a_status(size, args, cause):
+    status, output, errors = size(*args)
+    assert status != 0 and output == ""
+    assert cause in errors and errors.count("\n") == 1
+
+
+@pytest.mark.parametrize("library", ["pyarrow", "tqdm", "matplotlib"])
+def test_a_missing_library_is_named(size, monkeypatch, tmp_path, library):
+    monkeypatch.setitem(sys.modules, library, None)
+    status, _, errors = size("--plot", tmp_path / "out.png")
+    assert status == 1 and errors.endswith(f"Run: pip install {library}\n")
+
+
+def python(*args):
+    root = Path(__file__).parents[2]
+    return subprocess.run([sys.executable, *args], capture_output=True, text=True, cwd=root)
+
+
+@pytest.mark.parametrize("name", [[], *([name] for name in COMMANDS)], ids=str)
+def test_help_imports_nothing_heavy(name):
+    done = python("-X", "importtime", "-m", "mc_modules", *name, "--help")
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and done.stdout.startswith("usage: mc-modules")
+    assert "argparse" in imported
+    assert not imported & {"torch", "numba", "numpy", "pyarrow", "matplotlib"}
+
+
+def test_size_needs_no_torchrec_and_survives_an_ascii_terminal(write):
+    script = (
+        "import sys; sys.modules.update(torchrec=None, fbgemm_gpu=None);"
+        "sys.stdout.reconfigure(encoding='ascii');"
+        "from mc_modules.cli import main; sys.exit(main())"
+    )
+    done = python("-c", script, "size", write("id\né\né\n"), "--column", "id")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "2 events, 1 distinct" in done.stdout
