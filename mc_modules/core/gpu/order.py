@@ -1,0 +1,136 @@
+"""Lists a batch's distinct misses in the order of their hashes, which follows from the ids alone.
+
+One occurrence of each id, its leader, stands for all. Hashes are uniform, so a counting sort into
+bins of a few leaders each leaves little to compare. Unlike a sort of the whole batch, this costs
+in proportion to the misses, whose number the host does not know: programs beyond them do nothing.
+
+Slots and links hold a place in the batch plus one, so that zeroed memory is empty.
+"""
+
+import triton
+import triton.language as tl
+
+from .blocks import BLOCK, any_of
+from .job import BEGIN, END, FIRST_BIN, MISSES, PARTITION_BINS, block_of
+from .probe import draws, id_hash, position_in, scale
+
+SLOTS_PER_ID = tl.constexpr(2)
+
+
+@triton.jit
+def end_of_misses(map_: tl.tensor) -> tl.tensor:
+    return tl.load(map_ + BEGIN) + tl.load(map_ + MISSES)
+
+
+@triton.jit
+def column_of_bin(map_: tl.tensor, bin_ends: tl.tensor, bin_: tl.tensor) -> tl.tensor:
+    """The column of the log at which the ids of a bin start."""
+    before_map = tl.load(bin_ends + tl.load(map_ + FIRST_BIN) - 1)
+    return tl.load(bin_ends + bin_ - 1) - before_map + tl.load(map_ + BEGIN)
+
+
+@triton.jit
+def _bin_of(map_: tl.tensor, h: tl.tensor) -> tl.tensor:
+    position, bins = position_in(map_, h), tl.load(map_ + PARTITION_BINS)
+    return tl.load(map_ + FIRST_BIN) + (position >> 32) * bins + scale(position, bins)
+
+
+@triton.jit
+def _elect(
+    map_: tl.tensor, slots: tl.tensor, batch: tl.tensor, place: tl.tensor, id_: tl.tensor
+) -> tl.tensor:
+    """The place of each id's leader: the first occurrence to claim a slot, by linear probing.
+
+    Triton's compare-and-swap takes no mask. A lane that is done repeats its last, to no effect.
+    """
+    begin = tl.load(map_ + BEGIN)
+    size = tl.minimum((tl.load(map_ + END) - begin) * SLOTS_PER_ID, tl.load(map_ + MISSES) * 8)
+    slots += begin * SLOTS_PER_ID
+    slot, empty = scale(draws(id_hash(id_)), size), tl.zeros([BLOCK], tl.int64)
+    leader = empty - 1
+    # The body reads every block that the loop carries: Triton 3.7's layout pass crashes otherwise.
+    while any_of(leader < 0):
+        holder = tl.atomic_cas(slots + slot, empty, place + 1, sem="relaxed")
+        holder = tl.where(holder == 0, place, holder - 1)
+        leader = tl.where(tl.load(batch + holder) == id_, holder, leader)
+        slot = tl.where(leader < 0, tl.where(slot + 1 < size, slot + 1, 0), slot)
+    return leader
+
+
+@triton.jit(do_not_specialize=["maps"])
+def merge_kernel(
+    job: tl.tensor,
+    maps: tl.int64,
+    batch: tl.tensor,
+    counted: tl.tensor,
+    misses: tl.tensor,
+    slots: tl.tensor,
+    leaders: tl.tensor,
+    sightings: tl.tensor,
+    heads: tl.tensor,
+    links: tl.tensor,
+    bin_sizes: tl.tensor,
+) -> None:
+    """Finds each miss's leader, sums its sightings there, and links the leaders of each bin.
+
+    No race: a slot is written once, by compare-and-swap, so all occurrences of an id agree on its
+    leader. Sums are atomic, and so is the exchange that extends a bin's list. Which occurrence
+    leads and the order of a list vary from run to run, and nothing later depends on either.
+    """
+    map_, at = block_of(job, maps)
+    end = end_of_misses(map_)
+    if at < end:
+        index = at + tl.arange(0, BLOCK)
+        valid = index < end
+        place = tl.load(misses + tl.minimum(index, end - 1))  # spare lanes repeat the last miss
+        id_ = tl.load(batch + place)
+        leader = _elect(map_, slots, batch, place, id_)
+        tl.store(leaders + index, leader, valid)
+        counts = valid
+        if counted is not None:
+            counts = valid & (tl.load(counted + place) != 0)
+        tl.atomic_add(sightings + leader, 1, mask=counts, sem="relaxed")
+        leads, bin_ = valid & (leader == place), _bin_of(map_, id_hash(id_))
+        tl.atomic_add(bin_sizes + bin_, 1, mask=leads, sem="relaxed")
+        following = tl.atomic_xchg(heads + bin_, place + 1, mask=leads, sem="relaxed")
+        tl.store(links + place, following, leads)
+
+
+@triton.jit(do_not_specialize=["maps"])
+def rank_kernel(
+    job: tl.tensor,
+    maps: tl.int64,
+    batch: tl.tensor,
+    misses: tl.tensor,
+    leaders: tl.tensor,
+    sightings: tl.tensor,
+    heads: tl.tensor,
+    links: tl.tensor,
+    bin_ends: tl.tensor,
+    columns: tl.tensor,
+    sorted_ids: tl.tensor,
+    sorted_counts: tl.tensor,
+) -> None:
+    """Gives each leader a column: its bin's first, plus the number of lower hashes in the bin.
+
+    No race: distinct ids have distinct hashes and so distinct columns, and nothing that this
+    kernel writes is read in it.
+    """
+    map_, at = block_of(job, maps)
+    end = end_of_misses(map_)
+    if at < end:
+        index = at + tl.arange(0, BLOCK)
+        place = tl.load(misses + index, index < end, other=0)
+        leads = tl.load(leaders + index, index < end, other=-1) == place
+        id_ = tl.load(batch + place, leads, other=0)
+        h = id_hash(id_)
+        bin_ = _bin_of(map_, h)
+        column = column_of_bin(map_, bin_ends, bin_)
+        link = tl.load(heads + bin_, leads, other=0)
+        while any_of(link != 0):
+            other = id_hash(tl.load(batch + link - 1, link != 0, other=0))
+            column += ((link != 0) & (other < h)).to(tl.int64)
+            link = tl.load(links + link - 1, link != 0, other=0)
+        tl.store(columns + place, column, leads)
+        tl.store(sorted_ids + column, id_, leads)
+        tl.store(sorted_counts + column, tl.load(sightings + place, leads, other=0), leads)

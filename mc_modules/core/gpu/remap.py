@@ -1,0 +1,76 @@
+"""A training step: mark the hits, sort the misses, place them, and hand out their rows."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+import triton
+import triton.language as tl
+
+from ..state import Admissions, MapState
+from .blocks import BLOCK, count_of
+from .constants import FALLBACK_READS
+from .devices import launching_on
+from .job import COUNTERS, add_to, block_of, describe, tensor_at
+from .mark import SEEN_STRIDE, mark_kernel
+from .order import SLOTS_PER_ID, end_of_misses, merge_kernel, rank_kernel
+from .overflow import arrived_overflows
+from .place import place_kernel
+
+
+@triton.jit(do_not_specialize=["maps"])
+def _answer_kernel(
+    job: tl.tensor,
+    maps: tl.int64,
+    misses: tl.tensor,
+    leaders: tl.tensor,
+    columns: tl.tensor,
+    log: tl.tensor,
+    rows: tl.tensor,
+) -> None:
+    """Gives each miss the row that its leader got, if any. The others keep their fallback rows.
+
+    No race: a place in the batch is listed once, and the counter is added to atomically.
+    """
+    map_, at = block_of(job, maps)
+    end = end_of_misses(map_)
+    if at < end:
+        index = at + tl.arange(0, BLOCK)
+        valid = index < end
+        column = tl.load(columns + tl.load(leaders + index, valid, other=0), valid, other=0)
+        row = tl.load(log + column, valid, other=-1)
+        tl.store(rows + tl.load(misses + index, valid, other=0), row, row >= 0)
+        add_to(tensor_at(map_ + COUNTERS, tl.int64) + FALLBACK_READS, count_of(valid & (row < 0)))
+
+
+def _aligned(*sizes: int) -> list[int]:
+    """Even sizes, so that int64 pieces start on 16 bytes: Triton compiles anew for each mix."""
+    return [size + size % 2 for size in sizes]
+
+
+def remap(
+    maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int], counted: torch.Tensor | None
+) -> tuple[torch.Tensor, list[Admissions], list[int]]:
+    size = ids.numel()
+    rows, log = torch.empty_like(ids), ids.new_empty((4, size))
+    with launching_on(ids.device):
+        job = describe(maps, bounds, ids.device)
+        sizes = _aligned(
+            job.tasks * SEEN_STRIDE.value, size * SLOTS_PER_ID.value, size, job.bins, job.bins
+        )
+        seen, slots, sightings, heads, bin_sizes = ids.new_zeros(sum(sizes)).split(sizes)
+        misses, leaders, links, columns, counts = ids.new_empty((5, *_aligned(size))).unbind()
+        blocks, call = (job.blocks,), (job.fields, job.maps)
+
+        mark_kernel[blocks](*call, ids, counted, rows, misses, seen, log, size)
+        merge_kernel[blocks](
+            *call, ids, counted, misses, slots, leaders, sightings, heads, links, bin_sizes
+        )
+        bin_ends = bin_sizes.cumsum(0)
+        rank_kernel[blocks](
+            *call, ids, misses, leaders, sightings, heads, links, bin_ends, columns, log[1], counts
+        )
+        place_kernel[(job.tasks,)](*call, seen, bin_ends, counts, log, size)
+        _answer_kernel[blocks](*call, misses, leaders, columns, log, rows)
+        overflows = arrived_overflows(maps, job)
+    return rows, [Admissions(log, begin, end) for begin, end in pairwise(bounds)], overflows

@@ -1,0 +1,78 @@
+"""Runs the Triton kernels in the interpreter, inside a process that may also compile them.
+
+TRITON_INTERPRET=1 holds for a whole process, and only if it is set before Triton is imported.
+`interpreting()` instead hands compilable functions to the interpreter for as long as it lasts.
+"""
+
+import random
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from mc_modules.core.backends import backend_for
+
+
+class Interpreter:
+    """What a test can change about how kernels run."""
+
+    def __init__(self):
+        self._random = random.Random(0)
+        self.on_launch = lambda name: None
+
+    def schedule(self, programs):
+        """The programs to run, in order. A GPU keeps to no order, so this shuffles them."""
+        return self._random.sample(range(programs), programs)
+
+
+@cache
+def _interpreted(function):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    return InterpretedFunction(function)
+
+
+@contextmanager
+def interpreting():
+    import triton.language as tl
+    from triton.runtime import interpreter as runtime
+    from triton.runtime.jit import JITFunction
+
+    from mc_modules.core.gpu import devices
+
+    running, builder = Interpreter(), runtime.interpreter_builder
+    run = runtime.InterpretedFunction.run
+
+    def launch(kernel, *args, grid, **options):
+        order = running.schedule(grid[0])
+        running.on_launch(kernel.fn.__name__)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(builder, "set_grid_dim", lambda *_: None)
+            patch.setattr(builder, "grid_dim", (grid[0], 1, 1), raising=False)
+            patch.setattr(
+                builder,
+                "set_grid_idx",
+                lambda x, *_: setattr(builder, "grid_idx", (order[x], 0, 0)),
+            )
+            run(_interpreted(kernel.fn), *args, grid=(len(order),), **options)
+
+    def call(function, *args, **kwargs):
+        return _interpreted(function.fn).rewrite()(*args, **kwargs)
+
+    # Triton's own functions, such as tl.sum, reach the language through another module than ours.
+    language = runtime._patch_lang(tl.sum.fn)
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for kind in (JITFunction, runtime.InterpretedFunction):
+                patch.setattr(kind, "run", launch)
+                patch.setattr(kind, "__call__", call)
+            # Its results are dropped outside debug mode, yet take a sixth of the time.
+            patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+            patch.setattr(devices, "_OURS_INTERPRETED", True)
+            patch.setattr(devices, "_ITS_INTERPRETED", True)
+            backend_for.cache_clear()
+            yield running
+    finally:
+        language.restore()
+        backend_for.cache_clear()

@@ -1,0 +1,134 @@
+"""Every back end gives the rows, the logs and the state that the Numba kernels give."""
+
+import pytest
+import torch
+
+import mc_modules as mc
+from mc_modules.core.hashing import id_hash, partition_of
+from mc_modules.core.state import COUNT_BITS, MAX_COUNT, STEP
+
+from .twins import Twins, random_ids, skewed_batches
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
+
+POLICIES = [
+    ("frequency", "always"),
+    ("frequency", mc.AfterSightings(2)),
+    ("frequency", mc.WithProbability(0.6)),
+    ("lru", "always"),
+    ("lru", mc.AfterSightings(2)),
+    ("lfu", mc.WithProbability(0.6)),
+    (mc.TimeToLive(8), "always"),
+]
+
+
+@pytest.mark.parametrize(("eviction", "admission"), POLICIES, ids=str)
+def test_a_full_table_evicts_alike(target, eviction, admission):
+    batches = skewed_batches(6000, 70, 102)
+    twins = Twins(target).add(1001, eviction=eviction, admission=admission, seed=-5)
+    twins.prepare(batches[:100])
+    for batch in batches[100:]:
+        twins.step(batch)
+    assert twins.stats().evictions > 10
+    assert twins.stats().hits > 10
+
+
+@pytest.mark.parametrize(("rows", "partitions"), [(2, 1), (7, 3), (20, 1), (33, 1), (34, 1)])
+def test_partitions_narrower_than_two_buckets_fill_evict_and_overflow(target, rows, partitions):
+    twins = Twins(target).add(rows, partitions, hold_steps=1)
+    known = random_ids(max(rows - partitions - 2, 0))
+    twins.prepare([known]).step(torch.cat([known[3:], random_ids(9, seed=1).repeat(2)]))
+    twins.step(random_ids(3, seed=2))
+    twins.step(known, training=False)
+    assert twins.stats().evictions > 0
+    assert twins.stats().overflows > 0
+
+
+def test_an_empty_table_fills_from_several_blocks_of_repeated_ids(target):
+    twins = Twins(target).add(4200, 2)
+    for batch in skewed_batches(150, 300, 2):
+        twins.step(batch)
+    assert twins.stats().admissions == twins.stats().occupancy > 100
+
+
+def test_without_eviction_a_table_overflows_and_warns(target):
+    twins = Twins(target).add(200, eviction="none").prepare([random_ids(190)])
+    twins.step(random_ids(60, seed=1))
+    assert twins.stats().overflows > 50
+    assert twins.stats().evictions == 0
+    with pytest.warns(RuntimeWarning, match="is full"):
+        twins.tested[0](random_ids(1).to(target.device))
+
+
+def test_a_full_history_forgets_the_same_ids(target):
+    twins = Twins(target).add(50, admission=mc.AfterSightings(3)).prepare([random_ids(500)])
+    assert twins.references[0].history.all()
+    twins.step(torch.cat([random_ids(500)[-12:].repeat(2), random_ids(12, seed=1)]))
+    assert twins.stats().fallback_reads > 12
+
+
+def test_one_call_serves_maps_of_different_sizes_policies_and_shares(target):
+    batches, nothing = skewed_batches(400, 12, 22), random_ids(0)
+    twins = Twins(target).add(50).add(4100, 2, eviction="lfu")
+    twins.add(64, eviction="lru").prepare(batches[:20]).add(9, 2).add(300, seed=3)
+    twins.step(nothing, batches[0].repeat(12), batches[20], nothing, batches[0])
+    twins.step(batches[1], batches[0], batches[21], batches[0][:3], nothing)
+    twins.step(nothing, batches[1].repeat(12), batches[2], batches[0], nothing, training=False)
+    assert twins.stats(2).evictions > 0
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_an_empty_batch_only_advances_the_clock(target, training):
+    twins = Twins(target).add(100, 2).prepare([random_ids(50)])
+    assert twins.step(random_ids(0), training=training).shape == (0,)
+    assert twins.tested[0].clock[:, STEP].tolist() == [1 + training] * 2
+
+
+def test_uncounted_ids_hold_their_rows_and_are_not_admitted(target):
+    known, new = random_ids(40), random_ids(20, seed=1)
+    twins = Twins(target).add(1000).prepare([known])
+    ids = torch.cat([known, new, known[:10], new[:10]])
+    twins.step(ids, counted=torch.arange(len(ids)) >= 60)
+    assert twins.stats().admissions == 10
+
+
+def test_a_shard_counts_rows_from_its_first_and_survives_other_ranks_ids(target):
+    twins, ids = Twins(target).add(5000, 5, shard=range(2, 4)), random_ids(100)
+    partitions = partition_of(ids, 5)
+    assert twins.step(ids[(partitions == 2) | (partitions == 3)]).max() < 2000
+    twins.step(ids, training=False)
+    twins.step(ids)
+
+
+def test_counts_saturate_and_steps_pass_32_bits(target):
+    def age(id_map):
+        id_map.clock[:, STEP] += 2**32 - 2
+        id_map.uses[id_map.find(ids[:20])] = (2**32 - 1) << COUNT_BITS | MAX_COUNT - 2
+
+    ids = random_ids(100)
+    twins = Twins(target).add(100).prepare([ids], age)
+    twins.step(torch.cat([ids[:4].repeat(40), ids[4:8].repeat(2), ids[8:12], random_ids(8, 1)]))
+    used = twins.tested[0].uses.cpu()[twins.references[0].find(ids[:8])]
+    assert used.tolist() == [2**32 << COUNT_BITS | MAX_COUNT] * 8
+    assert twins.stats().evictions > 4
+
+
+@pytest.mark.parametrize("rows", [20, 97])
+def test_ids_with_one_tag_are_told_apart(target, rows):
+    ids = torch.arange(1 << 20)
+    ids = ids[id_hash(ids) & 0xFFFF <= 1][:16]  # the tag of a hash that ends in 0 is 1 too
+    twins = Twins(target).add(rows)
+    given = twins.step(ids[:12])
+    assert given.unique().numel() == 12
+    found = twins.tested[0].find(ids.to(target.device))
+    assert found.tolist() == [*given.tolist(), -1, -1, -1, -1]
+
+
+@pytest.mark.parametrize(("rows", "partitions"), [(8192, 2), (5001, 3)])
+def test_lookups_reach_every_bucket_and_change_nothing(target, rows, partitions):
+    twins = Twins(target).add(rows, partitions).prepare([random_ids(2 * rows)])
+    ids, owned = twins.references[0].items()
+    ids, owned = torch.cat([ids[::23], ids[-40:]]), torch.cat([owned[::23], owned[-40:]])
+    assert torch.equal(twins.tested[0].find(ids.to(target.device)).cpu(), owned)
+    twins.step(torch.cat([ids[:100], random_ids(50, seed=1)]), training=False)
+    assert (twins.stats().hits, twins.stats().fallback_reads) == (100, 50)

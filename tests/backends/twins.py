@@ -1,0 +1,71 @@
+"""Maps on the back end under test, beside copies on the Numba kernels that they must match."""
+
+from itertools import accumulate, pairwise
+
+import torch
+
+import mc_modules as mc
+from mc_modules.core.id_map import map_ids
+
+EXTREMES = [0, -1, 1, -(2**63), 2**63 - 1, 2**32, -(2**32)]
+
+
+def random_ids(count, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(-(2**63), 2**63 - 1, (count,), generator=generator)
+
+
+def skewed_batches(distinct, size, steps, seed=0):
+    """Batches with repeats, from a pool whose most popular ids are the extreme ones."""
+    pool = torch.cat([torch.tensor(EXTREMES), random_ids(distinct, seed)])
+    draws = torch.rand(steps, size, generator=torch.Generator().manual_seed(seed))
+    return list(pool[(draws**2 * len(pool)).long()])
+
+
+class Twins:
+    """The reference gets each batch in reverse, so Numba is not merely compared with itself."""
+
+    def __init__(self, target):
+        self.target, self.tested, self.references = target, [], []
+
+    def add(self, rows, partitions=1, shard=None, **options):
+        for maps, where in ((self.tested, self.target.options), (self.references, {})):
+            id_map = mc.IdMap(rows, num_partitions=partitions, **options, **where)
+            maps.append(id_map if shard is None else id_map._shard(shard, id_map.device))
+        return self
+
+    def prepare(self, batches=(), edit=lambda id_map: None):
+        """Bring the latest pair to a state cheaply, by way of the reference's checkpoint."""
+        reference = self.references[-1]
+        for batch in batches:
+            reference(batch)
+        edit(reference)
+        reference._counters.zero_()
+        self.tested[-1].load_state_dict(reference.state_dict())
+        return self
+
+    def step(self, *batches, counted=None, training=True):
+        """One call with a batch for each map. Results, logs and all state must agree."""
+        bounds, device = [0, *accumulate(map(len, batches))], self.target.device
+        reverse = torch.cat([torch.arange(a, b).flip(0) for a, b in pairwise(bounds)])
+        ids, masked = torch.cat(batches), counted is not None
+        for id_map in (*self.tested, *self.references):
+            id_map.train(training)
+        rows = map_ids(self.tested, ids.to(device), bounds, counted.to(device) if masked else None)
+        wanted = map_ids(
+            self.references, ids[reverse], bounds, counted[reverse] if masked else None
+        )
+        assert torch.equal(rows.cpu()[reverse], wanted)
+        for tested, reference in zip(self.tested, self.references, strict=True):
+            for name, tensor in reference.state_dict().items():
+                assert torch.equal(tested.state_dict()[name].cpu(), tensor), name
+            assert tested.stats() == reference.stats()
+            if training:
+                for ours, theirs in zip(
+                    tested.last_changes(), reference.last_changes(), strict=True
+                ):
+                    assert torch.equal(ours.cpu(), theirs)
+        return rows.cpu()
+
+    def stats(self, index=0):
+        return self.tested[index].stats()
