@@ -12,10 +12,12 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 120
+TIMEOUT = int(os.environ.get("RANKS_TIMEOUT", 120))
 
 
 def _serve(connection):
+    from torchrec.distributed import collective_utils
+
     torch.set_num_threads(1)
     while True:
         try:
@@ -23,6 +25,8 @@ def _serve(connection):
         except EOFError:
             return
         os.environ.update(LOCAL_WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo")
+        # TorchRec runs one broadcast once a process, and a new rank would wait for the old ones.
+        collective_utils._INITIALIZED = False
         try:
             dist.init_process_group(
                 "gloo",
