@@ -115,7 +115,9 @@ def features_of(samples, keys):
 def ids_only(**ids):
     """One id a sample."""
     values = torch.cat([torch.as_tensor(column) for column in ids.values()])
-    return torchrec.KeyedJaggedTensor(list(ids), values, lengths=torch.ones(len(values), dtype=torch.int32))
+    return torchrec.KeyedJaggedTensor(
+        list(ids), values, lengths=torch.ones(len(values), dtype=torch.int32)
+    )
 
 
 @dataclass
@@ -174,14 +176,19 @@ def sharders_for(case):
 
 def plan_for(case, sparse, sharders):
     size, fused = dist.get_world_size(), {"compute_kernel": "fused"}
-    places = {s.name: row_wise(**fused) if s.place == "rows" else table_wise(s.place % size, **fused) for s in case.tables}
+    places = {
+        s.name: row_wise(**fused) if s.place == "rows" else table_wise(s.place % size, **fused)
+        for s in case.tables
+    }
     sharder = next(s for s in sharders if s.module_type is type(sparse))
     return construct_module_sharding_plan(sparse, places, sharder, size, size, "cpu")
 
 
 def shard(case, model):
     sharders = sharders_for(case)
-    plan = ShardingPlan({"sparse": plan_for(case, model.sparse, sharders)}) if case.planned else None
+    plan = (
+        ShardingPlan({"sparse": plan_for(case, model.sparse, sharders)}) if case.planned else None
+    )
     return DistributedModelParallel(model, device=CPU, plan=plan, sharders=sharders)
 
 
@@ -207,7 +214,10 @@ class Trainer:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is full")
             if self.sharded and self.case.pipelined:
-                pipeline, source = TrainPipelineSparseDist(self.model, self.optimizer, CPU), iter(batches)
+                pipeline, source = (
+                    TrainPipelineSparseDist(self.model, self.optimizer, CPU),
+                    iter(batches),
+                )
                 results = [pipeline.progress(source) for _ in batches]
                 if batches:
                     pipeline.detach()
@@ -231,7 +241,9 @@ class Trainer:
                 ids, rows = table.id_map.items()
                 uses = table.id_map.uses[rows]
             tensors = [table.weight, *(state.tensor for state in table.optimizer_state().values())]
-            values = torch.cat([t.view(len(t), -1 if len(t) else 0)[rows].float() for t in tensors], 1)
+            values = torch.cat(
+                [t.view(len(t), -1 if len(t) else 0)[rows].float() for t in tensors], 1
+            )
             entries = zip((rows + table.rows.start).tolist(), uses.tolist(), values, strict=True)
             contents[name] = dict(zip(ids.tolist(), entries, strict=True))
         return contents
@@ -270,7 +282,9 @@ def run(case, steps, shares=None, load=None, save=None):
 
 def merged(contents_of_ranks):
     return {
-        name: {id_: entry for contents in contents_of_ranks for id_, entry in contents[name].items()}
+        name: {
+            id_: entry for contents in contents_of_ranks for id_, entry in contents[name].items()
+        }
         for name in contents_of_ranks[0]
     }
 
@@ -280,7 +294,9 @@ def assert_same_contents(actual, expected, tolerance=1e-4):
     for name, entries in expected.items():
         assert {i: e[:2] for i, e in actual[name].items()} == {i: e[:2] for i, e in entries.items()}
         if entries:
-            ours, theirs = (torch.stack([d[i][2] for i in entries]) for d in (actual[name], entries))
+            ours, theirs = (
+                torch.stack([d[i][2] for i in entries]) for d in (actual[name], entries)
+            )
             torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
 

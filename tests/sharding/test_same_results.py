@@ -48,7 +48,9 @@ def test_other_optimizers_and_the_default_planner(ranks, optimizer, planned):
     check(ranks, 2, case, draw_samples(case, 10))
 
 
-@pytest.mark.parametrize("shares", [None, [0, 0.2, 0.9], [0, 0, 0.5]], ids=["even", "uneven", "idle"])
+@pytest.mark.parametrize(
+    "shares", [None, [0, 0.2, 0.9], [0, 0, 0.5]], ids=["even", "uneven", "idle"]
+)
 @pytest.mark.parametrize(
     "case",
     [Case(MIXED), Case(MIXED, weighted=True, pipelined=True), Case(MIXED_SEQUENCES, sequence=True)],
@@ -65,7 +67,11 @@ def test_awkward_tables_and_batches(ranks, case, shares):
 
 @pytest.mark.parametrize("sequence", [False, True])
 def test_half_precision_tables(ranks, sequence):
-    tables = (Spec("a", ("x",), half=True), Spec("b", ("y",)), Spec("c", ("z",), half=True, place=0))
+    tables = (
+        Spec("a", ("x",), half=True),
+        Spec("b", ("y",)),
+        Spec("c", ("z",), half=True, place=0),
+    )
     case = Case(tables, sequence=sequence, weighted=True, optimizer="sgd")
     check(ranks, 2, case, draw_samples(case, 12), tolerance=1e-2)
 
@@ -74,7 +80,11 @@ def variable_batch_outputs(case):
     """Outputs for one batch with a size for each feature, then for the same one written out."""
     shift = dist.get_rank() if dist.is_initialized() else 0
     bags = {"z": [[5], [], [6, 7]] + [[9]] * shift, "x": [[1, 2]], "y": [[3], [4, 1 + shift]]}
-    inverse = {"x": [0] * (4 + shift), "y": [1, 0, 1, 1] + [0] * shift, "z": [2, 0, 1, 2] + [3] * shift}
+    inverse = {
+        "x": [0] * (4 + shift),
+        "y": [1, 0, 1, 1] + [0] * shift,
+        "z": [2, 0, 1, 2] + [3] * shift,
+    }
 
     def features(bags, **variable):
         flat = [bag for column in bags.values() for bag in column]
@@ -133,7 +143,9 @@ def tables(draw):
 def test_any_tables_plans_batches_and_save_point(ranks, tmp_path_factory, specs, data):
     options = {
         "eviction": data.draw(st.sampled_from(["frequency", "lru", "lfu", mc.TimeToLive(3)])),
-        "admission": data.draw(st.sampled_from(["always", mc.AfterSightings(2), mc.WithProbability(0.7)])),
+        "admission": data.draw(
+            st.sampled_from(["always", mc.AfterSightings(2), mc.WithProbability(0.7)])
+        ),
         "read_only_features": data.draw(st.sampled_from([[], specs[0].features[:1]])),
     }
     case = Case(
@@ -143,12 +155,16 @@ def test_any_tables_plans_batches_and_save_point(ranks, tmp_path_factory, specs,
         optimizer=data.draw(st.sampled_from(["sgd", "adagrad", "rowwise"])),
         options=options,
     )
-    steps = draw_samples(case, 8, size=data.draw(st.integers(1, 30)), seed=data.draw(st.integers(0, 99)))
+    steps = draw_samples(
+        case, 8, size=data.draw(st.integers(1, 30)), seed=data.draw(st.integers(0, 99))
+    )
     stop, folder = data.draw(st.integers(0, 7)), tmp_path_factory.mktemp("checkpoint")
     for part, files in ((steps[:stop], {"save": folder}), (steps[stop:], {"load": folder})):
         size, places = data.draw(st.integers(1, 4)), st.sampled_from(["rows", "rows", 0, 1, 3])
         placed = tuple(replace(spec, place=data.draw(places)) for spec in specs)
-        leg = replace(case, tables=placed, pipelined=data.draw(st.booleans()), meta=data.draw(st.booleans()))
+        leg = replace(
+            case, tables=placed, pipelined=data.draw(st.booleans()), meta=data.draw(st.booleans())
+        )
         shares = [0, *sorted(data.draw(st.floats(0, 1)) for _ in range(size - 1))]
         actual = ranks(size, run, leg, part, shares, **files)
     assert_same_run(actual, run(case, steps))
