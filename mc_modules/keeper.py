@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from .features import Batch
 from .remapper import Remapper, Span
-from .table import HasTables, Table
+from .table import HasTables, Table, refresh_tables
 
 
 class Keeper(Remapper, HasTables):
@@ -22,13 +22,12 @@ class Keeper(Remapper, HasTables):
 
     def count_step(self) -> None:
         """Call once for each forward of the collection."""
-        if any(module._modules["id_map"].training for module in self.by_table.values()):
+        if any(id_map.training for id_map in self.id_maps.values()):
             self.steps += 1
 
     def _after_step(self, spans: Sequence[Span]) -> None:
         tables = [self.tables[span.table] for span in spans]
-        for table in tables:
-            table.refresh()
+        refresh_tables(tables)
         for table in tables:
             table.warn_of_misuse()
 
@@ -38,7 +37,7 @@ class BackwardGuard:
 
     def __init__(self, keeper: Keeper, reads: Sequence[tuple[Batch, torch.Tensor]]) -> None:
         self._keeper, self._reads = keeper, reads
-        maps = [module._modules["id_map"] for module in keeper.by_table.values()]
+        maps = keeper.id_maps.values()
         # Evaluation holds no rows.
         held = min((m._rules.hold if m.training else 1 for m in maps), default=1)
         self._safe_until = keeper.steps + held - 1
@@ -55,7 +54,7 @@ class BackwardGuard:
         names = list(self._keeper.by_table)
         stale = gradient.new_zeros(len(names), dtype=torch.int64)
         for batch, all_rows in self._reads:
-            for name, _, id_map, start, stop in self._keeper.spans(batch):
+            for name, id_map, start, stop in self._keeper.spans(batch):
                 if id_map is not None:
                     rows, ids = all_rows[start:stop], batch.ids[start:stop]
                     moved = (id_map.ids[rows] != ids) & (id_map.tags[rows] != 0)

@@ -49,7 +49,7 @@ def pooled_sums(
     parts = zip(
         batch.lookups, rows.split(sizes), bag_offsets(batch.lengths), split_weights, strict=True
     )
-    return [sum_bags(bags[lookup.table], *arguments) for lookup, *arguments in parts]
+    return [sum_bags(bags[lookup.table], r, offsets, w) for lookup, r, offsets, w in parts]
 
 
 def sequence_vectors(embeddings: Any, batch: Batch, rows: torch.Tensor) -> list[torch.Tensor]:

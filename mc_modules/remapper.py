@@ -15,17 +15,16 @@ from .module import ManagedCollisionModule, counted_ids
 
 
 class Span(NamedTuple):
-    """A table's share of a batch's ids. A table that is not managed has no module and no map."""
+    """A table's share of a batch's ids. A table that is not managed has no map."""
 
     table: str
-    module: ManagedCollisionModule | None
     id_map: IdMap | None
     start: int
     stop: int
 
 
 def _launch_of(span: Span) -> tuple[bool, str] | None:
-    return span.id_map and (span.id_map.training, span.id_map._backend)
+    return None if span.id_map is None else (span.id_map.training, span.id_map._backend)
 
 
 class Remapper(nn.Module):
@@ -36,6 +35,7 @@ class Remapper(nn.Module):
     ) -> None:
         super().__init__()
         self.by_table = dict(modules)
+        self.id_maps = {name: module.id_map for name, module in modules.items()}
         self.lookups = lookups
         self.hashes = hashes and any(m._input_hash is not None for m in modules.values())
         self._read_only = {
@@ -64,8 +64,7 @@ class Remapper(nn.Module):
         }
         spans, start = [], 0
         for table, stop in stops.items():
-            module = self.by_table.get(table)
-            spans.append(Span(table, module, module and module._modules["id_map"], start, stop))
+            spans.append(Span(table, self.id_maps.get(table), start, stop))
             start = stop
         return spans
 

@@ -3,8 +3,8 @@
 import copy
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -26,6 +26,21 @@ class RowState(NamedTuple):
     initial: float
 
 
+class StoredRows(NamedTuple):
+    """Rows that have left a table, on the CPU."""
+
+    ids: torch.Tensor  # int64[n]
+    stamps: torch.Tensor  # int64[n]: the map's step when each was stored
+    vectors: torch.Tensor  # [n, dim], in the table's dtype
+
+
+class Stored(Protocol):
+    """A table's rows in a store."""
+
+    def scan(self, chunk_rows: int) -> Iterator[StoredRows]:
+        """Flush, then yield each id that this rank owns once. The map may have a newer row."""
+
+
 class Table(ABC):
     """Rows are counted from `rows.start` here, as in the map and in the local tensors."""
 
@@ -33,6 +48,7 @@ class Table(ABC):
         self.config = config
         self.name: str = config.name
         self.id_map = id_map  # None for a table that is not managed
+        self.stored: Stored | None = None
         self.group: dist.ProcessGroup | None = None
         # For each rank of `group`: its partitions, or its rows if the table is not managed.
         self.owners = [range(id_map.num_partitions if id_map else config.num_embeddings)]
@@ -95,6 +111,12 @@ class Table(ABC):
     def _clear(self, kernels: Backend, rows: torch.Tensor) -> None:
         for tensor, initial in self.optimizer_state().values():
             fill_rows(kernels, tensor, rows, initial)
+
+
+def refresh_tables(tables: Sequence[Table]) -> None:
+    """Make the rows that each table's latest step admitted ids to fresh."""
+    for table in tables:
+        table.refresh()
 
 
 class HasTables(nn.Module):

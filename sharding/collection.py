@@ -149,7 +149,7 @@ class ShardedManagedCollisionCollection(OwnsItsState, MapsByTable):
 
     def _global_rows(self, batch: Batch, local_rows: torch.Tensor) -> torch.Tensor:
         rows = local_rows.clone()
-        for table, _, id_map, start, stop in self._remapper.spans(batch):
+        for table, id_map, start, stop in self._remapper.spans(batch):
             owned = self._owners[table][self._group.rank()] if id_map is None else id_map._rows
             rows[start:stop] += owned.start
         return rows

@@ -111,10 +111,11 @@ class IdMap(nn.Module):
 
     def stats(self) -> Stats:
         """The counters and the occupancy."""
+        capacity = len(self._rows) - len(self._partitions)
         if self.tags.is_meta:
-            return Stats(capacity=len(self._rows) - len(self._partitions))
-        counts = [*self._counters.tolist(), int(self.clock[:, OCCUPIED].sum())]
-        return Stats(*counts, len(self._rows) - len(self._partitions))
+            return Stats(capacity=capacity)
+        counts = [*self._counters.tolist(), int(self.clock[:, OCCUPIED].sum()), capacity]
+        return Stats(*counts)
 
     def last_changes(self) -> Changes:
         """The ids that the latest training call admitted and evicted."""

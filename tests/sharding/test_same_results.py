@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchrec
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import mc_modules as mc
@@ -138,7 +138,7 @@ def tables(draw):
     return specs
 
 
-@settings(max_examples=12)
+@settings(max_examples=12, phases=[Phase.generate])  # shrinking would restart ranks for minutes
 @given(tables(), st.data())
 def test_any_tables_plans_batches_and_save_point(ranks, tmp_path_factory, specs, data):
     options = {

@@ -76,9 +76,9 @@ def sort_by_hash(batch: Pointer, misses: Array, count: int) -> tuple[Array, Arra
         for end in ends:
             gap = (end - begin) // 3
             while gap > 4:
-                _insertion_sort(hashes, places, begin, end, gap | 1)
+                _insertion_sort(hashes, places, begin, int64(end), gap | 1)
                 gap //= 3
-            begin = end
+            begin = int64(end)
     _insertion_sort(hashes, places, int64(0), count, int64(1))
     return hashes, places
 
