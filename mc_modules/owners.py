@@ -1,5 +1,7 @@
 """Sends values to the ranks that own their ids, for the calls outside a training step."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -14,6 +16,15 @@ def owner_ranks(table: Table, ids: torch.Tensor) -> torch.Tensor:
     for rank, owned in enumerate(table.owners):
         ranks[(keys >= owned.start) & (keys < owned.stop)] = rank
     return ranks
+
+
+def everyones(group: dist.ProcessGroup | None, value: Any) -> list[Any]:
+    """Each rank's `value`, which is pickled."""
+    if group is None:
+        return [value]
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
 
 
 def _all_to_all(

@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +9,7 @@ from torch import nn
 
 from .core.id_map import IdMap
 from .core.refill import Pace, pace_of, refill
-from .owners import Delivery, owner_ranks
+from .owners import Delivery, everyones, owner_ranks
 from .table import Table, tables_of
 
 
@@ -68,18 +67,10 @@ def _warn_if_grown(source: IdMap, target: IdMap, left_out: int) -> None:
         )
 
 
-def _everyones(group: dist.ProcessGroup | None, value: Any) -> list[Any]:
-    if group is None:
-        return [value]
-    values = [None] * group.size()
-    dist.all_gather_object(values, value, group=group)
-    return values
-
-
 def _state_widths(table: Table) -> dict[str, int]:
     """The optimizer's values per row, by name, also on a rank that holds none of the table."""
     widths = {name: state.tensor[0].numel() for name, state in table.optimizer_state().items()}
-    return max(_everyones(table.group, widths), key=len)
+    return max(everyones(table.group, widths), key=len)
 
 
 def _check_pair(source: Table, target: Table) -> None:
@@ -115,8 +106,8 @@ def _contents_of(table: Table) -> Contents:
     else:
         ids, rows = table.id_map.items()
         spare = [tensor[table.id_map._fallback_rows()].cpu() for tensor in tensors]
-        fallback = [torch.cat(parts) for parts in zip(*_everyones(table.group, spare), strict=True)]
-        pace = Pace.of_whole(_everyones(table.group, pace_of(table.id_map)))
+        fallback = [torch.cat(parts) for parts in zip(*everyones(table.group, spare), strict=True)]
+        pace = Pace.of_whole(everyones(table.group, pace_of(table.id_map)))
         uses = table.id_map.uses[rows]
         contents = Contents(ids, uses, weight[rows], {}, fallback, pace, table.group)
     contents.states = {name: t[rows] for name, t in zip(widths, tensors[1:], strict=True)}
@@ -135,7 +126,7 @@ def _delivered(table: Table, contents: Contents) -> Contents:
         mine = owner_ranks(table, columns[0]) == table.group.rank()
         columns = [column[mine] for column in columns]
     elif contents.group is not None:
-        parts = _everyones(contents.group, [column.cpu() for column in columns])
+        parts = everyones(contents.group, [column.cpu() for column in columns])
         columns = [torch.cat(part).to(table.weight.device) for part in zip(*parts, strict=True)]
     ids, uses, vectors, *states = columns
     named = dict(zip(contents.states, states, strict=True))
@@ -165,7 +156,7 @@ def put_contents(table: Table, contents: Contents) -> int:
                 tensor[id_map._fallback_rows()] = _fallback(id_map, contents.fallback[index]).to(
                     tensor
                 )
-    return sum(_everyones(table.group, int((~kept).sum())))
+    return sum(everyones(table.group, int((~kept).sum())))
 
 
 def _fallback(id_map: IdMap, old: torch.Tensor) -> torch.Tensor:

@@ -24,6 +24,7 @@ from mc_modules.outputs import pooled_output, pooling_weights, sequence_output
 from . import torchrec_internals as internals
 from .collection import Context, OwnsItsState, ShardedManagedCollisionCollection
 from .deferred import Deferred
+from .optimizer import complete_optimizer
 from .placement import align_plan
 from .pooled_sum import PooledSum
 from .routing import as_features
@@ -63,7 +64,7 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         self._managed_collision_collection, self._embedding_module = maps, child
         self._return_remapped_features = module._return_remapped_features
         self._returns_bare_output = module._returns_bare_output
-        self._optimizer = CombinedOptimizer([("_embedding_module", child.fused_optimizer)])
+        self._optimizer = complete_optimizer(child, env.process_group)
         self._returns = list(internals.output_dists_of(child))
         self._unsharded_type, self.training = type(module), module.training
 

@@ -53,5 +53,6 @@ class ShardedMapState:
             elif span:
                 value = value.local_tensor()
             else:
-                value = torch.empty((0, *value.size()[1:]), dtype=value.dtype)
+                whole = value.metadata()
+                value = torch.empty((0, *whole.size[1:]), dtype=whole.tensor_properties.dtype)
             state[prefix + name] = value

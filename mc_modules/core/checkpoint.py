@@ -77,18 +77,26 @@ def check_entries(
         value = given[key]
         if not isinstance(value, torch.Tensor):
             raise CheckpointError(f"{owner}: '{prefix}{key}' is no tensor. Use another checkpoint.")
-        convertible = value.dtype.is_floating_point and wanted.dtype.is_floating_point
-        if value.size() != wanted.size() or not (convertible or value.dtype == wanted.dtype):
+        (dtype, shape), (wanted_dtype, wanted_shape) = _outline(value), _outline(wanted)
+        convertible = dtype.is_floating_point and wanted_dtype.is_floating_point
+        if shape != wanted_shape or not (convertible or dtype == wanted_dtype):
             raise CheckpointError(
-                f"{owner}: '{prefix}{key}' is {value.dtype}{list(value.size())} in the state dict "
-                f"and {wanted.dtype}{list(wanted.size())} in the module. Build the module as it "
-                "was saved, and do not cast the state dict's integers."
+                f"{owner}: '{prefix}{key}' is {dtype}{shape} in the state dict and "
+                f"{wanted_dtype}{wanted_shape} in the module. Build the module as it was saved, "
+                "and do not cast the state dict's integers."
             )
         if _local_rows(value) not in (None, _local_rows(wanted)):
             raise CheckpointError(
                 f"{owner}: '{prefix}{key}' holds one rank's rows under another plan or world size. "
                 "Save and load with torch.distributed.checkpoint, which reshards."
             )
+
+
+def _outline(value: Any) -> tuple[torch.dtype, list[int]]:
+    """The dtype and whole shape. Asking a ShardedTensor itself prints a deprecation warning."""
+    if hasattr(value, "local_shards"):
+        return value.metadata().tensor_properties.dtype, list(value.metadata().size)
+    return value.dtype, list(value.shape)
 
 
 def _local_rows(value: Any) -> list[tuple[int, int]] | None:
