@@ -102,12 +102,15 @@ def select(features: KeyedJaggedTensor, lookups: Sequence[Lookup]) -> Batch:
     lengths, width = _pick(features.lengths().reshape(-1), all_bags, positions), max(*bags, 1)
     if min(bags) < width:
         lengths = torch.cat([pad(part, (0, width - len(part))) for part in lengths.split(bags)])
+    lengths = lengths.to(torch.int32).contiguous().view(len(lookups), width)
+    if lengths.is_cpu and lengths.numpy().min() < 0:  # on a GPU, this would cost a host sync
+        raise ValueError(f"{owner}: the batch has a negative length.")
     weights, inverse = features.weights_or_none(), features.inverse_indices_or_none()
     return Batch(
         lookups,
         _pick(values, all_sizes, positions),
         [0, *accumulate(all_sizes[position] for position in positions)],
-        lengths.to(torch.int32).contiguous().view(len(lookups), width),
+        lengths,
         None if weights is None else _pick(weights, all_sizes, positions),
         bags,
         features.variable_stride_per_key(),

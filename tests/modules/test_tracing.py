@@ -1,0 +1,148 @@
+"""Traced, compiled and exported collections behave as eager ones do."""
+
+import copy
+
+import pytest
+import torch
+import torchrec
+import torchrec.fx
+from torch import nn
+
+import mc_modules as mc
+
+from ..models import Case, Spec, collection_of, draw_samples, features_of, managed
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is full", "ignore:.*attach_optimizer")
+
+TABLES = (Spec("a", ("x", "y"), rows=40, mean=True), Spec("b", ("z", "x"), rows=30))
+
+
+def paired(case):
+    """The collection as TorchRec's users build it, with remapped features."""
+    inner = collection_of(case)
+    if case.sequence:
+        kind, configs = mc.ManagedCollisionEmbeddingCollection, inner.embedding_configs()
+    else:
+        kind, configs = mc.ManagedCollisionEmbeddingBagCollection, inner.embedding_bag_configs()
+    modules = {config.name: mc.ManagedCollisionModule(config.num_embeddings) for config in configs}
+    return kind(inner, mc.ManagedCollisionCollection(modules, configs), True)
+
+
+def maps_alone(case):
+    configs = collection_of(case).embedding_bag_configs()
+    modules = {config.name: mc.ManagedCollisionModule(config.num_embeddings) for config in configs}
+    return mc.ManagedCollisionCollection(modules, configs)
+
+
+def tensors(output):
+    if isinstance(output, tuple | dict):
+        parts = output.values() if isinstance(output, dict) else output
+        return [tensor for part in parts for tensor in tensors(part)]
+    return [output if isinstance(output, torch.Tensor) else output.values()]
+
+
+def assert_trains_alike(eager, other, case, call=lambda module, features: module(features)):
+    """Batch sizes and modes change from step to step."""
+    for step, samples in enumerate(draw_samples(case, 12)):
+        features, results = features_of(samples[: 3 + step % 7], "xyz"), []
+        for module in (eager, other):
+            results.append(tensors(call(module.train(step % 4 != 2), features)))
+            if results[-1][0].requires_grad:
+                sum(t.square().sum() for t in results[-1] if t.requires_grad).backward()
+                optimizer = torch.optim.SGD(module.parameters(), 0.1)
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.testing.assert_close(*results)
+    theirs = {k.removeprefix("_orig_mod."): v for k, v in other.state_dict().items()}
+    torch.testing.assert_close(theirs, dict(eager.state_dict()))
+    assert all(m.stats().evictions > 0 for m in eager.modules() if isinstance(m, mc.IdMap))
+
+
+KINDS = pytest.mark.parametrize(
+    ("build", "case"),
+    [
+        (managed, Case(TABLES, weighted=True)),
+        (managed, Case(TABLES, sequence=True)),
+        (paired, Case(TABLES)),
+        (paired, Case(TABLES, sequence=True)),
+        (maps_alone, Case(TABLES)),
+    ],
+    ids=["manage-pooled", "manage-sequence", "pooled", "sequence", "maps"],
+)
+
+
+@KINDS
+@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, torchrec.fx.symbolic_trace])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_traced_module_admits_evicts_and_follows_its_mode(build, case, trace, training, nested):
+    eager, original = (nn.Sequential(build(case)) if nested else build(case) for _ in range(2))
+    assert_trains_alike(eager, trace(original.train(training)), case)
+
+
+@KINDS
+def test_a_copy_of_a_traced_module_has_its_own_state(build, case):
+    traced = torch.fx.symbolic_trace(build(case))
+    assert_trains_alike(traced, copy.deepcopy(traced), case)
+
+
+class OnTensors(nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        self.sparse = sparse
+
+    def forward(self, values, lengths, weights):
+        features = torchrec.KeyedJaggedTensor(["x", "y", "z"], values, weights, lengths)
+        return tuple(2 * tensor for tensor in tensors(self.sparse(features)))
+
+
+def arguments(features):
+    return features.values(), features.lengths(), features.weights()
+
+
+@KINDS
+def test_compiled_training_equals_eager(build, case):
+    torch.compiler.reset()
+    compiled = torch.compile(OnTensors(build(case)), backend="aot_eager")
+    assert_trains_alike(OnTensors(build(case)), compiled, case, lambda m, f: m(*arguments(f)))
+
+
+@KINDS
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_takes_any_batch_size(build, case, strict):
+    model = OnTensors(build(case))
+    steps = draw_samples(case, 4)
+    for samples in steps[:3]:
+        model(*arguments(features_of(samples, "xyz")))
+    any_size = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(
+        model.eval(),
+        arguments(features_of(steps[0], "xyz")),
+        dynamic_shapes=[any_size] * 3,
+        strict=strict,
+    ).module()
+    for size in (2, 5, 12):
+        inputs = arguments(features_of(steps[3][:size], "xyz"))
+        torch.testing.assert_close(program(*inputs), model(*inputs))
+
+
+def test_exporting_in_training_mode_is_refused():
+    with pytest.raises(RuntimeError, match=r"eval\(\)"):
+        torch.export.export(mc.IdMap(10), (torch.arange(3),))
+
+
+def test_an_evaluating_map_compiles_to_one_graph():
+    id_map, ids = mc.IdMap(100), torch.arange(40)
+    id_map(ids[:20])
+    compiled = torch.compile(id_map.eval(), backend="aot_eager", fullgraph=True, dynamic=True)
+    assert torch.equal(compiled(ids)[:20], id_map.find(ids[:20]))
+    assert id_map.stats().fallback_reads == 20
+
+
+def test_the_custom_ops_pass_opcheck():
+    id_map, ids = mc.IdMap(100, num_partitions=2), torch.arange(40)
+    id_map(ids[:20])
+    common = (ids, id_map.tags, id_map.ids)
+    for op, rest in [("find", (2, True, "auto")), ("read", (id_map._counters, 2, "auto"))]:
+        results = torch.library.opcheck(getattr(torch.ops.mc_modules, op), (*common, *rest))
+        assert set(results.values()) == {"SUCCESS"}
