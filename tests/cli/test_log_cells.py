@@ -41,7 +41,7 @@ def order(path, **options):
     st.lists(
         st.tuples(
             st.integers(-(2**63), 2**64 - 1) | st.sampled_from([2**53 + 1, 2**63, 17_000]),
-            st.sampled_from(["{}", "{}.0", "{},00", "{:,}", "{:+}", "{:025}", " {} "]),
+            st.sampled_from(["{}", "{}.0", "{},00", "{:,}", "{:+}", "{:025}", " {} ", "'{}"]),
         ),
         min_size=1,
     )
@@ -68,6 +68,16 @@ def test_short_ids_with_an_exponent_are_read_and_noted(column):
     log = read_log(column(["1e+05", "100000"]), ["x"])
     assert log.ids[0].tolist() == [100_000, 100_000]
     assert "may have been rounded" in log.notes[0]
+
+
+def test_ids_that_a_spreadsheet_padded_with_zeros_are_noted(column):
+    padded = ["5", "1234567890123450000", "987654321098765000", "1111111111111110000"]
+    assert "may have been rounded by a spreadsheet" in read_log(column(padded), ["x"]).notes[0]
+    assert read_log(column([*padded, "1234567890123456789"]), ["x"]).notes == []
+
+
+def test_ids_that_an_export_shielded_from_spreadsheets_are_numbers(column):
+    assert ids(column([f'="{2**53 + 1}"', "5"])) == [2**53 + 1, 5]
 
 
 def test_fractions_are_not_ids(column):
@@ -129,7 +139,9 @@ def test_doubtful_numbers_are_refused(column, cells, cause):
         "%Y/%m/%d %H:%M:%S",
         "%d.%m.%Y %H:%M:%S",
         "%m/%d/%y %I:%M:%S %p",
-        "%d %b %Y %H:%M:%S",
+        "%d %b %Y %H.%M.%S",
+        "%Y%m%dT%H%M%S%z",
+        "%a %b %d %Y %H:%M:%S GMT%z (Local Time)",
         "%A, %B %d, %Y %H:%M:%S",
         "%d/%b/%Y:%H:%M:%S %z",
         "%a %b %d %H:%M:%S %z %Y",
@@ -154,6 +166,20 @@ def test_day_or_month_first_is_asked_only_where_it_changes_the_order(column):
     with pytest.raises(LogError, match=r"'01/02/2024' .* --day-first or --month-first"):
         order(path)
     assert (order(path, day_first=True), order(path, day_first=False)) == ([1, 0], [0, 1])
+
+
+def test_a_short_year_is_never_placed_silently(column):
+    with pytest.raises(LogError, match="day, month or year first"):
+        order(column(["24-02-13", "24-01-14"]))
+    assert order(column(["24-02-13", "24-01-14"]), day_first=True) == [0, 1]
+    assert order(column(["99-02-13", "99-01-14"])) == [1, 0]
+    notes = read_log(column(["24/02/13", "24/01/14"]), ["at"], [], "x").notes
+    assert notes == ["Took the year to come last in '24/02/13'."]
+
+
+def test_named_zones_order_the_hour_that_clocks_repeat(column):
+    cells = ["2024-11-03 01:10 EST", "2024-11-03 01:50 EDT", "2024-11-03 06:00 UTC"]
+    assert order(column(cells)) == [1, 2, 0]
 
 
 def test_numeric_times_sort_by_value_to_the_nanosecond(column):

@@ -58,6 +58,9 @@ SAME = {
     "blank rows": "\n" + CLEAN.replace("\n2", "\n\n  \n,,,\n2") + ",,,\n\n",
     "title": "Ratings, by user\n\n" + CLEAN,
     "padded title": "Ratings,,,\n,,,\n" + CLEAN,
+    "total": CLEAN + "Total,,10.5,\n\n",
+    "closing remark": CLEAN + "\nExported on Monday\n",
+    "psql": (HEADER + "--+--+--+--\n" + ROWS).replace(",", " | ") + "(4 rows)\n",
     "units": HEADER + "id,id,stars,s\n" + ROWS,
     "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
     "code fence": f"```csv\n{CLEAN}```\n",
@@ -103,6 +106,20 @@ def test_a_separator_can_be_given(write):
     assert_is_the_clean_log(read_log(path, [1, 2], [3], 4, separator="<>"))
 
 
+@pytest.mark.parametrize("column", ["item", 1])
+def test_one_column_of_numbers_can_have_a_title_and_repeat_its_header(write, column):
+    path = write("My items\n\nitem\n5\n6\n7\nitem\n5\n(4 rows)\n")
+    assert read_log(path, [column]).ids[0].tolist() == [5, 6, 7, 5]
+
+
+def test_words_that_could_be_ids_are_kept(write):
+    for content, words in [
+        ("id\nen\nid\nfr\ntotal\n", ["en", "id", "fr", "total"]),
+        ("id,x\na,1\ntotal,2\nb c,3\n", ["a", "total", "b c"]),
+    ]:
+        assert read_log(write(content), ["id"]).ids[0].tolist() == hash_ids(words).tolist()
+
+
 def test_one_column_of_words_is_not_split_at_spaces(write):
     expected = hash_ids(["Ann Lee", "Ann Roy"]).tolist()
     assert read_log(write("name\nAnn Lee\nAnn Roy\n"), ["name"]).ids[0].tolist() == expected
@@ -115,6 +132,7 @@ def test_one_column_of_words_is_not_split_at_spaces(write):
         ("Title\n1,2\n3,4\n", "Ignored 1 line(s) above the data: 'Title'"),
         ("a,b\n1,2\n3,4\n", "Took 'a,b' for a header"),
         ("a,b\nc,d\n", "Took the first row for data"),
+        ("1,2\n3,4\nTotal,6\n", "Ignored the last line: 'Total,6'"),
         ("a 1\nb 2\n", "Spaces were taken"),
         ('1,"a\n2,b\n3,c"\n4,d\n', "2 line break(s) are inside quoted cells"),
     ],

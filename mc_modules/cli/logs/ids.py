@@ -15,9 +15,13 @@ from .log import Column, LogError, quoted
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([ ,'])\d{3}(\1\d{3})*(\.00?)?|[1-9]\d{0,2}(\.\d{3}){2,}")
 _NUMBER = re.compile(r"[-+]?\d{1,40}([.,]\d{0,40})?(?P<exponent>[eE][-+]?\d{1,2})?", re.ASCII)
 _ZERO_DECIMALS = r"^(-?\d+)(\.0+|,00?|,0{4,})$"  # 17,000 is not 17
+_KEPT_AS_TEXT = r"""^(?:="(-?\d+)"|'(-?\d+))$"""  # how exports stop a spreadsheet from rounding
 # Spreadsheets write numbers of twelve digits and more with an exponent, and drop digits.
 _ROUNDED_FROM = 10**11
 _ROUNDED_TEXT = r"^\d[.,]\d+[eE]\+(1[1-9]|[2-9]\d)$"
+# Told to show every digit, they keep fifteen and pad with zeros.
+_LONG, _PADDED = r"^-?[1-9]\d{16}", r"^-?\d{15}0+(\.0+)?$"
+_FEWEST_PADDED = 3
 _ROUNDED = (
     "is an id that a spreadsheet or a float has rounded, so different ids may have merged. "
     "Export the column again as text or as integers."
@@ -40,6 +44,7 @@ class IntegerIds(Parser):
         self._column = column
         self._chunks: list[np.ndarray] = []
         self._fraction: str | None = None
+        self._padded: set[str] | None = set()  # a few long ids, while all of them end in zeros
 
     def add(self, cells: pa.Array) -> None:
         if pa.types.is_integer(cells.type):
@@ -48,6 +53,7 @@ class IntegerIds(Parser):
             self._chunks.append(_from_floats(cells.to_numpy()))
         elif pa.types.is_string(cells.type):
             self._chunks.append(self._from_strings(cells))
+            self._watch_for_padding(cells)
         elif pa.types.is_binary(cells.type):
             raise HoldsText(self._column, cells[0].as_py())
         else:
@@ -59,13 +65,30 @@ class IntegerIds(Parser):
                 f"{self.label} holds {quoted(self._fraction)}, and ids are whole numbers or text. "
                 "Name another column, or remove the thousands separators."
             )
+        if self._padded and len(self._padded) >= _FEWEST_PADDED:
+            self.notes.append(
+                f"The ids of {self.label} may have been rounded by a spreadsheet: all the long "
+                f"ones end in zeros after 15 digits, like {min(self._padded)}."
+            )
         chunks, self._chunks = self._chunks, []
         return np.concatenate(chunks)
+
+    def _watch_for_padding(self, cells: pa.Array) -> None:
+        if self._padded is None or pc.max(pc.binary_length(cells)).as_py() <= 16:
+            return
+        long = cells.filter(pc.match_substring_regex(cells, _LONG))
+        if pc.match_substring_regex(long, _PADDED).false_count:
+            self._padded = None
+        else:
+            self._padded.update(long.unique()[:_FEWEST_PADDED].to_pylist())
 
     def _from_strings(self, cells: pa.Array) -> np.ndarray:
         if (ids := _cast_digits(cells)) is not None:
             return ids
         cells = pc.replace_substring_regex(plain_digits(cells), _ZERO_DECIMALS, r"\1")
+        if (ids := _cast_digits(cells)) is not None:
+            return ids
+        cells = pc.replace_substring_regex(cells, _KEPT_AS_TEXT, r"\1\2")
         if (ids := _cast_digits(cells)) is not None:
             return ids
         encoded = cells.dictionary_encode()

@@ -26,7 +26,7 @@ class Layout:
     separator: str
     width: int  # cells in a row
     header: list[str] | None
-    header_line: str | None
+    header_line: str | None  # if a line like it further down can only be a repeat
     start: int  # lines before the first row of data
     notes: list[str]  # guesses that a user may want to check
 
@@ -54,6 +54,14 @@ def delimited(text: str, separator: str) -> str:
     if ' "' in text:  # quoted cells are matched whole, so that nothing inside one changes
         text = re.sub(rf'(?:^|(?<=[\n{re.escape(mark)}])) *("[^"]*(?:""[^"]*)*")', r"\1", text)
     return text
+
+
+def is_footer(cells: list[str], width: int) -> bool:
+    """Whether a last row is a total or a remark, where rows of data have `width` cells."""
+    if re.fullmatch(r"\(\d+ rows?\)", " ".join(cells)):
+        return True
+    is_total = re.fullmatch(r"(grand )?totals?:?", cells[0], re.IGNORECASE) is not None
+    return width > 1 and (is_total or (len(cells) == 1 and " " in cells[0]))
 
 
 def detect(lines: list[str], columns: Sequence[Column], separator: str | None) -> Layout:
@@ -133,7 +141,7 @@ def _named_row(rows: list[_Row], wanted: list[str]) -> int | None:
         return None
     width = _width(rows)
     full = [at for at in found if sum(map(bool, rows[at].cells)) == width]
-    first = (full or [at for at in found if _fits(rows, at, width)] or [None])[0]
+    first = next(iter(full or [at for at in found if _fits(rows, at, width)]), None)
     if first is None and len(rows[found[0]].cells) > 1:
         line, cells = rows[found[0]]
         raise LogError(
@@ -152,10 +160,13 @@ def _fits(rows: list[_Row], at: int, width: int) -> bool:
 
 def _figure_columns(rows: list[_Row], width: int) -> list[int]:
     """The columns that hold only numbers or dates, judging by the lower half of `rows`."""
-    lower = [row.cells for row in rows[len(rows) // 2 :] if len(row.cells) == width]
-    filled = [
-        [cell for cell in cells if cell not in NO_VALUE] for cells in zip(*lower, strict=True)
-    ]
+    if rows and is_footer(rows[-1].cells, width):
+        rows = rows[:-1]
+    upper, lower = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    # Files that were joined repeat their header.
+    words = {tuple(row.cells) for row in upper if not any(map(_FIGURE.fullmatch, row.cells))}
+    data = [row.cells for row in lower if len(row.cells) == width and tuple(row.cells) not in words]
+    filled = [[cell for cell in cells if cell not in NO_VALUE] for cells in zip(*data, strict=True)]
     return [at for at, cells in enumerate(filled) if cells and all(map(_FIGURE.fullmatch, cells))]
 
 
@@ -170,6 +181,8 @@ def _guessed_header(rows: list[_Row], wanted: list[str]) -> int | None:
     width = _width(rows)
     figures, headings = _figure_columns(rows, width), []
     for at, row in enumerate(rows[:_MOST_LINES_ABOVE]):
+        if len(row.cells) == 1 < width:  # a title
+            continue
         if _is_heading(row.cells, figures):
             headings.append(at)
         elif len(row.cells) == width and all(row.cells[column] for column in figures):
@@ -177,6 +190,8 @@ def _guessed_header(rows: list[_Row], wanted: list[str]) -> int | None:
     if not headings:
         # With no figures to tell by, a user who gives names expects a header.
         return 0 if wanted and not figures else None
+    if width == 1:  # a title looks the same, and comes first
+        return headings[-1]
     return max(headings, key=lambda at: sum(map(bool, rows[at].cells)))
 
 
@@ -198,5 +213,6 @@ def _layout(
     if header is None:
         return Layout(separator, width, None, None, start, notes)
     line, cells = rows[header]
-    fits = _fits(rows, header, width)
-    return Layout(separator, width, cells[:width] if fits else None, lines[line], start, notes)
+    named = cells[:width] if _fits(rows, header, width) else None
+    could_be_an_id = width == 1 and not _figure_columns(rows, width)
+    return Layout(separator, width, named, None if could_be_an_id else lines[line], start, notes)

@@ -28,30 +28,45 @@ class TextFile:
         header, width = self._layout.header, self._layout.width
         self._keys = [str(names.position(column, header, width)) for column in columns]
         self._inner_lines = 0
+        self._footer: str | None = None
 
     def batches(self) -> Iterator[list[pa.Array]]:
         self._inner_lines = 0
         with files.open_text(self._path) as stream:
             for _ in range(self._layout.start):
                 stream.readline()
-            while block := _read_block(stream):
-                table = self._parse(self._tidy(block))
+            following = _read_block(stream)
+            while block := following:
+                text, following = self._tidy(block), _read_block(stream)
+                table = self._parse(text if following else self._without_footer(text))
                 yield [table[key].combine_chunks() for key in self._keys]
 
     def notes(self) -> list[str]:
         notes = list(self._layout.notes)
         if self._inner_lines:
             notes.append(f"{self._inner_lines:,} line break(s) are inside quoted cells.")
+        if self._footer:
+            notes.append(f"Ignored the last line: {quoted(self._footer)}.")
         return notes
 
     def _tidy(self, block: str) -> str:
         """The lines, each between two line feeds, without blank rows or repeats of the header."""
         text = "\n" + files.repaired(block).removesuffix("\n") + "\n"
-        if self._layout.header_line and self._layout.width > 1:
+        if self._layout.header_line:
             text = text.replace("\n" + self._layout.header_line, "\n")
         text = layout.delimited(text, self._layout.separator)
         blank = rf"[ \t\xa0\x1a{re.escape(self._delimiter)}]*"
         return re.sub(rf"\n(?:{blank}|```\w*)(?=\n)", "", text)
+
+    def _without_footer(self, text: str) -> str:
+        start = text.rfind("\n", 0, -1) + 1
+        line = text[start:-1]
+        cells = [cell.strip('" ') for cell in line.split(self._delimiter)]
+        ends_a_quoted_cell = line.count('"') % 2
+        if not start or ends_a_quoted_cell or not layout.is_footer(cells, self._layout.width):
+            return text
+        self._footer = line.replace(self._delimiter, self._layout.separator)
+        return text[:start]
 
     def _parse(self, text: str) -> pa.Table:
         width, ragged = self._layout.width, []
