@@ -8,17 +8,21 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from . import doctor, size
+from . import doctor, inspect, passwords, size
 from .errors import CommandError
 
 # A command is a module with a one-line docstring, `add_arguments(parser)` and `run(args) -> int`.
 # It imports torch, numba and pyarrow inside `run` only, which keeps `--help` instant.
-COMMANDS = {"size": size, "doctor": doctor}
+COMMANDS = {"size": size, "inspect": inspect, "doctor": doctor}
+
+
+class _UsageError(Exception):
+    """The arguments do not parse."""
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+        raise _UsageError(f"{self.prog}: {message} (see {self.prog} --help)")
 
 
 def _version() -> str:
@@ -40,7 +44,16 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
-    args = _parser().parse_args(argv)
+    arguments = sys.argv[1:] if argv is None else argv
+
+    def fail(message: str, status: int = 1) -> int:
+        print(" ".join(passwords.hide(message, arguments).splitlines()), file=sys.stderr)
+        return status
+
+    try:
+        args = _parser().parse_args(arguments)
+    except _UsageError as error:
+        return fail(str(error), 2)
     if isinstance(sys.stdout, io.TextIOWrapper):  # reports quote cells, whatever the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -51,7 +64,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (CommandError, OSError) as error:
-        print(f"mc-modules {args.command}: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return 1
+        return fail(f"mc-modules {args.command}: {error}")
+    except ImportError as error:
+        return fail(
+            f"mc-modules {args.command}: an import failed ({error}). Run: mc-modules doctor"
+        )
+    except MemoryError:
+        return fail(f"mc-modules {args.command}: out of memory.")
     except KeyboardInterrupt:
         return 130

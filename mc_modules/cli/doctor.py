@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     if commands:
         print("\nTo mend this, run:", *commands, sep="\n    ")
     elif healthy:
-        print("\nReady to train.")
+        print(f"\nReady to train{', on the CPU only' if checks['GPU'].status == WARNING else ''}.")
     return 0 if healthy else 1
 
 

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 from collections.abc import Callable
-from typing import Any
 
 from .errors import CommandError, require
 
@@ -59,13 +58,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require("tqdm", "Showing progress")
     from .logs import read_log
+    from .progress import progress_bar
     from .sizing import report
 
-    require("tqdm", "Showing progress")
     if args.plot:
         _check_plot(args.plot)
-    with _progress("Reading") as bar:
+    with progress_bar("Reading") as bar:
         log = read_log(
             args.log,
             [args.column],
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
 
     from .sizing.search import find_size  # after the log, whose errors need not wait for torch
 
-    with _progress("Replaying") as bar:
+    with progress_bar("Replaying") as bar:
         sizing = find_size(
             log.ids[0],
             evictions=list(dict.fromkeys(args.eviction)),
@@ -97,15 +97,6 @@ def run(args: argparse.Namespace) -> int:
 
         draw(sizing).savefig(args.plot, dpi=150)
     return 0
-
-
-def _progress(description: str) -> Any:
-    """A bar on standard error, if that is a terminal and the work lasts."""
-    from tqdm import tqdm
-
-    return tqdm(
-        desc=description, unit=" events", unit_scale=True, delay=1, leave=False, disable=None
-    )
 
 
 def _check_plot(path: str) -> None:

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from mc_modules.cli import main
+from mc_modules.cli import main, progress
 
 
 @pytest.fixture(scope="session")
@@ -19,8 +19,9 @@ def write(tmp_path_factory):
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch):
     """Runs the command line in this process, and returns its status, output and errors."""
+    monkeypatch.setattr(progress, "LINE_SECONDS", 1e9)  # so that a slow machine prints the same
 
     def command(*args):
         try:

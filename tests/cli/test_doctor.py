@@ -54,6 +54,11 @@ def test_a_fitting_stack_is_ready(diagnose, machine):
     assert status == 0 and output.endswith("Ready to train.\n") and FAILED not in output
 
 
+def test_a_gpu_that_torch_cannot_use_is_not_called_ready(diagnose):
+    status, output = diagnose(CUDA, True, {"GPU"})
+    assert status == 0 and "the driver lists a GPU" in output and "on the CPU only" in output
+
+
 @pytest.mark.parametrize(
     "versions, driver, failing, status, remedy",
     [

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 from mc_modules import IdMap
-from mc_modules.cli import COMMANDS
+from mc_modules.cli import COMMANDS, progress
 from mc_modules.cli.sizing.plot import draw
 from mc_modules.cli.sizing.replay import collision_rate
 from mc_modules.cli.sizing.search import find_size
@@ -80,7 +80,8 @@ def test_only_first_sightings_put_a_target_out_of_reach(ids, batch_size, target)
 
 def test_the_collision_rate_is_that_of_a_real_hash():
     counts = (id_hash(torch.arange(50_000)) % 70_001).bincount()
-    assert collision_rate(50_000, 70_001) == pytest.approx(counts[counts > 1].sum() / 5e4, abs=0.01)
+    shared = counts[counts > 1].sum().item()
+    assert collision_rate(50_000, 70_001) == pytest.approx(shared / 50_000, abs=0.01)
     assert collision_rate(1, 2) == 0
 
 
@@ -101,6 +102,14 @@ def test_progress_counts_every_replayed_event(tmp_path):
     with (tmp_path / "bar").open("w") as file, tqdm(file=file) as bar:
         sizing = find_size(IDS, evictions=["lru"], sizes=[50, 99], batch_size=500, progress=bar)
         assert bar.n == bar.total == len(IDS) * len(sizing.replays)
+
+
+def test_a_long_run_shows_progress_in_plain_lines_and_keeps_the_json_clean(size, monkeypatch):
+    monkeypatch.setattr(progress, "LINE_SECONDS", 1e-9)
+    _, output, errors = size("--rows", 90, "--eviction", "lru", "--json")
+    assert json.loads(output)["events"] == len(IDS)
+    assert errors.startswith("Reading: 4.00k events") and "\r" not in errors
+    assert errors.splitlines()[-1].startswith("Replaying 90 rows, lru: 100%")
 
 
 def test_the_plot_is_saved_and_shows_the_replays(size, tmp_path):
@@ -137,6 +146,12 @@ def test_a_missing_library_is_named(size, monkeypatch, tmp_path, library):
     assert status == 1 and errors.endswith(f"Run: pip install {library}\n")
 
 
+def test_a_broken_installation_points_to_doctor(size, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mc_modules.cli.sizing.search", None)
+    status, _, errors = size()
+    assert status == 1 and errors.endswith("Run: mc-modules doctor\n") and errors.count("\n") == 1
+
+
 def python(*args):
     root = Path(__file__).parents[2]
     return subprocess.run([sys.executable, *args], capture_output=True, text=True, cwd=root)
@@ -155,7 +170,7 @@ def test_size_needs_no_torchrec_and_survives_an_ascii_terminal(write):
     script = (
         "import sys; sys.modules.update(torchrec=None, fbgemm_gpu=None);"
         "sys.stdout.reconfigure(encoding='ascii');"
-        "from mc_modules.cli import main; sys.exit(main())"
+        "from mc_modules.cli import main, progress; progress.LINE_SECONDS = 1e9; sys.exit(main())"
     )
     done = python("-c", script, "size", write("id\né\né\n"), "--column", "id")
     assert (done.returncode, done.stderr) == (0, "")

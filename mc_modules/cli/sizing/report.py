@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..logs import Log
+from ..printing import aligned, byte_size
 from .results import Replay, Sizing
 
 _HEADINGS = (
@@ -69,9 +70,7 @@ def _verdict(sizing: Sizing) -> str:
 
 
 def _table(sizing: Sizing) -> str:
-    rows = [_HEADINGS, *map(_cells, sizing.replays)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    lines = aligned([_HEADINGS, *map(_cells, sizing.replays)])
     if sizing.recommendation is not None:
         lines[1 + sizing.replays.index(sizing.recommendation)] += "  <-"
     return "\n".join(lines)
@@ -84,12 +83,7 @@ def _cells(replay: Replay) -> tuple[str, ...]:
         percent(replay.hit_rate),
         f"{replay.evictions:,}",
         f"{replay.fallback_reads:,}",
-        _bytes(replay.map_bytes),
-        _bytes(replay.weight_bytes),
+        byte_size(replay.map_bytes),
+        byte_size(replay.weight_bytes),
         f"{replay.hashing_collision_rate:.1%}",
     )
-
-
-def _bytes(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 4)
-    return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{count} B"

@@ -1,0 +1,57 @@
+"""Lists the tensors of a `torch.save` file."""
+
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import CommandError
+from .saved import Ignored, SavedTensor, damaged
+
+
+def read_file(path: Path) -> dict[str, SavedTensor]:
+    """Every tensor, under its keys in nested dicts and lists, joined by dots."""
+    try:
+        return dict(_tensors(_load(path), (), set()))
+    except CommandError:
+        raise
+    except pickle.UnpicklingError as error:
+        # torch puts the cause among paragraphs of advice to load without weights_only.
+        cause = re.search(r"(Unsupported|Trying to|Can only) .*?(?=\. |$)", str(error), re.M)
+        raise CommandError(
+            f"torch.load(weights_only=True) refuses the file{f' ({cause[0]})' if cause else ''}. "
+            "Save the state dict alone, with the default pickle protocol."
+        ) from error
+    except Exception as error:  # a damaged file can raise anything
+        raise damaged(error) from error
+
+
+def _load(path: Path) -> Any:
+    zipped = zipfile.is_zipfile(path)
+    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
+    if any(name.endswith((".ShardedTensor", ".DTensor")) for name in foreign):
+        raise CommandError(
+            "this is one rank's part of a sharded model. Save all the parts with "
+            "torch.distributed.checkpoint, and name its folder."
+        )
+    # Training scripts save their options and the like beside the state dict.
+    stand_ins = torch.serialization.safe_globals([(Ignored, name) for name in foreign])
+    with stand_ins, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+
+
+def _tensors(
+    value: Any, keys: tuple[str, ...], seen: set[int]
+) -> Iterator[tuple[str, SavedTensor]]:
+    if isinstance(value, torch.Tensor):
+        yield ".".join(keys), SavedTensor(tuple(value.shape), value.dtype, lambda: value)
+    elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+        seen.add(id(value))
+        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensors(each, (*keys, str(key)), seen)

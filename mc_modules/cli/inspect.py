@@ -1,0 +1,77 @@
+"""Describe a checkpoint, a store or a snapshot: its tables, sizes and occupancy."""
+
+import argparse
+import importlib
+import json
+import os
+from typing import Any
+
+from . import passwords
+from .errors import CommandError
+from .printing import aligned, byte_size
+
+# Each has `describe(path)`, which gives None for a path of another kind.
+_KINDS = ("mc_modules.cli.checkpoints", "mc_modules.store.describe", "mc_modules.serving.describe")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a file, a folder or a store's redis:// URL")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    description = _without_password(_describe(args.path), args.path)
+    print(json.dumps(description, indent=2) if args.json else _as_text(description))
+    return 0
+
+
+def _describe(path: str) -> dict[str, Any]:
+    if "://" not in path and not os.path.exists(path):
+        raise CommandError(f"{path}: there is no such file or folder.")
+    if passwords.is_unescaped(path):
+        raise CommandError(f"{path}: percent-encode the password, with %2F for / and %23 for #.")
+    for kind in _KINDS:
+        describe = importlib.import_module(kind).describe
+        try:
+            description: dict[str, Any] | None = describe(path)
+        except Exception as error:  # each kind, and each library under it, has its own
+            cause = str(error) or type(error).__name__
+            raise CommandError(cause if path in cause else f"{path}: {cause}") from error
+        if description is not None:
+            return description
+    raise CommandError(
+        f"{path}: this is no checkpoint (a torch.save file or a torch.distributed.checkpoint "
+        "folder), store or snapshot."
+    )
+
+
+def _without_password(value: Any, path: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_password(each, path) for key, each in value.items()}
+    # A field that merely equals the password, as the kind of redis://:redis@host could, stays.
+    return passwords.hide(value, [path]) if isinstance(value, str) and "://" in value else value
+
+
+def _as_text(description: dict[str, Any]) -> str:
+    facts = {_heading(key): _cell(key, v) for key, v in description.items() if key != "tables"}
+    width = max(map(len, facts))
+    lines = [f"{heading:<{width}}  {cell}" for heading, cell in facts.items()]
+    if not (tables := description["tables"]):
+        return "\n".join([*lines, "", "No tables."])
+    fields = list(dict.fromkeys(field for table in tables.values() for field in table))
+    rows = [[name, *(_cell(f, table.get(f)) for f in fields)] for name, table in tables.items()]
+    return "\n".join([*lines, "", *aligned([["table", *map(_heading, fields)], *rows])])
+
+
+def _heading(field: str) -> str:
+    return field.removesuffix("_bytes").replace("_", " ")
+
+
+def _cell(field: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return byte_size(value) if field.endswith("bytes") else f"{value:,}"
+    return str(round(value, 4) if isinstance(value, float) else value)
