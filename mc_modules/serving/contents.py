@@ -1,0 +1,192 @@
+"""One table at one version: a base, and the deltas on top of it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from . import kernels, order
+from .encoding import Encoding
+from .errors import SnapshotError
+from .manifest import MANIFEST, Manifest
+from .order import Slots
+from .parts import REMOVED, SPAN_BITS, Entries, Part, directory_chunks, merged
+from .tensor_files import MappedFile, address_of
+
+
+class _Index(NamedTuple):
+    """What a process builds for lookups. Its size follows the deltas', not the base's."""
+
+    address: int  # of the kernel's plan
+    changed_ids: np.ndarray
+    changed_rows: np.ndarray
+    kept_alive: tuple[np.ndarray, ...]
+
+
+class Contents:
+    """Never changes what it returns, so threads share it without a lock."""
+
+    def __init__(self, name: str, manifest: Manifest, exports: Sequence[Sequence[MappedFile]]):
+        self.name, self.spec, self.num_ids = name, manifest.tables[name], manifest.num_ids[name]
+        self.encoding = Encoding(manifest.dtype, self.spec.dim)
+        self.positions = order.all_positions(self.spec)
+        held = [[f for f in files if f"{name}/positions" in f.metadata] for files in exports]
+        self._files = [file for files in held for file in files]
+        # For each export, its written parts and its removed ones.
+        self.layers = [[part for file in files for part in self._parts(file)] for files in held]
+        self._base = [part for part in self.layers[0] if part.vectors is not None]
+        self._base.sort(key=lambda part: part.positions.start)
+        self._index: _Index | None = None
+        self._check_fit(str(exports[0][0].path.with_name(MANIFEST)))
+
+    @property
+    def num_entries(self) -> int:
+        """The ids in all files, superseded and removed ones included."""
+        return sum(len(part.ids) for layer in self.layers for part in layer)
+
+    def lookup(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The vectors of contiguous int64 ids on the CPU, and which ids have their own."""
+        self._check_sizes()
+        index = self._index or self.build_index()
+        vectors = ids.new_empty((*ids.shape, self.spec.dim), dtype=torch.float32)
+        found = ids.new_empty(ids.shape, dtype=torch.bool)
+        while not kernels.look_up(index.address, ids, vectors, found):
+            self._check_spans(ids.numpy().reshape(-1))
+        if not self.spec.managed and not found.numpy().all():
+            raise IndexError(
+                f"Table '{self.name}' is not managed, so it takes row numbers from 0 to "
+                f"{self.spec.num_rows - 1:,}, not {int(ids[~found][0]):,}."
+            )
+        return vectors, found
+
+    def entries(self, positions: range) -> Entries:
+        """The ids that the table has within `positions`."""
+        self._check_sizes()
+        latest = merged(_entries(self.layers, positions))
+        return latest.pick(latest.addresses != REMOVED)
+
+    def rows(self, addresses: np.ndarray) -> np.ndarray:
+        """The stored bytes of some of `entries`."""
+        return kernels.copy_rows(addresses, self.encoding.row_bytes)
+
+    def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """All ids in order, with their stored bytes."""
+        step = self.encoding.chunk_rows
+        for positions in order.slices(self.positions, self.num_entries):
+            ids, _, addresses = self.entries(positions)
+            for at in range(0, len(ids), step):
+                yield ids[at : at + step], self.rows(addresses[at : at + step])
+
+    def fallback_rows(self) -> np.ndarray:
+        """uint8[partitions, row_bytes]. A delta that changes the partition count has them all."""
+        self._check_sizes()
+        encoding, count = self.encoding, self.spec.num_partitions
+        rows, given = np.zeros((count, encoding.row_bytes), np.uint8), np.zeros(count, bool)
+        for file in self._files:
+            prefix = f"{self.name}/fallback_"
+            partitions = file.check(file.tensor(f"{prefix}partitions", "<i8"))
+            vectors = file.check(
+                file.tensor(f"{prefix}vectors", encoding.element, [encoding.width])
+            )
+            if len(partitions) != len(vectors) or (partitions < 0).any():
+                raise file.refusal(f"has fallback rows of '{self.name}' that do not fit")
+            kept = partitions < count
+            rows[partitions[kept]], given[partitions[kept]] = vectors[kept].view(np.uint8), True
+        if not given.all():
+            raise self._files[0].refusal(
+                f"lacks fallback rows of '{self.name}' that {MANIFEST} has"
+            )
+        return rows
+
+    def verify(self) -> None:
+        """Do all the checks that lookups would do."""
+        self._check_sizes()
+        for part in self._base:
+            part.check_all()
+        if self._index is None:
+            self.build_index()
+
+    def inherit(self, earlier: "Contents") -> None:
+        """Start from the checks and the index of a version whose exports this one begins with."""
+        for ours, theirs in zip(self._base, earlier._base, strict=True):
+            ours.ready = theirs.ready
+        if earlier._index is not None:
+            self._check_sizes()
+            ids, rows = earlier._index.changed_ids, earlier._index.changed_rows
+            known = Entries(ids, order.keys_of(ids, self.spec.managed), rows)
+            self._index_changes(
+                [*_entries(self.layers[len(earlier.layers) :], self.positions), known]
+            )
+
+    def build_index(self) -> _Index:
+        """Merge the deltas' ids, so that a lookup searches twice however many deltas there are."""
+        return self._index_changes(_entries(self.layers[1:], self.positions))
+
+    def _index_changes(self, newest_first: Sequence[Entries]) -> _Index:
+        ids, keys, rows = merged(newest_first)
+        slots = Slots(self.positions, len(ids))
+        directory = np.concatenate(list(directory_chunks([keys], slots)))
+        ready = np.ones((slots.count >> SPAN_BITS) + 1, np.uint8)
+        fallback = self.fallback_rows()
+        if not self.spec.managed:  # read for rows out of range, just before the error
+            fallback = np.zeros((1, self.encoding.row_bytes), np.uint8)
+        base = [
+            kernels.part_fields(part.slots, part.directory, part.ids, part.vectors, part.ready)
+            for part in self._base
+            if part.vectors is not None
+        ]
+        changes = kernels.part_fields(slots, directory, ids, rows, ready)
+        plan = kernels.make_plan(
+            self.encoding, self.spec.num_partitions, self.positions, fallback, changes, base
+        )
+        index = _Index(address_of(plan), ids, rows, (plan, directory, ready, fallback))
+        self._index = index
+        return index
+
+    def _check_sizes(self) -> None:
+        for file in self._files:
+            file.check_size()
+
+    def _check_spans(self, ids: np.ndarray) -> None:
+        if self.spec.managed:
+            positions = order.positions_of(order.keys_of(ids, True))
+        else:
+            positions = ids.clip(0, self.positions[-1])
+        for part in self._base:
+            part.check_positions(positions)
+
+    def _parts(self, file: MappedFile) -> list[Part]:
+        try:
+            start, stop = map(int, file.metadata[f"{self.name}/positions"].split())
+        except (ValueError, AttributeError):
+            start = stop = 0
+        if not 0 <= start < stop <= self.positions.stop:
+            raise file.refusal(f"has positions of '{self.name}' that do not fit {MANIFEST}")
+        return [
+            Part(file, f"{self.name}/", self.spec, range(start, stop), self.encoding),
+            Part(file, f"{self.name}/removed_", self.spec, range(start, stop), None),
+        ]
+
+    def _check_fit(self, manifest: str) -> None:
+        spans = [range(0), *(part.positions for part in self._base)]
+        if spans[-1].stop != self.positions.stop or any(
+            before.stop != after.start for before, after in pairwise(spans)
+        ):
+            raise SnapshotError(f"{manifest}: its base's files do not cover table '{self.name}'.")
+        in_base = sum(len(part.ids) for part in self._base)
+        if abs(self.num_ids - in_base) > self.num_entries - in_base or self.num_ids < 0:
+            raise SnapshotError(f"{manifest}: num_ids of '{self.name}' does not fit its files.")
+
+
+def _entries(layers: Sequence[Sequence[Part]], positions: range) -> list[Entries]:
+    """The entries of each part that has any in `positions`, newest first."""
+    return [
+        part.entries(positions)
+        for layer in reversed(layers)
+        for part in layer
+        if len(part.ids)
+        and part.positions.start < positions.stop
+        and positions.start < part.positions.stop
+    ]

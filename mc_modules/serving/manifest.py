@@ -1,0 +1,195 @@
+"""`snapshot.json`: what a folder holds, and the only file that is ever replaced."""
+
+import json
+import re
+import typing
+from dataclasses import asdict, dataclass, is_dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import xxhash
+
+from ..core.layout import MAX_PARTITIONS
+from .errors import SnapshotError
+
+FORMAT = "mc-modules snapshot"
+FORMAT_VERSION = 1
+MANIFEST = "snapshot.json"
+DATA_FILE = re.compile(r"(\d{8,})-([0-9a-f]{16})-(\d+)\.safetensors", re.ASCII)
+MAX_UNMANAGED_ROWS = 1 << 32
+_MAX_DIM = 1 << 24
+
+DType = Literal["float32", "float16", "int8"]
+
+
+@dataclass(frozen=True)
+class InputHash:
+    """What is known of an `input_hash_func`, which as code cannot be stored."""
+
+    size: int
+    samples: list[int]  # its results for `input_hash.sample_ids(size)`
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    dim: int
+    num_rows: int  # of the trained table
+    num_partitions: int  # 0 for a table that is not managed
+    features: list[str]
+    pooling: Literal["sum", "mean", "none"]
+    input_hash: InputHash | None
+
+    @property
+    def managed(self) -> bool:
+        return self.num_partitions > 0
+
+
+@dataclass(frozen=True)
+class CollectionSpec:
+    tables: list[str]
+    pooled: bool
+    is_weighted: bool
+    need_indices: bool
+    returns_pair: bool
+
+
+@dataclass(frozen=True)
+class FileSpec:
+    name: str
+    size: int
+    checksum: str  # of the file's header and its block checksums
+
+
+@dataclass(frozen=True)
+class Export:
+    """A base or a delta."""
+
+    version: int
+    token: str
+    parent: str | None  # the token of the export that a delta applies to
+    written: int
+    removed: int
+    files: list[FileSpec]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    lineage: str  # the token of the folder's first export
+    dtype: DType
+    tables: dict[str, TableSpec]
+    collections: list[CollectionSpec]
+    num_ids: dict[str, int]
+    exports: list[Export]  # the base, then its deltas
+
+    @property
+    def version(self) -> int:
+        return self.exports[-1].version
+
+    @property
+    def files(self) -> list[FileSpec]:
+        return [file for export in self.exports for file in export.files]
+
+    def to_json(self) -> str:
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        return json.dumps({**content, "checksum": _checksum(content)}, indent=1) + "\n"
+
+
+def data_file_name(version: int, token: str, rank: int) -> str:
+    return f"{version:08d}-{token}-{rank}.safetensors"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """The folder's manifest, checked in itself but not against its files."""
+    path = folder / MANIFEST
+    try:
+        text = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        raise SnapshotError(
+            f"{folder} holds no snapshot: {MANIFEST} is missing. Export a base to it first."
+        ) from None
+    except OSError as error:
+        raise SnapshotError(f"{path} cannot be read: {error.strerror}.") from error
+    try:
+        return _parse_manifest(text, path)
+    except (ValueError, RecursionError) as error:
+        raise SnapshotError(
+            f"{path} is damaged: {error}. Copy it again, or delete it and export a new base."
+        ) from None
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh3_64_hexdigest(canonical.encode())
+
+
+def _parse_manifest(text: bytes, path: Path) -> Manifest:
+    content = json.loads(text)
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ValueError(f"its format is not '{FORMAT}'")
+    if content.get("format_version") != FORMAT_VERSION:
+        raise SnapshotError(
+            f"{path} has format version {content.get('format_version')}, and this release reads "
+            f"version {FORMAT_VERSION}. Upgrade mc-modules."
+        )
+    recorded = content.pop("checksum", None)
+    manifest = _parse(Manifest, content, "manifest")
+    _check_tables(manifest)
+    _check_exports(manifest.exports)
+    if recorded != _checksum(content):
+        raise ValueError("its checksum does not match its contents")
+    return manifest
+
+
+def _parse(kind: Any, value: Any, where: str) -> Any:
+    """A JSON value as the annotated type `kind`."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if is_dataclass(kind) and isinstance(value, dict):
+        fields = kind.__annotations__.items()
+        return kind(*(_parse(t, value.get(name), f"{where}.{name}") for name, t in fields))
+    if origin is list and isinstance(value, list):
+        return [_parse(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
+    if origin is dict and isinstance(value, dict):
+        return {key: _parse(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
+    if type(None) in arguments:
+        return None if value is None else _parse(arguments[0], value, where)
+    if type(value) is kind or (origin is Literal and value in arguments):
+        return value
+    raise ValueError(f"{where} cannot be {value!r:.60}")
+
+
+def _check_tables(manifest: Manifest) -> None:
+    names = sorted(manifest.tables)
+    collected = sorted(name for collection in manifest.collections for name in collection.tables)
+    if not names or names != collected or names != sorted(manifest.num_ids):
+        raise ValueError("its tables, collections and num_ids do not name the same tables")
+    if not all(collection.tables for collection in manifest.collections):
+        raise ValueError("one of its collections has no table")
+    for name, table in manifest.tables.items():
+        if not (
+            0 < table.dim <= _MAX_DIM
+            and 0 <= table.num_partitions <= MAX_PARTITIONS
+            and table.num_partitions < table.num_rows
+            and (table.managed or table.num_rows <= MAX_UNMANAGED_ROWS)
+            and (table.input_hash is None or table.input_hash.size > 0)
+        ):
+            raise ValueError(f"table '{name}' has impossible sizes")
+
+
+def _check_exports(exports: list[Export]) -> None:
+    if not exports or exports[0].parent is not None:
+        raise ValueError("it does not begin with a base")
+    for before, delta in pairwise(exports):
+        if delta.parent != before.token or delta.version != before.version + 1:
+            raise ValueError(
+                f"delta {delta.version} does not follow version {before.version}, so a delta is "
+                "missing or out of order"
+            )
+    for export in exports:
+        names = [file.name for file in export.files]
+        for name in names:
+            match = DATA_FILE.fullmatch(name)
+            if not match or name != data_file_name(export.version, export.token, int(match[3])):
+                raise ValueError(f"{name!r} is not the name of a file of version {export.version}")
+        if len(set(names)) < len(names):
+            raise ValueError(f"version {export.version} lists a file twice")

@@ -1,0 +1,91 @@
+"""What a manifest says of a model's tables and collections, and whether a delta can follow it."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from torch import nn
+
+from ..table import Table
+from .errors import SnapshotError
+from .input_hash import sample_ids
+from .manifest import MAX_UNMANAGED_ROWS, CollectionSpec, InputHash, Manifest, TableSpec
+
+
+def outline_of(model: nn.Module) -> tuple[dict[str, TableSpec], list[CollectionSpec]]:
+    """The same sharded or not."""
+    from ..interface import ManagedEmbeddings  # imports TorchRec, which a model has loaded
+
+    tables, collections = {}, []
+    for module in model.modules():
+        if isinstance(module, ManagedEmbeddings):
+            collection = _collection_spec(module)
+            collections.append(collection)
+            for name in collection.tables:
+                tables[name] = _table_spec(module._keeper, name, collection.pooled)
+    if not tables:
+        raise ValueError(
+            f"{type(model).__name__} holds no embedding collection of mc_modules. Pass the result "
+            "of manage(), or a model that holds it and has not been traced."
+        )
+    return tables, collections
+
+
+def _collection_spec(module: Any) -> CollectionSpec:
+    pooled = hasattr(module, "embedding_bag_configs")
+    configs = module.embedding_bag_configs() if pooled else module.embedding_configs()
+    return CollectionSpec(
+        [config.name for config in configs],
+        pooled,
+        is_weighted=pooled and bool(module.is_weighted()),
+        need_indices=not pooled and bool(module.need_indices()),
+        returns_pair=not module._returns_bare_output,
+    )
+
+
+def _table_spec(keeper: Any, name: str, pooled: bool) -> TableSpec:
+    table: Table = keeper.tables[name]
+    config, id_map, input_hash = table.config, table.id_map, None
+    if table.weight.is_meta or (id_map is not None and id_map.tags.is_meta):
+        raise ValueError(
+            f"Table '{name}' is on the meta device. Shard it or call to_empty() first."
+        )
+    if id_map is None and config.num_embeddings > MAX_UNMANAGED_ROWS:
+        raise ValueError(f"Table '{name}' is not managed and has over 2^32 rows. Manage it.")
+    if id_map is not None and keeper.hashes and keeper.by_table[name]._input_hash is not None:
+        size = int(keeper.by_table[name].input_size())
+        samples = keeper.hashed(name, sample_ids(size).to(id_map.device))
+        input_hash = InputHash(size, samples.tolist())
+    return TableSpec(
+        int(config.embedding_dim),
+        int(config.num_embeddings),
+        0 if id_map is None else id_map.num_partitions,
+        [lookup.feature for lookup in keeper.lookups if lookup.table == name],
+        "none" if not pooled else "mean" if config.pooling.name == "MEAN" else "sum",
+        input_hash,
+    )
+
+
+def check_delta(
+    base: Manifest, dtype: str, tables: dict[str, TableSpec], collections: list[CollectionSpec]
+) -> None:
+    """Refuse a model that differs from the folder's in more than its managed tables' sizes."""
+    fix = "Export a new base, with delta=False."
+    if dtype != base.dtype:
+        raise SnapshotError(f"The folder holds {base.dtype}, so a delta cannot be {dtype}. {fix}")
+    if tables.keys() != base.tables.keys():
+        raise SnapshotError(
+            f"The folder has the tables {list(base.tables)}, the model {list(tables)}. {fix}"
+        )
+    for name, table in tables.items():
+        old = base.tables[name]
+        if table.managed and old.managed:
+            old = replace(old, num_rows=table.num_rows, num_partitions=table.num_partitions)
+        for field in fields(table):
+            was, now = getattr(old, field.name), getattr(table, field.name)
+            if was != now:
+                raise SnapshotError(
+                    f"Table '{name}': {field.name} is {was} in the folder, and {now} in the model. "
+                    + fix
+                )
+    if any(collection not in base.collections for collection in collections):
+        raise SnapshotError(f"The folder has {base.collections}, the model {collections}. {fix}")

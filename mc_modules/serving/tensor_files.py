@@ -1,0 +1,207 @@
+"""Safetensors files with a checksum for each block.
+
+The `safetensors` package reads them. It is not used here because it writes only tensors that are
+whole in memory, and maps files as private, writable memory.
+"""
+
+import json
+import math
+import mmap
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+
+from .errors import SnapshotError
+from .manifest import FileSpec
+
+BLOCK = 1 << 16
+CHECKSUMS = "checksums"
+_ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+_DTYPES = {"F32": "<f4", "F16": "<f2", "U8": "u1", "U32": "<u4", "I64": "<i8"}
+_CODES = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+class TensorWriter:
+    """Streams tensors into `file`, then writes the header into the `header_bytes` kept for it."""
+
+    def __init__(self, file: BinaryIO, header_bytes: int) -> None:
+        self.metadata: dict[str, str] = {}
+        self._file, self._entries = file, dict[str, Any]()
+        self._start = -(-(8 + header_bytes) // _ALIGNMENT) * _ALIGNMENT
+        self._length = 0
+        self._checksums = bytearray()
+        self._block = xxhash.xxh3_64()
+        # Writes that end on huge-page boundaries let the page cache keep the file in huge pages.
+        self._pending = bytearray(self._start)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
+
+    def add(self, name: str, dtype: Any, row: Sequence[int], chunks: Iterable[np.ndarray]) -> int:
+        """Write a tensor whose rows have the shape `row`, unless it has none. Returns how many."""
+        begin, rows = self._length, 0
+        for chunk in chunks:
+            if len(chunk):
+                self._append(np.ascontiguousarray(chunk).data.cast("B"))
+                rows += len(chunk)
+        if rows:
+            self._record(name, dtype, [rows, *row], begin)
+            if gap := -self._length % _ALIGNMENT:  # the format allows no holes
+                self._append(memoryview(bytes(gap)))
+                self._record(f"padding.{len(self._entries)}", "u1", [gap], self._length - gap)
+        return rows
+
+    def finish(self, name: str) -> FileSpec:
+        """Complete the file and wait until it is on the disk."""
+        if self._length % BLOCK:
+            self._end_block()
+        begin, self._length = self._length, self._length + len(self._checksums)
+        self._record(CHECKSUMS, "<i8", [len(self._checksums) // 8], begin)
+        text = json.dumps({"__metadata__": self.metadata, **self._entries}, separators=(",", ":"))
+        header = (self._start - 8).to_bytes(8, "little") + text.encode().ljust(self._start - 8)
+        if len(header) > self._start:
+            raise RuntimeError(f"{name}: the header outgrew its {self._start} bytes.")
+        self._file.write(self._pending + self._checksums)
+        self._file.seek(0)
+        self._file.write(header)
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        checksum = xxhash.xxh3_64_hexdigest(header + self._checksums)
+        return FileSpec(name, self._start + self._length, checksum)
+
+    def _record(self, name: str, dtype: Any, shape: list[int], begin: int) -> None:
+        code = _CODES[np.dtype(dtype)]
+        self._entries[name] = {"dtype": code, "shape": shape, "data_offsets": [begin, self._length]}
+
+    def _append(self, data: memoryview) -> None:
+        self._pending += data
+        if whole := len(self._pending) // _HUGE_PAGE * _HUGE_PAGE:
+            self._file.write(memoryview(self._pending)[:whole])
+            self._pending = self._pending[whole:]
+        while data:
+            piece = data[: BLOCK - self._length % BLOCK]
+            self._block.update(piece)
+            self._length, data = self._length + len(piece), data[len(piece) :]
+            if not self._length % BLOCK:
+                self._end_block()
+
+    def _end_block(self) -> None:
+        self._checksums += self._block.intdigest().to_bytes(8, "little")
+        self._block.reset()
+
+
+class MappedFile:
+    """A file mapped read-only. It is unmapped when the last array that points into it goes."""
+
+    def __init__(self, folder: Path, spec: FileSpec) -> None:
+        self.path, self.spec = folder / spec.name, spec
+        try:
+            self._map = self._open()
+        except FileNotFoundError:
+            raise self.refusal("is missing") from None
+        except OSError as error:
+            raise SnapshotError(
+                f"{self.path} cannot be mapped: {error.strerror}. A snapshot keeps one file open "
+                "for each rank of each export; serving.compact() leaves one in all."
+            ) from error
+        self._bytes = np.frombuffer(self._map, np.uint8)
+        try:
+            self._read_header()
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise self.refusal(f"has a damaged header ({error!r:.100})") from None
+
+    def refusal(self, fault: str) -> SnapshotError:
+        return SnapshotError(f"{self.path} {fault}. Copy it again, or export a new base.")
+
+    def tensor(self, name: str, dtype: Any, row: Sequence[int] = ()) -> np.ndarray:
+        """A view whose rows have the shape `row`; empty if there is none. `check` before use."""
+        if name not in self._entries:
+            return np.empty((0, *row), dtype)
+        array = self._entries[name]
+        if array.dtype != np.dtype(dtype) or array.shape[1:] != tuple(row):
+            raise self.refusal(
+                f"does not fit the manifest: '{name}' has rows of {array.dtype} "
+                f"{list(array.shape[1:])}, not of {np.dtype(dtype)} {list(row)}"
+            )
+        return array
+
+    def check_size(self) -> None:
+        """Reading a mapped page that was cut off the file would end the process."""
+        try:
+            self._require_size(self._map.size())
+        except OSError as error:
+            raise self.refusal(f"can no longer be read ({error.strerror})") from error
+
+    def check(self, view: np.ndarray) -> np.ndarray:
+        """Return a contiguous `view` into this file, once its blocks have matched their sums."""
+        if view.size:
+            begin = address_of(view) - self._data_address
+            for block in range(begin // BLOCK, (begin + view.nbytes - 1) // BLOCK + 1):
+                if not self._checked[block]:
+                    self._check_block(block)
+        return view
+
+    def check_all(self) -> None:
+        self.check_size()
+        self.check(self._data)
+
+    def _check_block(self, block: int) -> None:
+        data = self._data[block * BLOCK : (block + 1) * BLOCK]
+        if xxhash.xxh3_64_intdigest(data.data) != self._checksums[block]:
+            raise self.refusal(f"is corrupt: block {block} does not match its checksum")
+        self._checked[block] = True
+
+    def _require_size(self, size: int) -> None:
+        if size != self.spec.size or not size:
+            raise self.refusal(f"has {size:,} bytes, and the manifest says {self.spec.size:,}")
+
+    def _open(self) -> mmap.mmap:
+        # Without O_NONBLOCK, a pipe under this name would never return.
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            self._require_size(os.fstat(descriptor).st_size)
+            mapping = mmap.mmap(descriptor, self.spec.size, access=mmap.ACCESS_READ)
+        finally:
+            os.close(descriptor)
+        with suppress(AttributeError, OSError):  # advice only: fewer TLB misses where it is taken
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return mapping
+
+    def _read_header(self) -> None:
+        start = 8 + int.from_bytes(self._map[:8], "little")
+        if start > min(self.spec.size, 100_000_000) or start % _ALIGNMENT:
+            raise ValueError("impossible length")
+        header, data = self._map[:start], self._bytes[start:]
+        entries = json.loads(header[8:])
+        self.metadata: dict[str, str] = dict(entries.pop("__metadata__"))
+        self._entries: dict[str, np.ndarray] = {}
+        end = 0
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            dtype, shape = np.dtype(_DTYPES[entry["dtype"]]), entry["shape"]
+            begin, end = end, end + math.prod(shape) * dtype.itemsize
+            if entry["data_offsets"] != [begin, end] or min(shape) < 0 or begin % dtype.itemsize:
+                raise ValueError(f"misplaced tensor {name}")
+            self._entries[name] = data[begin:end].view(dtype).reshape(shape)
+        checksums = self._entries[CHECKSUMS]
+        self._data = data[: len(data) - checksums.nbytes]
+        blocks = -(-len(self._data) // BLOCK)
+        if end != len(data) or name != CHECKSUMS or checksums.shape != (blocks,):
+            raise ValueError("the tensors do not fill the file")
+        if xxhash.xxh3_64_hexdigest(header + checksums.tobytes()) != self.spec.checksum:
+            raise self.refusal(
+                "is corrupt, or another export's: its checksum is not the manifest's"
+            )
+        self._checksums = self.tensor(CHECKSUMS, "<i8").view("<u8")
+        self._checked = bytearray(blocks)
+        self._data_address = address_of(self._data)
