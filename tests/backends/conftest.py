@@ -25,7 +25,7 @@ class Target(NamedTuple):
         return {"backend": self.backend, "device": self.device}
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def triton():
     if importlib.util.find_spec("triton") is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Triton: make test has it")

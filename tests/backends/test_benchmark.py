@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,7 +35,19 @@ def test_the_script_runs_in_the_interpreter_without_numba_or_torchrec(torch_and_
         assert line in result.stdout
 
 
-def test_the_module_says_what_it_needs_without_a_gpu(torch_and_triton_only):
-    result = run("-m", "benchmarks.gpu", CUDA_VISIBLE_DEVICES="", PYTHONPATH=torch_and_triton_only)
-    assert result.returncode == 2
-    assert "no CUDA device" in result.stderr
+@pytest.mark.gpu
+def test_the_script_runs_on_a_gpu_with_torch_and_triton_alone(torch_and_triton_only, tmp_path):
+    (tmp_path / "numpy.py").write_text("raise ImportError('only the interpreter needs NumPy')")
+    options = ["--rows", "1000000", "--ids", "10000"]
+    result = run("benchmarks/gpu.py", *options, PYTHONPATH=torch_and_triton_only)
+    assert result.returncode == 0, result.stderr
+    assert "evicting" in result.stdout
+
+
+def test_the_script_says_what_it_needs_without_a_gpu(triton, monkeypatch, capsys):
+    from benchmarks import gpu
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit):
+        gpu.main([])
+    assert "no CUDA device" in capsys.readouterr().err

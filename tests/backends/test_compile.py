@@ -1,7 +1,10 @@
-"""Compiles every kernel for real GPUs, from the arguments that its launcher gives it."""
+"""Compiles every kernel for real GPUs, with its launcher's arguments, and inspects the code."""
 
 import importlib
 import pkgutil
+import re
+import subprocess
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -10,32 +13,26 @@ import torch
 import mc_modules as mc
 
 
-def launch_everything(gpu):
-    state, ids = mc.IdMap(100)._state(), torch.arange(9)
-    gpu.find([state], ids, (0, 9))
-    gpu.read([state], ids, (0, 9))
-    for counted in (None, ids > 3):
-        gpu.remap([state], ids, (0, 9), counted)
-    gpu.route(ids, torch.tensor([[4, 5]], dtype=torch.int32), torch.tensor([[2, 0, 1]]))
+def launch_everything(gpu, ids):
+    state, size = mc.IdMap(100)._state(), len(ids)
+    gpu.find([state], ids, (0, size))
+    gpu.read([state], ids, (0, size))
+    for counted in (None, torch.ones(99, dtype=torch.bool)[ids.storage_offset() :][:size]):
+        gpu.remap([state], ids, (0, size), counted)
+    gpu.route(ids, torch.tensor([[size]], dtype=torch.int32), torch.tensor([[2, 0, 1]]))
     for shape, dtype, rows in (
-        ((9, 128), torch.float32, ids),
-        ((9, 37), torch.bfloat16, ids.int()),
-        ((9, 1), torch.float16, ids),
+        ((99, 128), torch.float32, ids),
+        ((99, 37), torch.bfloat16, ids.int()),
+        ((99, 1), torch.float16, ids),
     ):
         table = torch.zeros(shape, dtype=dtype)
-        gpu.init_rows(table, rows, ids, 1, -1.0, 2.0)
-        gpu.fill_rows(table, rows, 0.0)
+        gpu.init_rows(table, rows, ids, size, -1.0, 2.0)
+        gpu.fill_rows(table, rows, size)
         gpu.scatter_rows(table, rows, gpu.gather_rows(table, rows))
 
 
-def kernel_names(gpu):
-    modules = pkgutil.iter_modules(gpu.__path__, f"{gpu.__name__}.")
-    names = (name for module in modules for name in vars(importlib.import_module(module.name)))
-    return {name for name in names if name.endswith("_kernel")}
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles(triton, monkeypatch, capability):
+def compile_everything(triton, capability, ids):
+    """The variants of each kernel, by its name."""
     from triton.backends.compiler import GPUTarget
 
     from mc_modules.core import gpu
@@ -48,18 +45,68 @@ def test_every_kernel_compiles(triton, monkeypatch, capability):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    compiled, run = {}, triton.JITFunction.run
+    compiled, run = defaultdict(list), triton.JITFunction.run
 
     def warm_up(kernel, *args, warmup, **options):
-        result = run(kernel, *args, warmup=True, **options)
-        compiled.setdefault(kernel.__name__, []).append(result.asm)
+        compiled[kernel.__name__].append(run(kernel, *args, warmup=True, **options))
 
-    monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
-    monkeypatch.setattr(triton.JITFunction, "run", warm_up)
-    launch_everything(gpu)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
+        patch.setattr(triton.JITFunction, "run", warm_up)
+        launch_everything(gpu, ids)
+    return dict(compiled)
 
-    assert compiled.keys() == kernel_names(gpu)
-    for variants in compiled.values():
-        assert all(asm["cubin"] and f".target sm_{capability}" in asm["ptx"] for asm in variants)
-    assert "ld.global.v4.b32" in compiled["_find_kernel"][0]["ptx"]  # tags, 16 bytes at a time
-    assert "cvt.rn.f32.f64" in compiled["_init_kernel"][2]["ptx"]  # float16 goes by float32
+
+@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
+def capability(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def compiled(triton, capability):
+    return compile_everything(triton, capability, torch.arange(16))
+
+
+def each_variant(compiled):
+    return [kernel for variants in compiled.values() for kernel in variants]
+
+
+def test_every_kernel_compiles(compiled, capability):
+    from mc_modules.core import gpu
+
+    modules = pkgutil.iter_modules(gpu.__path__, f"{gpu.__name__}.")
+    names = (name for module in modules for name in vars(importlib.import_module(module.name)))
+    assert compiled.keys() == {name for name in names if name.endswith("_kernel")}
+    for kernel in each_variant(compiled):
+        assert kernel.asm["cubin"]
+        assert f".target sm_{capability}" in kernel.asm["ptx"]
+    assert "ld.global.v4.b32" in compiled["_find_kernel"][0].asm["ptx"]  # tags, 16 bytes at a time
+    assert "cvt.rn.f32.f64" in compiled["_init_kernel"][2].asm["ptx"]  # float16 goes by float32
+
+
+@pytest.mark.parametrize("size", [1, 9])
+def test_other_sizes_and_slices_of_a_batch_compile_nothing_new(triton, compiled, capability, size):
+    again = compile_everything(triton, capability, torch.arange(1 + size)[1:])
+    assert [k.hash for k in each_variant(again)] == [k.hash for k in each_variant(compiled)]
+
+
+def test_no_kernel_spills_registers(triton, compiled, tmp_path):
+    for kernel in each_variant(compiled):
+        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
+        usage = subprocess.check_output(command, text=True)
+        assert re.search(r"STACK:0 .*LOCAL:0 ", usage), usage
+
+
+def test_the_compiler_keeps_loads_out_of_a_waves_stores(compiled):
+    """It may repeat a load in another layout, but must not move one across a barrier."""
+    letters = {"tt.load": "L", "tt.store": "S", "barrier": "|"}
+    found = re.findall("|".join(letters), compiled["place_kernel"][0].asm["ttgir"])
+    # Placing, remembering, and then the clock and the address of the counters.
+    assert re.fullmatch(r"L+\|S+\|L+\|S+\|\|S+L", "".join(letters[op] for op in found))
+
+
+def test_every_integer_product_is_64_bit(compiled):
+    for kernel in each_variant(compiled):
+        widths = re.findall(r"arith\.muli .*? : \S*i(\d+)", kernel.asm["ttir"])
+        assert set(widths) == {"64"}, kernel.name

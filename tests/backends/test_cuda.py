@@ -19,7 +19,7 @@ at_scale = pytest.mark.parametrize(
 @at_scale
 @pytest.mark.parametrize("admission", ["always", mc.AfterSightings(2)], ids=str)
 def test_large_batches_with_much_repeated_ids_match(target, admission):
-    twins = Twins(target).add(2**16, 16, admission=admission).add(30_001, 7, eviction="lfu")
+    twins = Twins(target).add(2**15, 8, admission=admission).add(30_001, 7, eviction="lfu")
     for step, batch in enumerate(skewed_batches(300_000, 40_000, 8)):
         twins.step(torch.cat([batch, torch.full((20_000,), step // 2 + 5)]), batch[:20_000])
     assert min(twins.stats(0).evictions, twins.stats(1).evictions) > 1000
@@ -37,6 +37,18 @@ def test_nothing_synchronises_with_the_host(triton):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert arguments[0][0].clock[:, 0].tolist() == [2] * 8
+
+
+@pytest.mark.gpu
+def test_capture_in_a_cuda_graph_is_refused(triton):
+    id_map, ids = mc.IdMap(100, device="cuda"), torch.arange(9, device="cuda")
+    rows = id_map(ids)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        ids.add_(0)  # PyTorch warns of an empty graph
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            id_map(ids)
+    assert torch.equal(id_map(ids), rows)
+    assert id_map.stats().lookups == 18
 
 
 @pytest.mark.gpu

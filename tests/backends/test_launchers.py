@@ -1,7 +1,5 @@
 """What the Triton launchers do on the host: no waiting, and nothing the size of the table."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -56,8 +54,10 @@ def test_launchers_read_no_device_memory_and_do_the_same_for_any_table(gpu, trit
 
     grids, runs = [], []
     launcher = triton.runtime.KernelInterface
-    monkeypatch.setattr(launcher, "__getitem__", lambda _, grid: lambda *_: grids.append(grid))
-    monkeypatch.setattr(overflow, "download", lambda _: (torch.empty(0), lambda: False))
+    monkeypatch.setattr(
+        launcher, "__getitem__", lambda _, grid: lambda *_, **__: grids.append(grid)
+    )
+    monkeypatch.setattr(overflow.Download, "values", lambda _: None)
     for rows in (2**12, 2**33):
         arguments = operands(rows, "meta")
         with Sizes() as made:
@@ -72,11 +72,10 @@ def test_launchers_read_no_device_memory_and_do_the_same_for_any_table(gpu, trit
 def test_overflow_is_reported_once_when_its_copy_has_arrived(gpu, interpreter, monkeypatch):
     from mc_modules.core.gpu import overflow
 
-    link = SimpleNamespace(arrived=False)
-    monkeypatch.setattr(overflow, "download", lambda tensor: (tensor, lambda: link.arrived))
     roomy, tiny = mc.IdMap(100)._state(), mc.IdMap(2)._state()
-    assert gpu.remap([roomy, tiny], random_ids(6), (0, 2, 6), None)[2] == [0, 0]
-    link.arrived = True
+    with monkeypatch.context() as under_way:
+        under_way.setattr(overflow.Download, "values", lambda _: None)
+        assert gpu.remap([roomy, tiny], random_ids(6), (0, 2, 6), None)[2] == [0, 0]
     assert gpu.remap([tiny, roomy], random_ids(0), (0, 0, 0), None)[2] == [3, 0]
     assert gpu.remap([tiny], random_ids(0), (0, 0), None)[2] == [0]
 

@@ -1,6 +1,9 @@
 """Tables, outputs and maps of more than 2^31 elements. Pages that nothing touches cost nothing."""
 
+import ctypes
 import mmap
+import os
+import tempfile
 import types
 
 import pytest
@@ -18,7 +21,6 @@ LIMIT, WIDTH = 2**31, 2048
 # Rows that end just under the limit, start on it, and lie past it.
 EDGE = LIMIT // WIDTH
 ROWS = [EDGE - 1, EDGE, EDGE + 7]
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
 def untouched(shape, dtype, device):
@@ -29,9 +31,23 @@ def untouched(shape, dtype, device):
         if torch.cuda.mem_get_info(device)[0] < (size + LIMIT) * dtype.itemsize:
             pytest.skip("needs more GPU memory")
         return torch.zeros(shape, dtype=dtype, device=device)
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-    pages = mmap.mmap(-1, (LIMIT + size) * dtype.itemsize, flags=flags)
+    with tempfile.TemporaryFile() as sparse:  # a mapped file needs no memory set aside for it
+        sparse.truncate((LIMIT + size) * dtype.itemsize)
+        pages = mmap.mmap(sparse.fileno(), 0)
+    pages.madvise(mmap.MADV_RANDOM)
     return torch.frombuffer(pages, dtype=dtype)[LIMIT:].view(shape)
+
+
+def fold(tensor):
+    """Back most of the first 2 GiB with the same few pages, so that writing it all is cheap."""
+    piece, map_fixed, libc = 2**22, 0x10, ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_size_t
+    access = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_POPULATE | map_fixed
+    with open(os.memfd_create("pages"), "wb") as pages:
+        pages.write(bytes(piece))
+        for at in range(tensor.data_ptr(), tensor.data_ptr() + LIMIT - piece, piece):
+            where = ctypes.c_size_t(at), ctypes.c_size_t(piece)
+            assert libc.mmap(*where, *access, pages.fileno(), ctypes.c_long(0)) == at
 
 
 def patterns(device):
@@ -79,6 +95,8 @@ def long_row_list(target, request):
 def gather_a_large_output(target, request):
     rows, table = long_row_list(target, request), patterns(target.device)
     output = untouched((len(rows), WIDTH), table.dtype, target.device)
+    if target.backend == "numba":
+        fold(output)
     table.new_empty = lambda shape: output.view(shape)
     assert target.kernels.gather_rows(table, rows).data_ptr() == output.data_ptr()
     return output[ROWS], table

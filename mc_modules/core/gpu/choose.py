@@ -57,8 +57,8 @@ def _logarithm(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _frequency_score(count: tl.tensor, age: tl.tensor, turnover: tl.tensor) -> tl.tensor:
-    near = _logarithm((age << AGE_SHIFT) + turnover * NEAR_TURNOVERS) - (127 << 23)
-    far = _logarithm((age << AGE_SHIFT) + turnover * FAR_TURNOVERS) - (127 << 23)
+    near = _logarithm((age << AGE_SHIFT) + (turnover * NEAR_TURNOVERS).to(tl.int32)) - (127 << 23)
+    far = _logarithm((age << AGE_SHIFT) + (turnover * FAR_TURNOVERS).to(tl.int32)) - (127 << 23)
     return _logarithm(tl.minimum(count, MAX_REMEMBERED)) - near - far
 
 

@@ -1,7 +1,7 @@
 """Which devices the kernels run on, and copies to and from them that never wait."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -49,14 +49,29 @@ def upload(values: Sequence[int], device: torch.device) -> torch.Tensor:
     """`values` as int64 on `device`. PyTorch keeps the pinned copy until the stream has read it."""
     host = torch.frombuffer(array("q", values), dtype=torch.int64)
     if device.type == "cuda":
+        # A replay would read the pinned copy after its memory had gone to something else.
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "An id map cannot be captured in a CUDA graph. Call it outside the graph, and pass "
+                "in the rows that it returns."
+            )
         host = host.pin_memory()
     return host.to(device, non_blocking=True)
 
 
-def download(tensor: torch.Tensor) -> tuple[torch.Tensor, Callable[[], bool]]:
-    """Start copying `tensor` to the host. Returns the copy, and a test of whether it is there."""
-    if not tensor.is_cuda:
-        return tensor, lambda: True
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-    host.copy_(tensor, non_blocking=True)
-    return host, torch.cuda.current_stream(tensor.device).record_event().query
+class Download:
+    """A copy of a one-dimensional tensor on its way to the host."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._host, self._copied = tensor, None
+        self._values: list[int] | None = None
+        if tensor.is_cuda:
+            self._host = torch.empty(len(tensor), dtype=tensor.dtype, device="cpu", pin_memory=True)
+            self._host.copy_(tensor, non_blocking=True)
+            self._copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def values(self) -> list[int] | None:
+        """The tensor's values, or None while they have not arrived."""
+        if self._values is None and (self._copied is None or self._copied.query()):
+            self._values = self._host.tolist()
+        return self._values

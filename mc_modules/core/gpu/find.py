@@ -91,7 +91,7 @@ def look_up(
     return row, partition, fallback
 
 
-@triton.jit(do_not_specialize=["maps"])
+@triton.jit(do_not_specialize=["maps", "batch"])
 def _find_kernel(
     job: tl.tensor, maps: tl.int64, batch: tl.tensor, rows: tl.tensor, FALL_BACK: tl.constexpr
 ) -> None:

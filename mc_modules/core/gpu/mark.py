@@ -32,7 +32,7 @@ def _mark_used(uses: tl.tensor, step: tl.tensor, hit: tl.tensor, counts: tl.tens
     followed by a minimum that takes it back, so the last of those leaves the word at its cap.
     """
     stamp = step << COUNT_BITS
-    old = tl.load(uses, hit, other=0)
+    old = tl.load(uses, hit, other=0, volatile=True)  # other programs are changing it
     tl.atomic_max(uses, stamp | (old & MAX_COUNT), mask=hit & (old < stamp), sem="relaxed")
     tl.debug_barrier()
     before = tl.atomic_add(uses, 1, mask=hit & counts, sem="relaxed")
@@ -40,7 +40,7 @@ def _mark_used(uses: tl.tensor, step: tl.tensor, hit: tl.tensor, counts: tl.tens
     tl.atomic_min(uses, cap, mask=hit & counts & (before >= cap), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["maps", "size"])
+@triton.jit(do_not_specialize=["maps", "batch", "counted", "size"])
 def mark_kernel(
     job: tl.tensor,
     maps: tl.int64,

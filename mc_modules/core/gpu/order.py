@@ -57,7 +57,7 @@ def _elect(
     return leader
 
 
-@triton.jit(do_not_specialize=["maps"])
+@triton.jit(do_not_specialize=["maps", "batch", "counted"])
 def merge_kernel(
     job: tl.tensor,
     maps: tl.int64,
@@ -96,7 +96,7 @@ def merge_kernel(
         tl.store(links + place, following, leads)
 
 
-@triton.jit(do_not_specialize=["maps"])
+@triton.jit(do_not_specialize=["maps", "batch", "sorted_ids"])
 def rank_kernel(
     job: tl.tensor,
     maps: tl.int64,

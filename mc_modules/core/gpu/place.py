@@ -52,6 +52,8 @@ from .order import column_of_bin
 from .probe import buckets, id_hash, tag_of
 
 _WAVE = tl.constexpr(16)
+# A multiprocessor holds four programs with this many registers a thread, and nothing spills.
+PLACE_REGISTERS = 128
 
 
 @triton.jit
@@ -188,7 +190,7 @@ def place_kernel(
     arrivals = tl.load(seen + (tl.load(map_ + FIRST_TASK) + partition) * SEEN_STRIDE)
     rate = (tl.load(clock + RATE) * (window - 1) + (arrivals << RATE_SHIFT)) // window
     turnover = (size << (AGE_SHIFT + RATE_SHIFT)) // tl.maximum(rate, 1)
-    turnover = tl.minimum(tl.maximum(turnover, 1), MAX_TURNOVER).to(tl.int32)
+    turnover = tl.minimum(tl.maximum(turnover, 1), MAX_TURNOVER)
 
     bins = tl.load(map_ + PARTITION_BINS)
     first_bin = tl.load(map_ + FIRST_BIN) + partition * bins

@@ -9,7 +9,7 @@ from .devices import keep_for_stream, launching_on
 from .probe import id_hash, scale
 
 
-@triton.jit(do_not_specialize=["size", "bags", "batch_size", "ranks"])
+@triton.jit(do_not_specialize=["ids", "size", "bags", "batch_size", "ranks"])
 def _count_kernel(
     ids: tl.tensor,
     bag_ends: tl.tensor,

@@ -45,7 +45,7 @@ def _bfloat16_bits(value: tl.tensor) -> tl.tensor:
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16)
 
 
-@triton.jit(do_not_specialize=["count", "key"])
+@triton.jit(do_not_specialize=["rows", "count", "ids", "key"])
 def _init_kernel(
     table: tl.tensor,
     rows: tl.tensor,
@@ -71,7 +71,7 @@ def _init_kernel(
         tl.store(table + (row[:, None] * WIDTH + columns), value, mask)
 
 
-@triton.jit(do_not_specialize=["count", "word"])
+@triton.jit(do_not_specialize=["rows", "count", "word"])
 def _fill_kernel(
     table: tl.tensor,
     rows: tl.tensor,
@@ -88,7 +88,7 @@ def _fill_kernel(
         tl.store(table + (row[:, None] * WIDTH + columns), word, mask)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["rows", "count"])
 def _gather_kernel(
     table: tl.tensor,
     rows: tl.tensor,
@@ -105,7 +105,7 @@ def _gather_kernel(
     tl.store(values + (index[:, None] * WIDTH + columns), words, mask)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["rows", "count"])
 def _scatter_kernel(
     table: tl.tensor,
     rows: tl.tensor,
