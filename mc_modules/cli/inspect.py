@@ -53,23 +53,34 @@ def _without_password(value: Any, path: str) -> Any:
 
 
 def _as_text(description: dict[str, Any]) -> str:
-    facts = {_heading(key): _cell(key, v) for key, v in description.items() if key != "tables"}
+    """The single facts, then a grid for each list of records, then the tables."""
+    facts, grids = {}, []
+    for key, value in description.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            grids.append(f"{_heading(key)}:\n{_grid(value)}")
+        elif key != "tables":
+            facts[_heading(key)] = _cell(key, value)
     width = max(map(len, facts))
-    lines = [f"{heading:<{width}}  {cell}" for heading, cell in facts.items()]
-    if not (tables := description["tables"]):
-        return "\n".join([*lines, "", "No tables."])
-    fields = list(dict.fromkeys(field for table in tables.values() for field in table))
-    rows = [[name, *(_cell(f, table.get(f)) for f in fields)] for name, table in tables.items()]
-    return "\n".join([*lines, "", *aligned([["table", *map(_heading, fields)], *rows])])
+    opening = "\n".join(f"{heading:<{width}}  {cell}" for heading, cell in facts.items())
+    tables = [{"table": name, **fields} for name, fields in description["tables"].items()]
+    return "\n\n".join([opening, *grids, _grid(tables) if tables else "No tables."])
+
+
+def _grid(records: list[dict[str, Any]]) -> str:
+    fields = list(dict.fromkeys(field for record in records for field in record))
+    rows = [[_cell(field, record.get(field)) for field in fields] for record in records]
+    return "\n".join(aligned([list(map(_heading, fields)), *rows]))
 
 
 def _heading(field: str) -> str:
-    return field.removesuffix("_bytes").replace("_", " ")
+    return "size" if field == "bytes" else field.removesuffix("_bytes").replace("_", " ")
 
 
 def _cell(field: str, value: Any) -> str:
     if value is None:
         return "-"
+    if isinstance(value, list | tuple):
+        return ",".join(_cell(field, each) for each in value)
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int):

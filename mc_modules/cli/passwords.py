@@ -5,14 +5,15 @@ from collections.abc import Iterable
 from urllib.parse import unquote
 
 _HIDDEN = "***"
-# Up to the last @, since people leave one in a password unescaped.
-_IN_AUTHORITY = re.compile(r"://[^/:]*:(.+)@")
+# Up to the last @, since people leave one unescaped. redis-cli takes a lone name for a password,
+# and pathlib drops one of the slashes.
+_IN_AUTHORITY = re.compile(r":/+(?:[^/:]*:)?(.+)@")
 _IN_QUERY = re.compile(r"[?&]\w*password=([^&]+)")
 
 
 def _passwords(url: str) -> list[str]:
-    found = _IN_AUTHORITY.findall(url) + _IN_QUERY.findall(url) if "://" in url else []
-    return sorted({*found, *map(unquote, found)}, key=len, reverse=True)
+    found = _IN_QUERY.findall(url) + _IN_AUTHORITY.findall(url)
+    return [*found, *map(unquote, found)]
 
 
 def hide(text: str, arguments: Iterable[str]) -> str:

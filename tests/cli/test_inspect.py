@@ -239,17 +239,22 @@ def test_no_code_in_a_checkpoint_is_run(trainer, folder, saved, described, tmp_p
 
 
 def test_other_kinds_print_whatever_fields_they_give(other_kinds, command, described, tmp_path):
-    tables = {"a": {"ids": 1234, "disk_bytes": 2500}, "b": {"ids": 0, "quantized": True}}
-    description = {"kind": "snapshot", "format_version": 3, "tables": tables}
+    tables = {"a": {"ids": 1234, "disk_bytes": 2500}, "b": {"ids": 0, "features": ["x", "y"]}}
+    exports = [{"base": True, "bytes": 7}]
+    description = {"kind": "snapshot", "format_version": 3, "exports": exports, "tables": tables}
     other_kinds(serving=lambda path: description)
     assert described(tmp_path) == description
     assert command("inspect", tmp_path)[1].splitlines() == [
         "kind            snapshot",
         "format version  3",
         "",
-        "table    ids    disk  quantized",
-        "    a  1,234  2.5 kB          -",
-        "    b      0       -        yes",
+        "exports:",
+        "base  size",
+        " yes   7 B",
+        "",
+        "table    ids    disk  features",
+        "    a  1,234  2.5 kB         -",
+        "    b      0       -       x,y",
     ]
 
 
@@ -266,6 +271,7 @@ def test_a_path_of_no_kind_is_refused(other_kinds, refusal, write, tmp_path):
         "redis://:hunter2@store.invalid:6379/0",
         "rediss://me:hunter2%21@store.invalid",
         "redis://me:hunter2@hunter2@store.invalid",
+        "redis://hunter2@store.invalid",
         "redis://store.invalid?db=1&password=hunter2",
     ],
 )
@@ -284,3 +290,4 @@ def test_a_password_that_would_break_its_url_is_not_printed_either(other_kinds, 
     other_kinds()
     errors = refusal("redis://:hun/ter2@store.invalid")
     assert "percent-encode" in errors and "hun" not in errors and "ter2" not in errors
+    assert "redis:/:***@store.invalid: there is no" in refusal("redis:/:hunter2@store.invalid")
