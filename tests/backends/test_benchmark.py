@@ -21,7 +21,9 @@ def run(*args, **variables):
 @pytest.fixture
 def torch_and_triton_only(triton, tmp_path):
     for name in ("numba", "llvmlite", "torchrec", "fbgemm_gpu", "safetensors", "xxhash"):
-        (tmp_path / f"{name}.py").write_text(f"raise ImportError('{name} is not installed')")
+        (tmp_path / f"{name}.py").write_text(
+            f"raise ModuleNotFoundError('{name} is not installed')"
+        )
     return os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
 
 
@@ -37,7 +39,9 @@ def test_the_script_runs_in_the_interpreter_without_numba_or_torchrec(torch_and_
 
 @pytest.mark.gpu
 def test_the_script_runs_on_a_gpu_with_torch_and_triton_alone(torch_and_triton_only, tmp_path):
-    (tmp_path / "numpy.py").write_text("raise ImportError('only the interpreter needs NumPy')")
+    (tmp_path / "numpy.py").write_text(
+        "raise ModuleNotFoundError('only the interpreter needs NumPy')"
+    )
     options = ["--rows", "1000000", "--ids", "10000"]
     result = run("benchmarks/gpu.py", *options, PYTHONPATH=torch_and_triton_only)
     assert result.returncode == 0, result.stderr

@@ -1,5 +1,9 @@
 """What the Triton launchers do on the host: no waiting, and nothing the size of the table."""
 
+import sys
+from contextlib import contextmanager
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -67,6 +71,49 @@ def test_launchers_read_no_device_memory_and_do_the_same_for_any_table(gpu, trit
     assert runs[0] == runs[1]
     assert len(runs[0][0]) == 13  # launches, however many maps there are
     assert max(runs[0][1]) == 8000  # the gathered rows
+
+
+def test_every_launch_makes_its_tensors_device_current(gpu, triton, monkeypatch):
+    current, launched_on = [None], []
+
+    @contextmanager
+    def launching_on(device):
+        current.append(device.type)
+        yield
+        current.pop()
+
+    for name in ("find", "remap", "route", "rows"):
+        monkeypatch.setattr(sys.modules[f"{gpu.__name__}.{name}"], "launching_on", launching_on)
+    launch = Mock(side_effect=lambda *_, **__: launched_on.append(current[-1]))
+    monkeypatch.setattr(triton.runtime.KernelInterface, "__getitem__", lambda *_: launch)
+    monkeypatch.setattr(gpu.devices.Download, "values", lambda _: None)
+    call_everything(gpu, *operands(2**12, "meta"))
+    assert launched_on == ["meta"] * 13
+
+
+def test_tensors_that_streams_share_are_kept(gpu, triton, monkeypatch):
+    kept = set()
+    for name in ("job", "route"):
+        module = sys.modules[f"{gpu.__name__}.{name}"]
+        monkeypatch.setattr(module, "keep_for_stream", lambda tensors, _: kept.update(tensors))
+    monkeypatch.setattr(triton.runtime.KernelInterface, "__getitem__", lambda *_: Mock())
+    maps, _, ids, lengths, routes, _ = operands(2**12, "meta")
+    gpu.find(maps, ids, (0, 300, 1000))
+    gpu.route(ids, lengths, routes)
+    assert kept == {routes, *(state.starts for state in maps)}
+
+
+def test_a_kept_tensor_is_recorded_on_its_devices_current_stream(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: f"stream of {device}")
+    tensor = Mock(spec=torch.Tensor)
+    gpu.devices.keep_for_stream([tensor], torch.device("cuda:1"))
+    tensor.record_stream.assert_called_once_with("stream of cuda:1")
+
+
+def test_nothing_is_uploaded_while_a_cuda_graph_is_captured(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+        gpu.devices.upload([1], torch.device("cuda:0"))
 
 
 def test_overflow_is_reported_once_when_its_copy_has_arrived(gpu, interpreter, monkeypatch):

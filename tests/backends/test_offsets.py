@@ -28,7 +28,7 @@ def untouched(shape, dtype, device):
     size = torch.Size(shape).numel()
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        if torch.cuda.mem_get_info(device)[0] < (size + LIMIT) * dtype.itemsize:
+        if torch.cuda.mem_get_info(device)[0] < size * dtype.itemsize + 2**30:
             pytest.skip("needs more GPU memory")
         return torch.zeros(shape, dtype=dtype, device=device)
     with tempfile.TemporaryFile() as sparse:  # a mapped file needs no memory set aside for it

@@ -52,8 +52,6 @@ from .order import column_of_bin
 from .probe import buckets, id_hash, tag_of
 
 _WAVE = tl.constexpr(16)
-# A multiprocessor holds four programs with this many registers a thread, and nothing spills.
-PLACE_REGISTERS = 128
 
 
 @triton.jit

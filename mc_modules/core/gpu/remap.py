@@ -15,7 +15,7 @@ from .job import COUNTERS, add_to, block_of, describe, tensor_at
 from .mark import SEEN_STRIDE, mark_kernel
 from .order import SLOTS_PER_ID, end_of_misses, merge_kernel, rank_kernel
 from .overflow import arrived_overflows
-from .place import PLACE_REGISTERS, place_kernel
+from .place import place_kernel
 
 
 @triton.jit(do_not_specialize=["maps"])
@@ -70,9 +70,7 @@ def remap(
         rank_kernel[blocks](
             *call, ids, misses, leaders, sightings, heads, links, bin_ends, columns, log[1], counts
         )
-        place_kernel[(job.tasks,)](
-            *call, seen, bin_ends, counts, log, size, maxnreg=PLACE_REGISTERS
-        )
+        place_kernel[(job.tasks,)](*call, seen, bin_ends, counts, log, size)
         _answer_kernel[blocks](*call, misses, leaders, columns, log, rows)
         overflows = arrived_overflows(maps, job)
     return rows, [Admissions(log, begin, end) for begin, end in pairwise(bounds)], overflows
