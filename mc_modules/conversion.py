@@ -10,6 +10,7 @@ from torch import nn
 from .core.refill import Pace
 from .core.state import COUNT_BITS, MAX_COUNT
 from .resizing import Contents, put_contents
+from .store.moving import prepare_target
 from .table import Table, tables_of
 
 _MAPS = "_managed_collision_collection._managed_collision_modules"
@@ -23,7 +24,7 @@ def convert(source: nn.Module | Mapping[str, Any], target: nn.Module) -> dict[st
     `HashZchManagedCollisionModule`s, a model that holds some, or the state dict of either.
     `target` is one of our embedding collections, or a model that holds some; its tables can have
     other sizes. Either can be sharded, and then every rank must call it. Optimizer state starts
-    afresh.
+    afresh. Ids that do not fit go to the target's store, if it has one.
 
     Returns the number of ids left out of each table, and warns if there are any.
     """
@@ -36,6 +37,8 @@ def convert(source: nn.Module | Mapping[str, Any], target: nn.Module) -> dict[st
     state = source.state_dict() if isinstance(source, nn.Module) else source
     tables = tables_of(target)
     contents = {name: _read_table(state, table) for name, table in tables.items()}
+    for table in tables.values():
+        prepare_target(table)
     left_out = {name: put_contents(table, contents[name]) for name, table in tables.items()}
     if any(left_out.values()):
         warnings.warn(

@@ -18,6 +18,7 @@ from .collection import ManagedCollisionCollection
 from .features import lookups_of
 from .forward import UnshardedKeeper, embed
 from .interface import ManagedEmbeddings
+from .store.locations import StoreOption, stores_by_table
 from .table import UnshardedTable, plain_optimizers
 
 torch.fx.wrap("embed")
@@ -37,6 +38,7 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         holders: nn.ModuleDict,
         maps: ManagedCollisionCollection,
         return_remapped_features: bool,
+        store: StoreOption,
     ) -> None:
         super().__init__()
         if not isinstance(maps, ManagedCollisionCollection):
@@ -51,7 +53,7 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
             )
         id_maps = {name: module.id_map for name, module in maps.managed_collision_modules.items()}
         tables = [UnshardedTable(c, id_maps.get(c.name), holders[c.name]) for c in configs]
-        maps._remapper = UnshardedKeeper(maps._remapper, tables)
+        maps._remapper = UnshardedKeeper(maps._remapper, tables, stores_by_table(store, id_maps))
         self._managed_collision_collection = maps
         self._embedding_module = embeddings
         self._return_remapped_features = return_remapped_features
@@ -99,7 +101,7 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         return next(iter(self._keeper.tables.values())).weight.device
 
     def reset_parameters(self) -> None:
-        """Return to the untrained state: empty maps, and fresh weights."""
+        """Return to the untrained state: empty maps, and fresh weights. A store keeps its rows."""
         for table in self._keeper.tables.values():
             if not table.weight.is_meta:
                 table.config.init_fn(table.weight)
@@ -116,6 +118,8 @@ class ManagedCollisionEmbeddingBagCollection(_UnshardedEmbeddings, EmbeddingBagC
         managed_collision_collection: Their maps, built from the same configs.
         return_remapped_features: Also return the features with rows in place of ids.
         allow_in_place_embed_weight_update: Has no effect: rows are always refreshed in place.
+        store: Where evicted rows are kept until their ids return: a folder, a `redis://` URL or a
+            `mc_modules.store.Store`. One for all tables, or a dict by table name.
     """
 
     def __init__(
@@ -124,6 +128,8 @@ class ManagedCollisionEmbeddingBagCollection(_UnshardedEmbeddings, EmbeddingBagC
         managed_collision_collection: ManagedCollisionCollection,
         return_remapped_features: bool = False,
         allow_in_place_embed_weight_update: bool = False,
+        *,
+        store: StoreOption = None,
     ) -> None:
         bags = _checked(embedding_bag_collection, EmbeddingBagCollection)
         super().__init__(
@@ -132,6 +138,7 @@ class ManagedCollisionEmbeddingBagCollection(_UnshardedEmbeddings, EmbeddingBagC
             bags.embedding_bags,
             managed_collision_collection,
             return_remapped_features,
+            store,
         )
 
     @property
@@ -162,6 +169,8 @@ class ManagedCollisionEmbeddingCollection(_UnshardedEmbeddings, EmbeddingCollect
         managed_collision_collection: ManagedCollisionCollection,
         return_remapped_features: bool = False,
         allow_in_place_embed_weight_update: bool = False,
+        *,
+        store: StoreOption = None,
     ) -> None:
         sequences = _checked(embedding_collection, EmbeddingCollection)
         super().__init__(
@@ -170,6 +179,7 @@ class ManagedCollisionEmbeddingCollection(_UnshardedEmbeddings, EmbeddingCollect
             sequences.embeddings,
             managed_collision_collection,
             return_remapped_features,
+            store,
         )
 
     @property

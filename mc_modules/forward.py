@@ -1,27 +1,37 @@
 """The path of a batch through an unsharded embedding collection."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
+from .accumulation import PendingGradient
 from .collection import MapsByTable
+from .core.policies import Rules
 from .exporting import exported_rows, join_features, split_features
 from .features import Batch, remapped_features, select
 from .keeper import BackwardGuard, Keeper
 from .lookup import bag_offsets, mean_tables, pooled_sums, sequence_vectors, sum_bags
 from .outputs import pooled_output, pooling_weights, sequence_output
-from .remapper import Remapper
+from .remapper import Remapper, Span
+from .stand_ins import StandIns
+from .store.base import Store
+from .store.paging import Fetch
 from .table import UnshardedTable
 
 
 class UnshardedKeeper(Keeper):
     """A keeper of tables whose weights their user can move, replace or materialise at any time."""
 
-    def __init__(self, remapper: Remapper, tables: Sequence[UnshardedTable]) -> None:
-        super().__init__(remapper, tables)
+    def __init__(
+        self, remapper: Remapper, tables: Sequence[UnshardedTable], stores: Mapping[str, Store]
+    ) -> None:
+        super().__init__(remapper, tables, stores)
+        for store in self.stores.values():
+            store.open()
+        self._gradients = {t.name: PendingGradient(t) for t in tables if t.name in stores}
         self._managed = [table for table in tables if table.id_map is not None]
         self._on_meta = any(t.weight.is_meta or t.managed_map.tags.is_meta for t in self._managed)
         if not self._on_meta:
@@ -31,14 +41,30 @@ class UnshardedKeeper(Keeper):
         for table in self._managed:
             table.zero_fallback_rows()
 
-    def remap(self, batch: Batch) -> torch.Tensor:
+    def serve(
+        self, batches: Sequence[Batch], early: Mapping[str, Fetch] | None = None
+    ) -> list[tuple[torch.Tensor, StandIns | None]]:
         for table in self._managed:
             table.check()
         if self._on_meta and not self._managed[0].weight.is_meta:
             self._on_meta = False
             self._zero_fallback_rows()
         self.count_step()
-        return super().remap(batch)
+        return super().serve(batches, early)
+
+    def table_rules(self, name: str) -> Rules:
+        pending = self._gradients.get(name)
+        return super().table_rules(name) if pending is None else pending.rules()
+
+    def _rules(self, spans: Sequence[Span]) -> Mapping[str, Rules]:
+        return {n: self.table_rules(n) for n in self._gradients if self.id_maps[n].training}
+
+    def watch_gradients(self, vectors: Sequence[torch.Tensor]) -> None:
+        """Note the backward of each lookup's `vectors`, in the tables that have a store."""
+        if self._gradients:
+            for lookup, output in zip(self.lookups, vectors, strict=True):
+                if lookup.table in self._gradients and output.requires_grad:
+                    output.register_hook(self._gradients[lookup.table].hook())
 
 
 def embed(
@@ -48,7 +74,7 @@ def embed(
 
     An fx leaf that is given both modules: a traced module keeps them, and sets their mode.
     """
-    keeper = cast(Keeper, maps._remapper)
+    keeper = cast(UnshardedKeeper, maps._remapper)
     table = cast(UnshardedTable, keeper.tables[keeper.lookups[0].table])
     pooled = isinstance(embeddings, EmbeddingBagCollection)
     if (
@@ -65,27 +91,38 @@ def embed(
 
 @torch.compiler.disable
 def _embed_eagerly(
-    keeper: Keeper, embeddings: Any, pooled: bool, features: KeyedJaggedTensor, with_remapped: bool
+    keeper: UnshardedKeeper,
+    embeddings: Any,
+    pooled: bool,
+    features: KeyedJaggedTensor,
+    with_remapped: bool,
 ) -> tuple[Any, KeyedJaggedTensor | None]:
     batch = select(features, keeper.lookups)
     weights = pooling_weights(batch, embeddings.is_weighted()) if pooled else None
     hashed = keeper.preprocess(batch)
-    rows = keeper.remap(hashed)
+    ((rows, stand_ins),) = keeper.serve([hashed])
     if pooled:
-        vectors = pooled_sums(embeddings.embedding_bags, batch, rows, weights)
+        vectors = pooled_sums(embeddings.embedding_bags, batch, rows, weights, stand_ins)
         means = mean_tables(embeddings.embedding_bag_configs())
         output = pooled_output(keeper.lookups, [(batch, vectors)], means)
     else:
-        vectors = sequence_vectors(embeddings.embeddings, batch, rows)
+        vectors = sequence_vectors(embeddings.embeddings, batch, rows, stand_ins)
         output = sequence_output(keeper.lookups, [(batch, vectors)], embeddings.need_indices())
     if torch.is_grad_enabled():
         BackwardGuard(keeper, [(hashed, rows)]).watch([output.values()] if pooled else vectors)
+        keeper.watch_gradients(vectors)
     return output, remapped_features(keeper.lookups, [(batch, rows)]) if with_remapped else None
 
 
 def _embed_for_export(
     keeper: Keeper, embeddings: Any, pooled: bool, features: KeyedJaggedTensor, with_remapped: bool
 ) -> tuple[Any, KeyedJaggedTensor | None]:
+    if keeper.stores:
+        raise RuntimeError(
+            f"The tables {list(keeper.stores)} have a store, which an exported program could not "
+            "read. Publish them with mc_modules.serving, which includes stored rows, or move them "
+            "into tables that hold every id with mc_modules.resize() and export those."
+        )
     lookups = keeper.lookups
     split = split_features(features, lookups)
     all_rows = exported_rows(keeper, lookups, split)

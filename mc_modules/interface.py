@@ -45,7 +45,8 @@ class ManagedEmbeddings(LoadsWhole):
     def read_vectors(self, table: str, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The float32 vector that each id reads in evaluation, and whether it is the id's own.
 
-        Changes nothing. Sharded, every rank must call it, each with any ids.
+        A vector in the store is the id's own. Changes nothing. Sharded, every rank must call it,
+        each with any ids.
         """
         return by_id.read_vectors(self._keeper, table, ids)
 
@@ -54,6 +55,18 @@ class ManagedEmbeddings(LoadsWhole):
 
         It is one training step of that table, in which each id is seen once, so a full table
         evicts. The last vector given for an id wins. Returns which ids were written, and warns
-        unless all were. Sharded, every rank must call it, each with any ids.
+        unless all were; with a store, the ids that find no row are written there. Sharded, every
+        rank must call it, each with any ids.
         """
         return by_id.write_vectors(self._keeper, table, ids, vectors)
+
+    def flush(self) -> None:
+        """Return once the stores have every row that this rank evicted. `state_dict()` calls it."""
+        for store in self._keeper.stores.values():
+            store.flush()
+
+    def close(self) -> None:
+        """Flush, and release the stores for good. A process that exits without it loses nothing."""
+        self.flush()  # so that a failure leaves all of them open
+        for store in self._keeper.stores.values():
+            store.close()

@@ -1,35 +1,119 @@
-"""Keeps rows and ids together: refreshes reused rows, and refuses a backward that is too late."""
+"""Keeps rows and ids together: stores and refreshes reused rows, and refuses a late backward."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from .core.policies import Rules
 from .features import Batch
 from .remapper import Remapper, Span
+from .stand_ins import StandIns
+from .store.base import Store
+from .store.paging import Fetch, Found, restore, save_evicted, start_fetches
+from .store.table_store import TableStore
 from .table import HasTables, Table, refresh_tables
 
 
 class Keeper(Remapper, HasTables):
     """The remapper of a collection that has embeddings."""
 
-    def __init__(self, remapper: Remapper, tables: Sequence[Table]) -> None:
+    def __init__(
+        self, remapper: Remapper, tables: Sequence[Table], stores: Mapping[str, Store] | None = None
+    ) -> None:
         super().__init__(remapper.by_table, remapper.lookups, remapper.hashes)
         self.tables = {table.name: table for table in tables}
         self.group = tables[0].group
         # Counts the calls that can reuse rows. It is the same on every rank.
         self.steps = 0
+        self.stores = {name: TableStore(s, self.tables[name]) for name, s in (stores or {}).items()}
+        for name, store in self.stores.items():
+            self.tables[name].stored = store
+        self._returning: dict[str, Found | None] = {}  # for the training step under way
 
     def count_step(self) -> None:
         """Call once for each forward of the collection."""
         if any(id_map.training for id_map in self.id_maps.values()):
             self.steps += 1
 
+    def remap(self, batch: Batch) -> torch.Tensor:
+        return self.serve([batch])[0][0]
+
+    def start_fetches(self, batch: Batch, early: bool) -> dict[str, Fetch]:
+        """Start to read the ids that have no row from their tables' stores. Changes nothing."""
+        spans = [span for span in self.spans(batch) if span.table in self.stores]
+        return start_fetches(
+            ((self.stores[s.table], batch.ids[s.start : s.stop]) for s in spans), early
+        )
+
+    def serve(
+        self, batches: Sequence[Batch], early: Mapping[str, Fetch] | None = None
+    ) -> list[tuple[torch.Tensor, StandIns | None]]:
+        """Remap batches of distinct tables. Returns their rows, and stored ids that got none.
+
+        A store that fails does so before any map has changed.
+        """
+        if not self.stores:
+            return [(Remapper.remap(self, batch), None) for batch in batches]
+        found = self._fetch(batches, early)
+        served = []
+        for batch in batches:
+            rows = super().remap(batch)
+            served.append((rows, self._stand_ins(batch, rows, found)))
+        return served
+
+    def table_rules(self, name: str) -> Rules:
+        """The rules for a table's next step."""
+        return self.id_maps[name]._rules
+
+    def _fetch(
+        self, batches: Sequence[Batch], early: Mapping[str, Fetch] | None
+    ) -> dict[str, Found | None]:
+        fetches = dict(early or {})
+        for batch in batches if early is None else ():
+            fetches |= self.start_fetches(batch, early=False)
+        training = [name for name in fetches if self.id_maps[name].training]
+        for name in training:
+            self.stores[name].prepare_to_evict()
+            self.stores[name].refuse_without_optimizer()
+        found = {name: fetch.finish(early is not None) for name, fetch in fetches.items()}
+        self._returning.update((name, found[name]) for name in training)
+        return found
+
+    def _stand_ins(
+        self, batch: Batch, rows: torch.Tensor, found: Mapping[str, Found | None]
+    ) -> StandIns | None:
+        parts = []
+        for name, _, start, _ in self.spans(batch):
+            if (stored := found.get(name)) is not None:
+                places = stored.places + start
+                rowless = self.id_maps[name].tags[rows[places]] == 0
+                if rowless.any():
+                    vectors = stored.records.vectors[stored.picks[rowless.cpu()]]
+                    parts.append((places[rowless], vectors.to(rows.device)))
+        return StandIns(batch, parts) if parts else None
+
     def _after_step(self, spans: Sequence[Span]) -> None:
         tables = [self.tables[span.table] for span in spans]
+        stores = [self.stores[span.table] for span in spans if span.table in self.stores]
+        for store in stores:
+            save_evicted(store)
         refresh_tables(tables)
+        for store in stores:
+            restore(store, self._returning.pop(store.table.name))
         for table in tables:
             table.warn_of_misuse()
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        for store in self.stores.values():  # a checkpoint is whole only together with its stores
+            store.flush()
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        for store in self.stores.values():
+            store.note_load()
+        super()._load_from_state_dict(*args)
 
 
 class BackwardGuard:

@@ -12,6 +12,7 @@ from torch.nn.functional import embedding_bag, pad
 from torchrec.modules.embedding_configs import PoolingType
 
 from .features import Batch
+from .stand_ins import StandIns
 
 
 def mean_tables(configs: Sequence[Any]) -> set[str]:
@@ -41,9 +42,15 @@ def sum_bags(
 
 
 def pooled_sums(
-    bags: Any, batch: Batch, rows: torch.Tensor, weights: torch.Tensor | None
+    bags: Any,
+    batch: Batch,
+    rows: torch.Tensor,
+    weights: torch.Tensor | None,
+    stand_ins: StandIns | None = None,
 ) -> list[torch.Tensor]:
     """Each lookup's sums, from an `EmbeddingBagCollection`'s `embedding_bags`."""
+    if stand_ins is not None:
+        return stand_ins.added_to(pooled_sums(bags, *stand_ins.without(rows, weights)), weights)
     sizes = batch.sizes
     split_weights = [None] * len(sizes) if weights is None else weights.split(sizes)
     parts = zip(
@@ -52,7 +59,10 @@ def pooled_sums(
     return [sum_bags(bags[lookup.table], r, offsets, w) for lookup, r, offsets, w in parts]
 
 
-def sequence_vectors(embeddings: Any, batch: Batch, rows: torch.Tensor) -> list[torch.Tensor]:
+def sequence_vectors(
+    embeddings: Any, batch: Batch, rows: torch.Tensor, stand_ins: StandIns | None = None
+) -> list[torch.Tensor]:
     """Each lookup's vectors, from an `EmbeddingCollection`'s `embeddings`."""
     parts = zip(batch.lookups, rows.split(batch.sizes), strict=True)
-    return [embeddings[lookup.table](part).float() for lookup, part in parts]
+    vectors = [embeddings[lookup.table](part).float() for lookup, part in parts]
+    return vectors if stand_ins is None else stand_ins.put_in(vectors)

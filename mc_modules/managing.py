@@ -8,6 +8,7 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollection, Embedding
 from .collection import ManagedCollisionCollection
 from .embedding import ManagedCollisionEmbeddingBagCollection, ManagedCollisionEmbeddingCollection
 from .module import ManagedCollisionModule
+from .store.locations import StoreOption
 
 
 def manage(
@@ -15,6 +16,7 @@ def manage(
     *,
     tables: Iterable[str] | None = None,
     read_only_features: Iterable[str] | Mapping[str, Iterable[str]] = (),
+    store: StoreOption = None,
     **options: Any,
 ) -> ManagedCollisionEmbeddingBagCollection | ManagedCollisionEmbeddingCollection:
     """A module with the interface and outputs of `collection`, which takes raw ids.
@@ -23,6 +25,8 @@ def manage(
         collection: Its weights are used in place. An id gets fresh ones when it is admitted.
         tables: The tables to manage, by default all. The others go on taking row numbers.
         read_only_features: Features that read rows, but neither admit ids nor raise their counts.
+        store: Where evicted rows are kept until their ids return: a folder, a `redis://` URL or a
+            `mc_modules.store.Store`. One for all tables, or a dict by table name.
         **options: Those of `IdMap`. Each is one value for all tables, or a dict by table name.
     """
     kind: Any
@@ -58,7 +62,7 @@ def manage(
             modules[name] = ManagedCollisionModule(len(weight), **own)
         except (TypeError, ValueError) as error:
             raise type(error)(f"Table '{name}': {error}") from None
-    result = kind(collection, ManagedCollisionCollection(modules, configs))
+    result = kind(collection, ManagedCollisionCollection(modules, configs), store=store)
     result._returns_bare_output = True
     return result.train(collection.training)
 

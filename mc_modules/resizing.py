@@ -10,7 +10,20 @@ from torch import nn
 from .core.id_map import IdMap
 from .core.refill import Pace, pace_of, refill
 from .owners import Delivery, everyones, owner_ranks
+from .store.moving import (
+    CHUNK_ROWS,
+    chunks_on_all_ranks,
+    lacks_rows_of,
+    outside_of,
+    prepare_target,
+    store_of,
+)
+from .store.records import Records
+from .store.together import on_all_ranks
 from .table import Table, tables_of
+
+# Of a store that is far larger than the target, so many ids for each row are enough to fill it.
+_STORED_PER_ROW = 2
 
 
 @dataclass
@@ -36,6 +49,9 @@ def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
     the best by the target's eviction policy stay. `source` is left as it was. Sharded, every rank
     must call it.
 
+    A target with a store loses no id: it stores those that do not fit, and the source's stored
+    rows. A target without one takes stored rows into the room that it has left.
+
     Returns the number of ids left out of each table, under the key "" for an `IdMap`.
     """
     if source is target:
@@ -50,11 +66,54 @@ def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
         raise ValueError(f"The source has the tables {list(sources)}, the target {list(targets)}.")
     for name, table in targets.items():
         _check_pair(sources[name], table)
-    left_out = {name: put_contents(t, _contents_of(sources[name])) for name, t in targets.items()}
+        prepare_target(table, sources[name])
+    left_out = {name: _move(sources[name], table) for name, table in targets.items()}
     for name, table in targets.items():
         if table.id_map is not None:
             _warn_if_grown(sources[name].managed_map, table.id_map, left_out[name])
     return left_out
+
+
+def _move(source: Table, target: Table) -> int:
+    contents, theirs, ours = _contents_of(source), store_of(source), store_of(target)
+    if theirs is None or not lacks_rows_of(target, source):
+        return put_contents(target, contents)
+    if ours is None:
+        stored, dropped = outside_of(theirs, _STORED_PER_ROW * target.config.num_embeddings)
+        left_out = put_contents(target, _with_stored(contents, stored, source))
+        return left_out + sum(everyones(source.group, dropped))
+    left_out = put_contents(target, contents)
+    for ids, stamps, vectors, states in chunks_on_all_ranks(theirs):
+        chunk = _delivered(target, Contents(ids, stamps, vectors, states, group=source.group))
+        with on_all_ranks(target.group or source.group):
+            if len(chunk.ids):
+                ours.put_moved(Records(chunk.ids, chunk.uses, chunk.vectors, chunk.states))
+    with on_all_ranks(target.group or source.group):
+        ours.flush()
+    return left_out
+
+
+def _with_stored(contents: Contents, stored: Records, source: Table) -> Contents:
+    """Stored ids rank below all others: they count as seen once, at the start."""
+    if not len(stored.ids):
+        return contents
+
+    def joined(own: torch.Tensor, more: torch.Tensor) -> torch.Tensor:
+        return torch.cat([own, more.to(own)])
+
+    states = {}
+    for name, own in contents.states.items():
+        fresh = own.new_full(
+            (len(stored.ids), own.shape[1]), source.optimizer_state()[name].initial
+        )
+        states[name] = joined(own, stored.states.get(name, fresh))
+    return replace(
+        contents,
+        ids=joined(contents.ids, stored.ids),
+        uses=joined(contents.uses, torch.ones_like(stored.ids)),
+        vectors=joined(contents.vectors, stored.vectors),
+        states=states,
+    )
 
 
 def _warn_if_grown(source: IdMap, target: IdMap, left_out: int) -> None:
@@ -136,7 +195,7 @@ def _delivered(table: Table, contents: Contents) -> Contents:
 @torch.no_grad()
 def put_contents(table: Table, contents: Contents) -> int:
     """Replace what `table` holds. Returns the number of ids left out, on all ranks together."""
-    contents, id_map = _delivered(table, contents), table.id_map
+    contents, id_map, store = _delivered(table, contents), table.id_map, store_of(table)
     if contents.origin is not None:
         table.adopt_optimizer_state(contents.origin)
     if id_map is None:
@@ -156,7 +215,15 @@ def put_contents(table: Table, contents: Contents) -> int:
                 tensor[id_map._fallback_rows()] = _fallback(id_map, contents.fallback[index]).to(
                     tensor
                 )
-    return sum(everyones(table.group, int((~kept).sum())))
+    if store is None:
+        return sum(everyones(table.group, int((~kept).sum())))
+    with on_all_ranks(table.group or contents.group):
+        store.note_load()
+        for rest in (~kept).nonzero().view(-1).split(CHUNK_ROWS) if table.rows else ():
+            ids, others = contents.ids[rest], {n: s[rest] for n, s in contents.states.items()}
+            store.put_moved(Records(ids, store.stamps(ids), contents.vectors[rest], others))
+        store.flush()
+    return 0
 
 
 def _fallback(id_map: IdMap, old: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,7 @@ from mc_modules.interface import ManagedEmbeddings
 from mc_modules.keeper import BackwardGuard, Keeper
 from mc_modules.lookup import mean_tables
 from mc_modules.outputs import pooled_output, pooling_weights, sequence_output
+from mc_modules.stand_ins import StandIns
 
 from . import torchrec_internals as internals
 from .collection import Context, OwnsItsState, ShardedManagedCollisionCollection
@@ -28,6 +29,7 @@ from .optimizer import complete_optimizer
 from .placement import align_plan
 from .pooled_sum import PooledSum
 from .routing import as_features
+from .stores import FetchingContext, ReadAhead, carry_over_stores
 from .tables import fused_tables
 
 Plan = Mapping[str, ParameterSharding]
@@ -51,6 +53,7 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
     ) -> None:
         super().__init__(embedding_sharder.qcomm_codecs_registry)
         align_plan(module._managed_collision_collection, plan, env)
+        stores = carry_over_stores(module._keeper, env.process_group)
         child = embedding_sharder.shard(embeddings, plan, env=env, device=device)
         internals.retire_input_dist(child)
         maps = mc_sharder.shard(
@@ -60,7 +63,9 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
             embedding_shardings=internals.shardings_of(child),
             device=device,
         )
-        maps._remapper = Keeper(maps._remapper, fused_tables(child, maps, module._keeper.tables))
+        tables = fused_tables(child, maps, module._keeper.tables)
+        maps._remapper = Keeper(maps._remapper, tables, stores)
+        self._read_ahead = ReadAhead(maps, maps._remapper) if stores else None
         self._managed_collision_collection, self._embedding_module = maps, child
         self._return_remapped_features = module._return_remapped_features
         self._returns_bare_output = module._returns_bare_output
@@ -68,12 +73,23 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         self._returns = list(internals.output_dists_of(child))
         self._unsharded_type, self.training = type(module), module.training
 
-    def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
-        return self._managed_collision_collection.input_dist(ctx, features, self._weights_of)
+    def create_context(self) -> FetchingContext:
+        return FetchingContext()
 
-    def compute(self, ctx: Context, dist_input: KJTList) -> list[torch.Tensor]:
+    def input_dist(
+        self, ctx: FetchingContext, features: KeyedJaggedTensor
+    ) -> KJTListSplitsAwaitable:
+        sent = self._managed_collision_collection.input_dist(ctx, features, self._weights_of)
+        return sent if self._read_ahead is None else self._read_ahead.on_arrival(ctx, sent)
+
+    def compute(self, ctx: FetchingContext, dist_input: KJTList) -> list[torch.Tensor]:
         self._keeper.count_step()
-        served = self._managed_collision_collection.compute(ctx, dist_input)
+        served: list[tuple[Batch, torch.Tensor, StandIns | None]]
+        if self._read_ahead is None:
+            remapped = self._managed_collision_collection.compute(ctx, dist_input)
+            served = [(batch, rows, None) for batch, rows in remapped]
+        else:
+            served = self._read_ahead.compute(ctx, dist_input)
         kernels = internals.lookups_of(self._embedding_module)
         return [self._look_up(kernel, *part) for kernel, part in zip(kernels, served, strict=True)]
 
@@ -97,7 +113,9 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         return None
 
     @abstractmethod
-    def _look_up(self, kernel: nn.Module, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
+    def _look_up(
+        self, kernel: nn.Module, batch: Batch, rows: torch.Tensor, stand_ins: StandIns | None
+    ) -> torch.Tensor:
         """This rank's vectors for one exchange."""
 
     @abstractmethod
@@ -156,8 +174,15 @@ class ShardedManagedCollisionEmbeddingBagCollection(_ShardedEmbeddings):
     def _weights_of(self, batch: Batch) -> torch.Tensor | None:
         return pooling_weights(batch, self._is_weighted)
 
-    def _look_up(self, kernel: nn.Module, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
-        return kernel(as_features(batch, rows))
+    def _look_up(
+        self, kernel: nn.Module, batch: Batch, rows: torch.Tensor, stand_ins: StandIns | None
+    ) -> torch.Tensor:
+        if stand_ins is None:
+            return kernel(as_features(batch, rows))
+        kept = stand_ins.without(rows, batch.weights)
+        dims = [self._dims[lookup.table] for lookup in batch.lookups]
+        sums = kernel(as_features(kept.batch, kept.rows)).split(dims, dim=1)
+        return torch.cat(stand_ins.added_to(sums, batch.weights), dim=1)
 
     def _assemble(self, batches: Sequence[Batch], results: Sequence[torch.Tensor]) -> KeyedTensor:
         lookups, first = self._keeper.lookups, batches[0]
@@ -204,8 +229,13 @@ class ShardedManagedCollisionEmbeddingCollection(_ShardedEmbeddings):
     def need_indices(self) -> bool:
         return self._need_indices
 
-    def _look_up(self, kernel: nn.Module, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
-        return kernel(as_features(batch, rows)).view(-1, self._dim)
+    def _look_up(
+        self, kernel: nn.Module, batch: Batch, rows: torch.Tensor, stand_ins: StandIns | None
+    ) -> torch.Tensor:
+        vectors = kernel(as_features(batch, rows)).view(-1, self._dim)
+        if stand_ins is None:
+            return vectors
+        return torch.cat(stand_ins.put_in(vectors.split(batch.sizes)))
 
     def _assemble(self, batches: Sequence[Batch], results: Sequence[torch.Tensor]) -> Any:
         parts = [(b, vectors.split(b.sizes)) for b, vectors in zip(batches, results, strict=True)]

@@ -1,0 +1,72 @@
+"""The interface of a store."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+# The built-in stores put this before a table's name, in a database that others may use too.
+NAMESPACE = "mc-modules:"
+
+
+class StoreError(RuntimeError):
+    """A store failed or does not fit its table. Rows that were not written are kept."""
+
+
+class Store(ABC):
+    """For each table, a map from bytes to bytes. Subclass it to keep rows anywhere.
+
+    Reads come from several threads, also during a write. Writes come one at a time. A method that
+    fails must raise. Messages name the store by `str(store)`.
+    """
+
+    @abstractmethod
+    def read(self, table: str, keys: Sequence[bytes]) -> Sequence[bytes | None]:
+        """The value of each key, or None if it has never been written."""
+
+    @abstractmethod
+    def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
+        """Set each key, whole or not at all. A write that raised is repeated later."""
+
+    @abstractmethod
+    def scan(self, table: str) -> Iterable[tuple[bytes, bytes]]:
+        """Every key with its value, each once, in any order."""
+
+    def flush(self) -> None:  # noqa: B027  (optional)
+        """Make what has been written durable. Called before a checkpoint."""
+
+    def close(self) -> None:  # noqa: B027  (optional)
+        """Release files and connections. Called when the store's last collection is closed."""
+
+    def __str__(self) -> str:
+        return type(self).__name__  # not repr(), which may show a password
+
+    def _identity(self) -> Hashable:
+        """Equal for objects of this process that reach the same rows."""
+        return id(self)
+
+    def _check(self) -> None:  # noqa: B027  (optional)
+        """Refuse a configuration under which rows would be lost."""
+
+
+@contextmanager
+def reporting(store: object, action: str, advice: str = "") -> Iterator[None]:
+    """Turn any failure into a StoreError that names `store`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, StoreError) and not advice:
+            raise
+        cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
+        raise StoreError(f"Could not {action} the store {store} ({cause}).{advice}") from error
+
+
+def client_library(name: str) -> Any:
+    """The library that the extra of the same name installs."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise ImportError(f"This store needs {name}: pip install 'mc-modules[{name}]'") from error

@@ -1,0 +1,69 @@
+"""One channel for each store in a process, so that every module sees every pending write."""
+
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Hashable
+
+from .base import Store, StoreError
+from .channel import Channel, log
+
+_lock = threading.RLock()
+_channels: weakref.WeakValueDictionary[Hashable, Channel] = weakref.WeakValueDictionary()
+
+
+def join(store: Store, user: object) -> Channel:
+    """The channel to `store`, which stays open for `user`."""
+    with _lock:
+        identity = store._identity()
+        channel = _channels.get(identity)
+        if channel is None:
+            store._check()
+            channel = _channels[identity] = Channel(store)
+        elif channel.store is not store:
+            store.close()  # it is another object for the same rows
+        channel.users.add(user)
+        return channel
+
+
+def leave(channel: Channel, user: object, close: bool) -> None:
+    """The last user to leave a flushed channel may `close` its store."""
+    with _lock:
+        channel.users.discard(user)
+        if close and not channel.users:
+            for identity, other in list(_channels.items()):
+                if other is channel:
+                    del _channels[identity]
+            channel.close()
+
+
+def _open_channels() -> list[Channel]:
+    with _lock:
+        return list(_channels.values())
+
+
+def _flush_at_exit() -> None:
+    """The writers have finished. What is left is rows that they failed to write."""
+    for channel in _open_channels():
+        try:
+            if channel.pending_bytes or channel._needs_flush:
+                channel.flush()
+        except StoreError as error:
+            log.error("The process is exiting, and its unwritten rows are lost. %s", error)
+
+
+def _before_fork() -> None:
+    for channel in _open_channels():
+        channel.before_fork()
+
+
+def _after_fork_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for channel in _open_channels():
+        channel.after_fork_in_child()
+
+
+atexit.register(_flush_at_exit)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

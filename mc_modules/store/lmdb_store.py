@@ -1,0 +1,218 @@
+"""A store in a folder: one LMDB environment, with a named database for each table."""
+
+import os
+import shutil
+import threading
+import weakref
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from .base import NAMESPACE, Store, client_library, reporting
+
+_MOST_TABLES = 1024
+_MOST_READERS = 1024
+_LARGEST_DEFAULT_SIZE = 1 << 42
+_SCAN_ROWS = 4096
+
+
+class LmdbStore(Store):
+    """What `store="some/folder"` makes. The processes of one machine can share a folder.
+
+    Args:
+        folder: Created if it is missing. It must be on a local disk.
+        max_bytes: The most that the store may grow to. By default its disk's size, up to 4 TiB.
+        sync: Wait for the disk after each batch. Without, only a flush waits, and a crash of the
+            machine (not of the process) between flushes can corrupt the store.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], *, max_bytes: int | None = None, sync: bool = True
+    ) -> None:
+        if not os.fspath(folder):
+            raise ValueError("The store's folder is an empty string. Name one.")
+        if max_bytes is not None and (not isinstance(max_bytes, int) or max_bytes < 1 << 16):
+            raise ValueError(f"max_bytes must be an integer of 65,536 or more, not {max_bytes!r}.")
+        self.folder, self._max_bytes, self._sync = os.path.abspath(folder), max_bytes, sync
+        self._opened: _Environment | None = None
+        self._release: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": None, "_release": None}
+
+    def __str__(self) -> str:
+        return self.folder
+
+    def read(self, table: str, keys: Sequence[bytes]) -> list[bytes | None]:
+        return self._environment().read(table, keys)
+
+    def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
+        environment = self._environment()
+        database = environment.database(table)
+        keys = sorted(values)  # so that each page is visited once
+        with environment.lmdb.begin(database, write=True) as transaction:
+            transaction.cursor().putmulti(zip(keys, map(values.__getitem__, keys), strict=True))
+
+    def scan(self, table: str) -> Iterator[tuple[bytes, bytes]]:
+        start = b""
+        # In short transactions: while one is open, no page is reused and the file only grows.
+        while items := self._environment().items_from(table, start):
+            yield from items
+            start = items[-1][0] + b"\0"
+
+    def flush(self) -> None:
+        if self._opened is not None and not self._environment().read_only:
+            self._environment().lmdb.sync(True)
+
+    def close(self) -> None:
+        with _registry.lock:
+            if self._release is not None:
+                self._release()
+            self._opened = self._release = None
+
+    def _identity(self) -> Hashable:
+        return self._environment().identity
+
+    def _environment(self) -> "_Environment":
+        opened = self._opened
+        if opened is not None and opened.process == os.getpid():
+            return opened
+        client_library("lmdb")
+        with _registry.lock, reporting(self, "open"):
+            if self._opened is None or self._opened.process != os.getpid():
+                os.makedirs(self.folder, exist_ok=True)
+                size = min(shutil.disk_usage(self.folder).total, _LARGEST_DEFAULT_SIZE)
+                self._opened = _registry.acquire(self.folder, self._max_bytes or size, self._sync)
+                self._release = weakref.finalize(self, _registry.release, self._opened)
+                self._release.atexit = False  # the last flush comes at exit
+            return self._opened
+
+
+def _file_identity(folder: str) -> tuple[int, int] | None:
+    """Not the path: a folder can have several, and be deleted and made again."""
+    try:
+        status = os.stat(os.path.join(folder, "data.mdb"))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+class _Environment:
+    """A folder, as this process has it open."""
+
+    def __init__(self, folder: str, size: int, sync: bool, read_only: bool) -> None:
+        writable = os.access(folder, os.W_OK)
+        locks = os.path.join(folder, "lock.mdb")
+        self.read_only = read_only or not writable
+        self.lmdb = client_library("lmdb").open(
+            folder,
+            map_size=size,
+            max_dbs=_MOST_TABLES,
+            max_readers=_MOST_READERS,
+            max_spare_txns=0,
+            readahead=False,
+            readonly=self.read_only,
+            create=False,
+            lock=not self.read_only or os.access(locks, os.W_OK),
+            sync=sync,
+            metasync=False,
+        )
+        self.identity, self.process, self.users = _file_identity(folder), os.getpid(), 0
+        self.size, self.sync = size, sync
+        self._databases: dict[str, Any] = {}
+        self._opening = threading.Lock()
+        if not self.read_only:
+            self.lmdb.reader_check()  # the slots of killed processes keep pages from reuse
+
+    def database(self, table: str) -> Any:
+        """None if the folder is read-only and lacks the table."""
+        if table not in self._databases:
+            with self._opening:
+                if not self.read_only or table in self.tables():
+                    self._databases[table] = self.lmdb.open_db((NAMESPACE + table).encode())
+        return self._databases.get(table)
+
+    def tables(self) -> list[str]:
+        prefix = NAMESPACE.encode()
+        with self.lmdb.begin() as transaction:
+            cursor, names = transaction.cursor(), []
+            for name in cursor.iternext(values=False) if cursor.set_range(prefix) else ():
+                if not name.startswith(prefix):
+                    break
+                names.append(name[len(prefix) :].decode())
+        return names
+
+    def read(self, table: str, keys: Sequence[bytes]) -> list[bytes | None]:
+        if (database := self.database(table)) is None:
+            return [None] * len(keys)
+        with self.lmdb.begin(database) as transaction:
+            return list(map(transaction.get, keys))
+
+    def items_from(self, table: str, start: bytes) -> list[tuple[bytes, bytes]]:
+        if (database := self.database(table)) is None:
+            return []
+        with self.lmdb.begin(database) as transaction:
+            cursor = transaction.cursor()
+            return list(islice(cursor, _SCAN_ROWS)) if cursor.set_range(start) else []
+
+    def count(self, table: str) -> int:
+        """The number of keys."""
+        database = self.database(table)
+        with self.lmdb.begin(database) as transaction:
+            return transaction.stat(database)["entries"]
+
+
+class _Registry:
+    """LMDB's locks break if a process opens a folder twice, so stores share an environment."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._open: dict[Hashable, _Environment] = {}
+
+    def acquire(self, folder: str, size: int, sync: bool, read_only: bool = False) -> _Environment:
+        """Call it with the lock held. The first to open a folder decides its size and syncing."""
+        environment = self._open.get(_file_identity(folder))
+        if environment is not None and environment.process != os.getpid():
+            environment.lmdb.close()  # only this process's copy of the parent's
+            environment = None
+        if environment is None:
+            environment = _Environment(folder, size, sync, read_only)
+            self._open[environment.identity] = environment
+        environment.users += 1
+        return environment
+
+    def release(self, environment: _Environment) -> None:
+        if environment.process != os.getpid():
+            return
+        with self.lock:
+            environment.users -= 1
+            if not environment.users:
+                del self._open[environment.identity]
+                environment.lmdb.close()
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+
+
+_registry = _Registry()
+os.register_at_fork(after_in_child=_registry.after_fork)
+
+
+@contextmanager
+def looking_at(folder: str) -> Iterator[_Environment | None]:
+    """The environment in `folder`, to read from, or None if there is none. Creates nothing."""
+    if _file_identity(folder) is None or not os.path.getsize(os.path.join(folder, "data.mdb")):
+        yield None
+        return
+    invalid = client_library("lmdb").InvalidError
+    with _registry.lock:  # held throughout, so that no writer is handed a read-only environment
+        try:
+            environment = _registry.acquire(folder, 0, True, read_only=True)
+        except invalid:
+            yield None
+            return
+        try:
+            yield environment
+        finally:
+            _registry.release(environment)

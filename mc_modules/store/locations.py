@@ -1,0 +1,40 @@
+"""Turns the `store` option into a store for each table."""
+
+import os
+from collections.abc import Collection, Mapping
+
+from .base import Store
+from .lmdb_store import LmdbStore
+from .redis_store import RedisStore
+
+Location = str | os.PathLike[str] | Store
+StoreOption = Location | Mapping[str, Location | None] | None
+
+
+def is_url(location: str) -> bool:
+    """Also one that `pathlib` has robbed of a slash, which must not become a folder's name."""
+    return "://" in location or location.startswith(("redis:/", "rediss:/"))
+
+
+def store_at(location: Location) -> Store:
+    """The store that a folder or a URL names. It is opened at first use."""
+    if isinstance(location, Store):
+        return location
+    if not isinstance(location, str | os.PathLike):
+        raise TypeError(
+            "store takes a folder, a redis:// URL or a mc_modules.store.Store, or a dict of those "
+            f"by table, not {type(location).__name__}."
+        )
+    text = os.fsdecode(location)
+    return RedisStore(text) if is_url(text) else LmdbStore(text)
+
+
+def stores_by_table(option: StoreOption, managed: Collection[str]) -> dict[str, Store]:
+    """The store of each of the `managed` tables that has one."""
+    if option is None:
+        return {}
+    if not isinstance(option, Mapping):
+        return dict.fromkeys(managed, store_at(option))
+    if unknown := [name for name in option if name not in managed]:
+        raise ValueError(f"store names {unknown}, but the managed tables are {list(managed)}.")
+    return {name: store_at(place) for name, place in option.items() if place is not None}

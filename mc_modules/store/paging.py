@@ -1,0 +1,148 @@
+"""Moves rows between a table and its store, around one step of its map.
+
+Whatever can fail or wait comes first, in `Fetch.finish`. Then the map takes its step,
+`save_evicted` copies the rows that it reused, they are made fresh, and `restore` overwrites those
+whose ids have returned.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..core.backends import Backend
+from .channel import Rows
+from .records import Records
+from .table_store import Request, TableStore
+
+
+class Found(NamedTuple):
+    """The ids of a batch that have no row in the table and one in the store."""
+
+    places: torch.Tensor  # int64[n]: where each occurrence is in the batch, on its device
+    picks: torch.Tensor  # int64[n]: which of `records` it is, on the CPU
+    records: Records  # in ascending order of id
+
+
+class Fetch:
+    """The read of those of `ids` that have no row. It changes nothing, so it may start early."""
+
+    def __init__(self, store: TableStore, ids: torch.Tensor, background: bool = False) -> None:
+        self.store, self._ids = store, ids
+        self._requests: list[Request] = []
+        self._asked = np.empty(0, np.int64)
+        self._ask(background)
+
+    def _map_version(self) -> tuple[int, int]:
+        return self.store.table.managed_map._activity.calls, self.store.loads
+
+    def _ask(self, background: bool) -> None:
+        self._version = self._map_version()
+        rows = self.store.table.managed_map.find(self._ids)
+        if rows.is_cpu:
+            places = np.flatnonzero(rows.numpy() < 0)
+            self._places, self._missing = torch.from_numpy(places), self._ids.numpy()[places]
+        else:
+            self._places = (rows < 0).nonzero().view(-1)
+            self._missing = self._ids[self._places].cpu().numpy()
+        wanted = _distinct(self._missing)
+        if len(self._asked):
+            wanted = wanted[~np.isin(wanted, self._asked)]
+        if len(wanted):
+            self._requests.append(self.store.request(wanted, background))
+            self._asked = np.concatenate([self._asked, wanted])
+
+    def finish(self, started_early: bool = False) -> Found | None:
+        """What the store has of the ids that have no row now; None if nothing."""
+        # On a GPU, an early look ran on another stream, maybe before the latest step's kernels.
+        if self._version != self._map_version() or (started_early and not self._ids.is_cpu):
+            self._ask(background=False)
+        rows: Rows = {}
+        for request in self._requests:
+            rows |= self.store.answer(request)
+        if not rows:
+            return None
+        records = self.store.decode(rows)
+        which, index = matches(self._missing, records.ids.numpy())
+        return Found(self._places[which.to(self._places.device)], index, records)
+
+
+def _distinct(ids: np.ndarray) -> np.ndarray:
+    """In ascending order. `np.unique` hashes first, which takes several times as long."""
+    ordered = np.sort(ids)
+    is_first = np.ones(len(ordered), bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    return ordered[is_first]
+
+
+def matches(ids: np.ndarray, ordered: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    """Which of `ids` are among the `ordered` ones, of which there are some, and where."""
+    index = np.minimum(ordered.searchsorted(ids), len(ordered) - 1)
+    which = np.flatnonzero(ordered[index] == ids)
+    return torch.from_numpy(which), torch.from_numpy(index[which])
+
+
+def _gather(kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """[rows, width], also of the sparse or strided state that an optimizer can have."""
+    if tensor.is_sparse:
+        values = tensor.coalesce().index_select(0, rows).to_dense()
+    else:
+        values = kernels.gather_rows(tensor, rows) if tensor.is_contiguous() else tensor[rows]
+    return values.reshape(len(rows), -1)
+
+
+def _scatter(
+    kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor, values: torch.Tensor
+) -> None:
+    values = values.to(tensor.device, tensor.dtype).view(len(rows), *tensor.shape[1:])
+    if tensor.is_sparse:  # its rows have just been zeroed
+        tensor.add_(
+            torch.sparse_coo_tensor(rows[None], values, tensor.shape, check_invariants=True)
+        )
+    elif tensor.is_contiguous():
+        kernels.scatter_rows(tensor, rows, values)
+    else:
+        tensor.data[rows] = values
+
+
+def save_evicted(store: TableStore) -> None:
+    """Queue the rows that the latest step reused, before they are made fresh."""
+    table = store.table
+    admissions = table.managed_map._activity.admissions
+    if not admissions or not len(reused := admissions.reused.nonzero().view(-1)):
+        return
+    rows, ids = admissions.rows[reused], admissions.evicted_ids[reused]
+    kernels, states = table.managed_map._kernels(rows), table.optimizer_state().items()
+    saved = {name: _gather(kernels, state.tensor, rows) for name, state in states}
+    store.put(Records(ids, store.stamps(ids), kernels.gather_rows(table.weight, rows), saved))
+
+
+def restore(store: TableStore, found: Found | None) -> None:
+    """Give the ids that the latest step admitted their stored rows, after those were made fresh."""
+    table = store.table
+    admissions = table.managed_map._activity.admissions
+    if found is None or not admissions:
+        return
+    rows, ids = admissions.rows.cpu(), admissions.ids.cpu()
+    which, index = matches(ids.numpy(), found.records.ids.numpy())
+    if (padding := rows[which] < 0).any():
+        which, index = which[~padding], index[~padding]
+    if not len(which):
+        return
+    rows, records = rows[which].to(table.weight.device), found.records
+    kernels = table.managed_map._kernels(rows)
+    _scatter(kernels, table.weight, rows, records.vectors.index_select(0, index))
+    for name, state in table.optimizer_state().items():
+        if name in records.states:
+            _scatter(kernels, state.tensor, rows, records.states[name].index_select(0, index))
+
+
+def start_fetches(
+    wanted: Iterable[tuple[TableStore, torch.Tensor]], early: bool
+) -> dict[str, Fetch]:
+    """A fetch for each table. Unless it is `early`, the caller will do the first read itself."""
+    return {
+        store.table.name: Fetch(store, ids, background=early or position > 0)
+        for position, (store, ids) in enumerate(wanted)
+    }

@@ -1,0 +1,60 @@
+import os
+import shutil
+import socket
+import subprocess
+import time
+
+import pytest
+
+
+class RedisServer:
+    """A redis-server on loopback, which keeps its port and its files across restarts."""
+
+    def __init__(self, folder, *options):
+        if shutil.which("redis-server") is None:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("redis-server is not installed")
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        place = ["--bind", "127.0.0.1", "--port", str(self.port), "--dir", str(folder)]
+        self._command = ["redis-server", *place, "--save", "", *options]
+        self.start()
+
+    def start(self):
+        self._process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
+        while self._process.poll() is None:
+            try:
+                return socket.create_connection(("127.0.0.1", self.port)).close()
+            except ConnectionRefusedError:
+                time.sleep(0.005)
+        raise RuntimeError(f"redis-server exited with status {self._process.returncode}")
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def command(self, *words):
+        import redis
+
+        with redis.Redis("127.0.0.1", self.port) as client:
+            return client.execute_command(*words)
+
+
+@pytest.fixture
+def start_redis(tmp_path):
+    servers = []
+
+    def start(*options):
+        servers.append(RedisServer(tmp_path, *options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture(params=["lmdb", "redis"])
+def location(request, tmp_path, start_redis):
+    """A new store of each built-in kind."""
+    return str(tmp_path / "store") if request.param == "lmdb" else start_redis().url
