@@ -136,7 +136,7 @@ class ManagedCollisionModule(nn.Module):
     def _log_reused_rows(self) -> None:
         id_map = self.id_map
         if id_map.training and (admissions := id_map._activity.admissions) is not None:
-            self._reused.add(admissions, id_map.tags.shape[0])
+            self._reused.add(admissions, len(id_map._rows))
 
     def _shard(self, partitions: range, device: torch.device) -> "ManagedCollisionModule":
         shard = copy.copy(self)

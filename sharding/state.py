@@ -13,7 +13,7 @@ from torch.distributed._shard.sharded_tensor import (
 )
 
 from mc_modules.core.id_map import IdMap
-from mc_modules.core.state import ROW_TENSORS
+from mc_modules.core.state import ROW_BUFFERS
 
 
 class ShardedMapState:
@@ -24,7 +24,7 @@ class ShardedMapState:
     ) -> None:
         self._placements, self._group = placements, group
         rows = [id_map._layout.rows(partitions) for partitions in owners]
-        self._spans = {**dict.fromkeys(ROW_TENSORS, rows), "clock": owners}
+        self._spans = {**dict.fromkeys(ROW_BUFFERS, rows), "clock": owners}
 
     def wrap(self, state: dict[str, Any], prefix: str) -> None:
         """Replace the map's local tensors in `state`. No rank waits for another."""

@@ -86,6 +86,21 @@ def managed(case, device=CPU):
     return mc.manage(collection, tables=partitions, num_partitions=partitions, **case.options)
 
 
+def maps_alone(case):
+    modules = {
+        s.name: mc.ManagedCollisionModule(s.rows, num_partitions=s.partitions) for s in case.tables
+    }
+    inner = collection_of(case)
+    configs = inner.embedding_configs() if case.sequence else inner.embedding_bag_configs()
+    return mc.ManagedCollisionCollection(modules, configs)
+
+
+def paired(case):
+    """The collection as TorchRec's users build it, with remapped features."""
+    kinds = mc.ManagedCollisionEmbeddingBagCollection, mc.ManagedCollisionEmbeddingCollection
+    return kinds[case.sequence](collection_of(case), maps_alone(case), True)
+
+
 def draw_samples(case, steps, size=12, seed=0, vocabulary=400):
     """For each step, `size` samples: dicts from a feature to its bag of (id, weight)."""
     draw = random.Random(seed)

@@ -14,7 +14,15 @@ from .backends import Backend, BackendName, backend_for, check_backend_name
 from .checks import as_ids
 from .layout import Layout, local_starts
 from .policies import Admission, Eviction, Rules
-from .state import CLOCK_FIELDS, NUM_COUNTERS, OCCUPIED, ROW_TENSORS, Admissions, MapState
+from .state import (
+    CLOCK_FIELDS,
+    NUM_COUNTERS,
+    OCCUPIED,
+    ROW_BUFFERS,
+    ROW_TENSORS,
+    Admissions,
+    MapState,
+)
 from .stats import Changes, Stats
 
 
@@ -32,7 +40,7 @@ class IdMap(nn.Module):
         device: Where the map lives.
     """
 
-    tags: torch.Tensor
+    tag_bytes: torch.Tensor
     ids: torch.Tensor
     uses: torch.Tensor
     history: torch.Tensor
@@ -64,8 +72,13 @@ class IdMap(nn.Module):
 
     def _allocate(self, partitions: range, device: torch.device) -> None:
         self._partitions = partitions
-        for name, dtype in ROW_TENSORS.items():
-            self.register_buffer(name, memory.zeros(len(self._rows), dtype, device))
+        self._rows = self._layout.rows(partitions)  # those of the whole table that this map holds
+        for name, dtype in zip(ROW_BUFFERS, ROW_TENSORS.values(), strict=True):
+            if name == "tag_bytes":
+                tensor = memory.zeros((len(self._rows), dtype.itemsize), torch.uint8, device)
+            else:
+                tensor = memory.zeros((len(self._rows),), dtype, device)
+            self.register_buffer(name, tensor)
         clock = torch.zeros(len(partitions), CLOCK_FIELDS, dtype=torch.int64, device=device)
         self.register_buffer("clock", clock)
         self.register_buffer(
@@ -86,7 +99,11 @@ class IdMap(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.tags.device
+        return self._buffers["ids"].device  # type: ignore[union-attr]
+
+    @property
+    def tags(self) -> torch.Tensor:
+        return self.tag_bytes.view(torch.int16).squeeze(1)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """int64 rows of the same shape. An id that has no row gets a fallback row."""
@@ -112,7 +129,7 @@ class IdMap(nn.Module):
     def stats(self) -> Stats:
         """The counters and the occupancy."""
         capacity = len(self._rows) - len(self._partitions)
-        if self.tags.is_meta:
+        if self.ids.is_meta:
             return Stats(capacity=capacity)
         counts = [*self._counters.tolist(), int(self.clock[:, OCCUPIED].sum()), capacity]
         return Stats(*counts)
@@ -134,11 +151,6 @@ class IdMap(nn.Module):
             f"hold_steps={self._hold_steps}, num_partitions={self.num_partitions}"
         )
 
-    @property
-    def _rows(self) -> range:
-        """The rows of the whole table that this map holds."""
-        return self._layout.rows(self._partitions)
-
     def _fallback_rows(self) -> torch.Tensor:
         return local_starts(self._layout, self._partitions, self.device)[1:] - 1
 
@@ -154,7 +166,7 @@ class IdMap(nn.Module):
         return as_ids(ids, self._label).view(-1)
 
     def _kernels(self, ids: torch.Tensor) -> Backend:
-        device = self._buffers["tags"].device  # type: ignore[union-attr]
+        device = self.device
         kernels = backend_for(self._backend, device)
         if not self._partitions:
             raise RuntimeError(f"{self._label}: this rank holds none of it. Call the collection.")
@@ -166,22 +178,34 @@ class IdMap(nn.Module):
         return kernels
 
     def _state(self, rules: Rules | None = None) -> MapState:
+        """Kept from call to call, until something replaces a buffer."""
         buffers: Any = self._buffers  # nn.Module's attribute lookup is slow
-        tags = buffers["tags"]
-        if self._counters.device != tags.device:  # something replaced the buffers one by one
-            self._counters = tags.new_zeros(NUM_COUNTERS, dtype=torch.int64)
-        return MapState(
-            tags,
-            buffers["ids"],
-            buffers["uses"],
-            buffers["history"],
-            buffers["clock"],
-            self._counters,
-            local_starts(self._layout, self._partitions, tags.device),
-            self._layout.num_partitions,
-            self._partitions.start,
-            rules or self._rules,
-        )
+        state = self._activity.state
+        if (
+            state is None
+            or state.tags.data_ptr() != buffers["tag_bytes"].data_ptr()
+            or state.ids is not buffers["ids"]
+            or state.uses is not buffers["uses"]
+            or state.history is not buffers["history"]
+            or state.clock is not buffers["clock"]
+            or state.counters is not self._counters
+            or state.rules is not self._rules
+        ):
+            if self._counters.device != self.device:
+                self._counters = self.ids.new_zeros(NUM_COUNTERS)
+            state = self._activity.state = MapState(
+                self.tags,
+                self.ids,
+                self.uses,
+                self.history,
+                self.clock,
+                self._counters,
+                local_starts(self._layout, self._partitions, self.device),
+                self._layout.num_partitions,
+                self._partitions.start,
+                self._rules,
+            )
+        return state if rules is None else state._replace(rules=rules)
 
     def _eager_forward(self, ids: torch.Tensor) -> torch.Tensor:
         rows = map_ids([self], ids, (0, len(ids)))
@@ -223,19 +247,19 @@ class IdMap(nn.Module):
         shard.__dict__.update(vars(nn.Module()), training=self.training, _is_shard=True)
         shard._activity = _Activity()
         shard._allocate(partitions, device)
-        if not empty and not self.tags.is_meta:
+        if not empty and not self.ids.is_meta:
             rows = shard._rows
-            for name in ROW_TENSORS:
+            for name in ROW_BUFFERS:
                 getattr(shard, name).copy_(getattr(self, name)[rows.start : rows.stop])
             shard.clock.copy_(self.clock[partitions.start : partitions.stop])
         return shard
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "IdMap":
-        was_meta = self.tags.is_meta
-        if fn(self.tags[:0]).dtype != self.tags.dtype:
+        was_meta, self._activity.state = self.ids.is_meta, None
+        if any(fn(buffer[:0]).dtype != buffer.dtype for buffer in self.buffers()):
             raise TypeError(f"{self._label}: its integers cannot be cast. Use .to(dtype) instead.")
         super()._apply(fn, recurse)
-        if was_meta and not self.tags.is_meta:  # to_empty() leaves arbitrary bytes
+        if was_meta and not self.ids.is_meta:  # to_empty() leaves arbitrary bytes
             self._allocate(self._partitions, self.device)
         elif not self._counters.is_meta:
             self._counters = self._counters.to(self.device)
@@ -256,7 +280,7 @@ class IdMap(nn.Module):
             checkpoint.check_entries(state_dict, prefix, self._buffers, self._label)
             for name in self._buffers:  # assign=True hands these very tensors to the kernels
                 state_dict[prefix + name] = state_dict[prefix + name].contiguous()
-            self._activity.admissions = None
+            self._activity.admissions = self._activity.state = None
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -267,6 +291,10 @@ class _Activity:
         self.calls = 0
         self.admissions: Admissions | None = None
         self.overflowed = self.warned = False
+        self.state: MapState | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "state": None}
 
 
 def map_ids(

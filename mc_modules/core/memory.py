@@ -8,7 +8,7 @@ import torch
 _HUGE_PAGE = 2 << 20
 
 
-def zeros(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`torch.zeros`, on huge pages where Linux grants them: each probe then misses the TLB less."""
     tensor = torch.empty(size, dtype=dtype, device=device)
     if device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE") and tensor.nbytes >= _HUGE_PAGE:

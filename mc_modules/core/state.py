@@ -7,6 +7,7 @@
     clock    int64[partitions, 3]   step, rows occupied, ids per step (a moving mean, times 256)
 
 The state is the same under every policy, so a checkpoint can be resumed under another.
+A module holds and saves `tags` as `tag_bytes`, uint8[rows, 2]: neither gloo nor NCCL sends int16.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -35,6 +36,7 @@ LOOKUPS, HITS, ADMISSIONS, EVICTIONS, FALLBACK_READS, OVERFLOWS = range(6)
 NUM_COUNTERS = 6
 
 ROW_TENSORS = {"tags": torch.int16, "ids": torch.int64, "uses": torch.int64, "history": torch.int32}
+ROW_BUFFERS = ("tag_bytes", "ids", "uses", "history")
 
 
 class MapState(NamedTuple):

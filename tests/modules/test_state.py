@@ -74,7 +74,7 @@ def _renamed(state, key, new):
         (lambda s: _without(s, "_embedding_module.embedding_bags.b.weight"), "incomplete.*weight"),
         (lambda s: _renamed(s, MAP + "format_v1", MAP + "format_v2"), "version 2.*Upgrade"),
         (lambda s: s.update({MAP + "ids": s[MAP + "ids"].float()}), "do not cast"),
-        (lambda s: s.update({MAP + "tags": s[MAP + "tags"][:-1]}), r"\[49\] in the state dict"),
+        (lambda s: s.update({MAP + "uses": s[MAP + "uses"][:-1]}), r"\[49\] in the state dict"),
         (lambda s: s.update({MAP + "_mch_counts": torch.ones(1)}), "mc_modules.convert"),
         (lambda s: s.update(managed(sized(Case(), 96, 3)).state_dict()), "num_partitions=3"),
         (lambda s: s.update(managed(sized(Case(), 200, 4)).state_dict()), "200 rows.*resize"),

@@ -10,28 +10,11 @@ from torch import nn
 
 import mc_modules as mc
 
-from ..models import Case, Spec, collection_of, draw_samples, features_of, managed
+from ..models import Case, Spec, draw_samples, features_of, managed, maps_alone, paired
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is full", "ignore:.*attach_optimizer")
 
 TABLES = (Spec("a", ("x", "y"), rows=40, mean=True), Spec("b", ("z", "x"), rows=30))
-
-
-def paired(case):
-    """The collection as TorchRec's users build it, with remapped features."""
-    inner = collection_of(case)
-    if case.sequence:
-        kind, configs = mc.ManagedCollisionEmbeddingCollection, inner.embedding_configs()
-    else:
-        kind, configs = mc.ManagedCollisionEmbeddingBagCollection, inner.embedding_bag_configs()
-    modules = {config.name: mc.ManagedCollisionModule(config.num_embeddings) for config in configs}
-    return kind(inner, mc.ManagedCollisionCollection(modules, configs), True)
-
-
-def maps_alone(case):
-    configs = collection_of(case).embedding_bag_configs()
-    modules = {config.name: mc.ManagedCollisionModule(config.num_embeddings) for config in configs}
-    return mc.ManagedCollisionCollection(modules, configs)
 
 
 def tensors(output):
