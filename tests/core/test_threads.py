@@ -1,0 +1,68 @@
+"""The kernels beside forks, other threads and other processes."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import mc_modules as mc
+
+IDS = torch.arange(100_000)
+FIND = "import torch, mc_modules as mc; print(mc.IdMap(9).eval()(torch.arange(2)).tolist())"
+
+
+@pytest.fixture
+def id_map():
+    original = torch.get_num_threads()
+    torch.set_num_threads(2)
+    id_map = mc.IdMap(150_000)
+    id_map(IDS)
+    yield id_map
+    torch.set_num_threads(original)
+
+
+def test_a_data_loader_can_fork_after_the_kernels_ran(id_map):
+    def look_up(batch):
+        torch.set_num_threads(2)
+        return id_map.find(batch[0]).tolist()
+
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    assert list(DataLoader([IDS], collate_fn=look_up, **options)) == [id_map.find(IDS).tolist()]
+
+
+def test_threads_can_look_up_at_once(id_map):
+    expected, before = id_map.eval().find(IDS), id_map.stats().lookups
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda call: call(IDS), [id_map.find, id_map] * 20))
+    assert all(torch.equal(rows, expected) for rows in results)
+    assert id_map.stats().lookups - before == 20 * len(IDS)
+
+
+def run_at_once(count, folder, **variables):
+    environment = {k: v for k, v in os.environ.items() if k != "NUMBA_CACHE_DIR"} | variables
+    command = [sys.executable, "-c", FIND]
+    options = {"cwd": folder, "env": environment, "stdout": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen(command, **options) for _ in range(count)]
+    return [process.communicate(timeout=200)[0].strip() for process in processes]
+
+
+def test_ranks_can_compile_into_one_cache_at_the_same_moment(tmp_path):
+    assert run_at_once(2, tmp_path, NUMBA_CACHE_DIR=str(tmp_path)) == ["[8, 8]"] * 2
+    assert list(tmp_path.rglob("*.nbc"))
+    assert run_at_once(1, tmp_path, NUMBA_CACHE_DIR=str(tmp_path)) == ["[8, 8]"]
+
+
+def test_kernels_run_where_no_folder_can_take_their_cache(tmp_path):
+    package = Path(mc.__file__).parent
+    shutil.copytree(package, tmp_path / "mc_modules", ignore=shutil.ignore_patterns("__pycache__"))
+    # Files in the place of the cache folders, since permissions do not stop root.
+    (tmp_path / "mc_modules/core/cpu/__pycache__").touch()
+    (home := tmp_path / "home").touch()
+    assert run_at_once(1, tmp_path, HOME=str(home), XDG_CACHE_HOME=str(home)) == ["[8, 8]"]
+    assert not list(tmp_path.rglob("*.nbc"))
