@@ -32,7 +32,7 @@ class Changes:
         if old is not None and old.spec.num_partitions == self._spec.num_partitions:
             changed = _differ(rows, old.fallback_rows()[partitions])
             partitions, rows = partitions[changed], rows[changed]
-        outline = self._name, self._spec.managed, self._encoding, source.positions
+        outline = self._name, self._spec, self._encoding, source.positions
         return Share(*outline, self._chunks(), partitions, rows)
 
     def _chunks(self) -> Iterator[Chunk]:

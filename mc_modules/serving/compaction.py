@@ -35,4 +35,4 @@ def compact(folder: str | os.PathLike[str]) -> int:
 def _share(table: Contents) -> Share:
     chunks = (Chunk(ids, rows) for ids, rows in table.chunks())
     fallback = np.arange(table.spec.num_partitions), table.fallback_rows()
-    return Share(table.name, table.spec.managed, table.encoding, table.positions, chunks, *fallback)
+    return Share(table.name, table.spec, table.encoding, table.positions, chunks, *fallback)

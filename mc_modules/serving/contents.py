@@ -11,18 +11,20 @@ from . import kernels, order
 from .encoding import Encoding
 from .errors import SnapshotError
 from .manifest import MANIFEST, Manifest
-from .order import Slots
-from .parts import REMOVED, SPAN_BITS, Entries, Part, directory_chunks, merged
+from .overlay import Overlay
+from .parts import REMOVED, Entries, Part, entries_in, merged
 from .tensor_files import MappedFile, address_of
+
+_CPU = torch.device("cpu")
 
 
 class _Index(NamedTuple):
     """What a process builds for lookups. Its size follows the deltas', not the base's."""
 
-    address: int  # of the kernel's plan
-    changed_ids: np.ndarray
-    changed_rows: np.ndarray
-    kept_alive: tuple[np.ndarray, ...]
+    address: int  # of the plan, which points into the rest
+    plan: np.ndarray
+    changes: Overlay
+    fallback: np.ndarray
 
 
 class Contents:
@@ -50,8 +52,8 @@ class Contents:
         """The vectors of contiguous int64 ids on the CPU, and which ids have their own."""
         self._check_sizes()
         index = self._index or self.build_index()
-        vectors = ids.new_empty((*ids.shape, self.spec.dim), dtype=torch.float32)
-        found = ids.new_empty(ids.shape, dtype=torch.bool)
+        vectors = torch.empty(*ids.shape, self.spec.dim, dtype=torch.float32, device=_CPU)
+        found = torch.empty_like(ids, dtype=torch.bool)
         while not kernels.look_up(index.address, ids, vectors, found):
             self._check_spans(ids.numpy().reshape(-1))
         if not self.spec.managed and not found.numpy().all():
@@ -64,7 +66,7 @@ class Contents:
     def entries(self, positions: range) -> Entries:
         """The ids that the table has within `positions`."""
         self._check_sizes()
-        latest = merged(_entries(self.layers, positions))
+        latest = merged(entries_in(self.layers, positions))
         return latest.pick(latest.addresses != REMOVED)
 
     def rows(self, addresses: np.ndarray) -> np.ndarray:
@@ -84,16 +86,15 @@ class Contents:
         self._check_sizes()
         encoding, count = self.encoding, self.spec.num_partitions
         rows, given = np.zeros((count, encoding.row_bytes), np.uint8), np.zeros(count, bool)
-        for file in self._files:
+        for file in filter(self._has_our_partitions, self._files):
             prefix = f"{self.name}/fallback_"
             partitions = file.check(file.tensor(f"{prefix}partitions", "<i8"))
             vectors = file.check(
                 file.tensor(f"{prefix}vectors", encoding.element, [encoding.width])
             )
-            if len(partitions) != len(vectors) or (partitions < 0).any():
+            if len(partitions) != len(vectors) or ((partitions < 0) | (partitions >= count)).any():
                 raise file.refusal(f"has fallback rows of '{self.name}' that do not fit")
-            kept = partitions < count
-            rows[partitions[kept]], given[partitions[kept]] = vectors[kept].view(np.uint8), True
+            rows[partitions], given[partitions] = vectors.view(np.uint8), True
         if not given.all():
             raise self._files[0].refusal(
                 f"lacks fallback rows of '{self.name}' that {MANIFEST} has"
@@ -114,35 +115,21 @@ class Contents:
             ours.ready = theirs.ready
         if earlier._index is not None:
             self._check_sizes()
-            ids, rows = earlier._index.changed_ids, earlier._index.changed_rows
-            known = Entries(ids, order.keys_of(ids, self.spec.managed), rows)
-            self._index_changes(
-                [*_entries(self.layers[len(earlier.layers) :], self.positions), known]
-            )
+            self.build_index(self.layers[len(earlier.layers) :], earlier._index.changes)
 
-    def build_index(self) -> _Index:
+    def build_index(
+        self, deltas: Sequence[Sequence[Part]] | None = None, known: Overlay | None = None
+    ) -> _Index:
         """Merge the deltas' ids, so that a lookup searches twice however many deltas there are."""
-        return self._index_changes(_entries(self.layers[1:], self.positions))
-
-    def _index_changes(self, newest_first: Sequence[Entries]) -> _Index:
-        ids, keys, rows = merged(newest_first)
-        slots = Slots(self.positions, len(ids))
-        directory = np.concatenate(list(directory_chunks([keys], slots)))
-        ready = np.ones((slots.count >> SPAN_BITS) + 1, np.uint8)
+        deltas = self.layers[1:] if deltas is None else deltas
+        changes = Overlay(self.spec, deltas, known)
         fallback = self.fallback_rows()
         if not self.spec.managed:  # read for rows out of range, just before the error
             fallback = np.zeros((1, self.encoding.row_bytes), np.uint8)
-        base = [
-            kernels.part_fields(part.slots, part.directory, part.ids, part.vectors, part.ready)
-            for part in self._base
-            if part.vectors is not None
-        ]
-        changes = kernels.part_fields(slots, directory, ids, rows, ready)
         plan = kernels.make_plan(
-            self.encoding, self.spec.num_partitions, self.positions, fallback, changes, base
+            self.encoding, self.spec.num_partitions, self.positions, fallback, changes, self._base
         )
-        index = _Index(address_of(plan), ids, rows, (plan, directory, ready, fallback))
-        self._index = index
+        index = self._index = _Index(address_of(plan), plan, changes, fallback)
         return index
 
     def _check_sizes(self) -> None:
@@ -169,24 +156,17 @@ class Contents:
             Part(file, f"{self.name}/removed_", self.spec, range(start, stop), None),
         ]
 
+    def _has_our_partitions(self, file: MappedFile) -> bool:
+        return file.metadata.get(f"{self.name}/num_partitions") == str(self.spec.num_partitions)
+
     def _check_fit(self, manifest: str) -> None:
         spans = [range(0), *(part.positions for part in self._base)]
         if spans[-1].stop != self.positions.stop or any(
             before.stop != after.start for before, after in pairwise(spans)
         ):
             raise SnapshotError(f"{manifest}: its base's files do not cover table '{self.name}'.")
+        if not self._has_our_partitions(self._files[-1]):
+            raise SnapshotError(f"{manifest}: num_partitions of '{self.name}' is not its files'.")
         in_base = sum(len(part.ids) for part in self._base)
         if abs(self.num_ids - in_base) > self.num_entries - in_base or self.num_ids < 0:
             raise SnapshotError(f"{manifest}: num_ids of '{self.name}' does not fit its files.")
-
-
-def _entries(layers: Sequence[Sequence[Part]], positions: range) -> list[Entries]:
-    """The entries of each part that has any in `positions`, newest first."""
-    return [
-        part.entries(positions)
-        for layer in reversed(layers)
-        for part in layer
-        if len(part.ids)
-        and part.positions.start < positions.stop
-        and positions.start < part.positions.stop
-    ]

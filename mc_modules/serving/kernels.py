@@ -1,15 +1,19 @@
 """Finds ids in mapped files and decodes their rows, in one pass over a batch."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import float32, int32, int64, types, uint8, uint16, uint32
+from numba import float32, int64, types, uint8, uint32
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from ..core.cpu import probe
 from ..core.cpu.intrinsics import (
+    I8,
+    I16,
     I32,
     I64,
     advance,
@@ -25,61 +29,101 @@ from ..core.cpu.intrinsics import (
 )
 from ..core.cpu.launch import ARGS, Kernel, Pointer, compiled, inlined, next_task, threads_for
 from .encoding import DTYPES, Encoding
-from .order import Slots
-from .parts import REMOVED, SPAN_BITS
+from .overlay import MARK_BITS, Overlay
+from .parts import REMOVED, SPAN_BITS, Part
 from .tensor_files import address_of
 
-# A plan is an int64 array: these fields, the changes as one part, then the base's parts.
-_ENCODING, _DIM, _ROW_BYTES, _PARTITIONS, _LAST_POSITION, _FALLBACK, _PARTS, _CHANGES = range(8)
+# A plan is an int64 array: these fields, the overlay as one part, then the base's parts.
+_ENCODING, _DIM, _ROW_BYTES, _PARTITIONS, _LAST_POSITION, _FALLBACK = range(6)
+_MARKS, _PARTS, _CHANGES = range(6, 9)
 _START, _MULTIPLIER, _DIRECTORY, _IDS, _COUNT, _ROWS, _STRIDE, _READY = range(8)
 _PART_FIELDS = 8
 _BASE = _CHANGES + _PART_FIELDS
 _PLAN, _BATCH, _SIZE, _VECTORS, _FOUND, _UNREADY = range(ARGS, ARGS + 6)
-_FLOAT32, _FLOAT16 = DTYPES.index("float32"), DTYPES.index("float16")
+_FLOAT32, _FLOAT16, _INT8 = map(DTYPES.index, ("float32", "float16", "int8"))
+_F32 = ir.FloatType()
 
-_CHUNK = 512
-_LANES = 8
-# Loads in flight: how many ids ahead of its use an entry of the index, or a row, is asked for.
-_AHEAD = 32
-_ROWS_AHEAD = 12
-_PADDED_CHUNK = _CHUNK + _AHEAD
+_ID_LANES, _VALUE_LANES = 4, 8
+# Each step runs over a whole chunk, and asks for the next step's memory in a tight loop: that keeps
+# more TLB misses in flight than one loop with staggered steps does.
+_CHUNK = 256
+_ROWS_AT_A_TIME = 8
+
+
+def _splat(builder: Any, value: Any, lanes: int) -> Any:
+    single = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
+    return builder.shuffle_vector(single, single, ir.VectorType(I32, lanes)(None))
+
+
+def _load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
 @intrinsic
 def _equal_ids(_: Any, address: Any, count: Any, id_: Any) -> Any:
-    """A mask of the `count` <= _LANES int64s at `address` that equal `id_`. Reads no further."""
+    """Which of the first `count` of _ID_LANES int64s at `address` are `id_`. Reads no further."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        vector = ir.VectorType(I64, _LANES)
-
-        def splat(value: Any) -> Any:
-            single = builder.insert_element(vector(None), value, I32(0))
-            return builder.shuffle_vector(single, single, ir.VectorType(I32, _LANES)(None))
-
-        present = builder.icmp_signed("<", vector(list(range(_LANES))), splat(args[1]))
+        vector = ir.VectorType(I64, _ID_LANES)
+        counts, wanted = (_splat(builder, value, _ID_LANES) for value in args[1:])
+        present = builder.icmp_signed("<", vector(list(range(_ID_LANES))), counts)
         source = builder.inttoptr(args[0], vector.as_pointer())
-        name = f"llvm.masked.load.v{_LANES}i64.p0"
+        name = f"llvm.masked.load.v{_ID_LANES}i64.p0"
         ids = call_llvm(builder, name, vector, source, I32(8), present, vector(None))
-        equal = builder.and_(builder.icmp_signed("==", ids, splat(args[2])), present)
-        return builder.zext(builder.bitcast(equal, ir.IntType(_LANES)), I64)
+        equal = builder.and_(builder.icmp_signed("==", ids, wanted), present)
+        return builder.zext(builder.bitcast(equal, ir.IntType(_ID_LANES)), I64)
 
     return types.int64(types.int64, types.int64, types.int64), emit
 
 
-@intrinsic
-def _widen(_: Any, half: Any) -> Any:
-    """The bits of a finite float16 as a float32, without relying on the processor to have F16C."""
+def _widened(builder: Any, halves: Any) -> Any:
+    """Finite float16s as float32s. Without F16C, LLVM's cast calls a library that Numba lacks."""
+    lanes = halves.type.count
+    words, floats = ir.VectorType(I32, lanes), ir.VectorType(_F32, lanes)
+    if "+f16c" in _target_features():
+        half = ir.VectorType(ir.HalfType(), lanes)
+        return builder.fpext(builder.bitcast(halves, half), floats)
+
+    def every(value: int) -> Any:
+        return words([value] * lanes)
+
+    bits = builder.sext(halves, words)
+    magnitude = builder.and_(bits, every(0x7FFF))
+    normal = builder.add(builder.shl(magnitude, every(13)), every(112 << 23))
+    tiny = builder.fmul(builder.sitofp(magnitude, floats), floats([2.0**-24] * lanes))
+    is_tiny = builder.icmp_signed("<", magnitude, every(0x400))
+    value = builder.select(is_tiny, builder.bitcast(tiny, words), normal)
+    return builder.bitcast(builder.or_(value, builder.and_(bits, every(-(2**31)))), floats)
+
+
+def _target_features() -> list[str]:
+    return cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
+@intrinsic(prefer_literal=True)
+def _decode_lanes(
+    _: Any, encoding: Any, lanes: Any, vector: Any, row: Any, at: Any, terms: Any
+) -> Any:
+    """Write `vector[at : at + lanes]` from the row at the address `row`."""
+    if not all(isinstance(value, types.IntegerLiteral) for value in (encoding, lanes)):
+        return None
+    element, width = (_F32, I16, I8)[encoding.literal_value], lanes.literal_value
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        single, bits = ir.FloatType(), builder.sext(args[0], I32)
-        magnitude = builder.and_(bits, I32(0x7FFF))
-        normal = builder.add(builder.shl(magnitude, I32(13)), I32(112 << 23))
-        tiny = builder.fmul(builder.sitofp(magnitude, single), single(2.0**-24))
-        is_tiny = builder.icmp_signed("<", magnitude, I32(0x400))
-        value = builder.select(is_tiny, builder.bitcast(tiny, I32), normal)
-        return builder.bitcast(builder.or_(value, builder.and_(bits, I32(-(2**31)))), single)
+        floats = ir.VectorType(_F32, width)
+        source = builder.add(args[3], builder.mul(args[4], I64(4 >> encoding.literal_value)))
+        values = _load(builder, source, ir.VectorType(element, width))
+        if element is I16:
+            values = _widened(builder, values)
+        elif element is I8:
+            scale, low = (_splat(builder, builder.extract_value(args[5], i), width) for i in (0, 1))
+            values = builder.fadd(builder.fmul(builder.uitofp(values, floats), scale), low)
+        target = builder.bitcast(builder.gep(args[2], [args[4]]), floats.as_pointer())
+        builder.store(values, target, align=4)
+        return context.get_dummy_value()
 
-    return types.float32(types.uint16), emit
+    pair = types.UniTuple(types.float32, 2)
+    return types.void(encoding, lanes, vector, types.int64, types.int64, pair), emit
 
 
 @intrinsic
@@ -87,7 +131,7 @@ def _float_at(_: Any, address: Any) -> Any:
     """The float32 at an address that need not be aligned."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.load(builder.inttoptr(args[0], ir.FloatType().as_pointer()), align=1)
+        return _load(builder, args[0], _F32)
 
     return types.float32(types.int64), emit
 
@@ -109,69 +153,88 @@ def _search(
     parts: Pointer, count: int, batch: Pointer, positions: Pointer, size: int, rows: Pointer
 ) -> int:
     """Write the address of each id's row, or 0. Returns 0 if a span has not been checked yet."""
-    owners, entries = stack_array(_CHUNK), stack_array(_PADDED_CHUNK)
-    begins, ends = stack_array(_PADDED_CHUNK), stack_array(_PADDED_CHUNK)
-    ready = 1
+    owners, entries = stack_array(_CHUNK), stack_array(_CHUNK)
+    begins, lengths, ready = stack_array(_CHUNK), stack_array(_CHUNK), 1
     for i in range(size):
         owners[i] = _part_at(parts, count, positions[i])
         part = advance(parts, owners[i])
         slot = shift_right(wrapping_multiply(positions[i] - part[_START], part[_MULTIPLIER]), 32)
         ready &= pointer(part[_READY], uint8)[slot >> SPAN_BITS]
         entries[i] = part[_DIRECTORY] + 4 * slot
-        prefetch(pointer(entries[i], uint8), 0)
     if not ready:
         return 0
 
     for i in range(size):
-        part, entry = advance(parts, owners[i]), pointer(entries[i], uint32)
-        # Clamped, so that not even a file that is overwritten in use leads outside the mapping.
-        begins[i], ends[i] = int64(entry[0]), min(int64(entry[1]), part[_COUNT])
-        prefetch(pointer(part[_IDS], int64), begins[i])
-        prefetch(pointer(part[_IDS], int64), ends[i] - 1)
+        entry = pointer(entries[i], uint32)
+        begins[i], lengths[i] = entry[0], entry[1]
+    for i in range(size):
+        part = advance(parts, owners[i])
+        # Clamped, so that not even a file that is overwritten in use leads outside its mapping.
+        lengths[i] = min(lengths[i], part[_COUNT]) - begins[i]
+        entries[i] = part[_IDS] + 8 * begins[i]
+    for i in range(size):
+        prefetch(pointer(entries[i], int64), 0)
+        prefetch(pointer(entries[i], int64), lengths[i] - 1)
 
     for i in range(size):
-        part, at = advance(parts, owners[i]), begins[i]
-        mask = _equal_ids(part[_IDS] + 8 * at, ends[i] - at, batch[i])
-        while (ends[i] - at > _LANES) & (mask == 0):
-            at += _LANES
-            mask = _equal_ids(part[_IDS] + 8 * at, ends[i] - at, batch[i])
-        rows[i] = part[_ROWS] + (at + lowest_bit(mask)) * part[_STRIDE] if mask else 0
+        part, at = advance(parts, owners[i]), 0
+        mask = _equal_ids(entries[i], lengths[i], batch[i])
+        while lengths[i] - at > _ID_LANES and not mask:
+            at += _ID_LANES
+            mask = _equal_ids(entries[i] + 8 * at, lengths[i] - at, batch[i])
+        row = begins[i] + at + lowest_bit(mask)
+        rows[i] = (part[_ROWS] + row * part[_STRIDE]) & -int64(mask != 0)
     return 1
 
 
-@inlined
-def _prefetch_row(address: int, size: int) -> None:
-    for line in range(address & -64, address + min(size, 512), 64):
-        prefetch(pointer(line, uint8), 0)
-
-
 @compiled
-def _decode(plan: Pointer, rows: Pointer, size: int, vectors: Pointer) -> None:
-    encoding, dim, row_bytes = plan[_ENCODING], plan[_DIM], plan[_ROW_BYTES]
-    for i in range(min(_ROWS_AHEAD, size)):
-        _prefetch_row(rows[i], row_bytes)
+def _apply_changes(
+    plan: Pointer, batch: Pointer, positions: Pointer, size: int, rows: Pointer
+) -> None:
+    """Let the deltas' rows and removals win. The overlay's marks spare most ids the search."""
+    places, ids = stack_array(_CHUNK), stack_array(_CHUNK)
+    marked, changes = stack_array(_CHUNK), stack_array(_CHUNK)
+    marks, multiplier, count = pointer(plan[_MARKS], uint8), plan[_CHANGES + _MULTIPLIER], 0
     for i in range(size):
-        if i + _ROWS_AHEAD < size:
-            _prefetch_row(rows[i + _ROWS_AHEAD], row_bytes)
-        vector = advance(vectors, i * dim)
-        if encoding == _FLOAT32:
-            copy_bytes(vector, pointer(rows[i], float32), row_bytes)
-        elif encoding == _FLOAT16:
-            halves = pointer(rows[i], uint16)
-            for j in range(dim):
-                vector[j] = _widen(halves[j])
-        else:
-            steps = pointer(rows[i], uint8)
-            scale, low = _float_at(rows[i] + dim), _float_at(rows[i] + dim + 4)
-            for j in range(dim):
-                vector[j] = float32(int32(steps[j])) * scale + low
+        bit = shift_right(wrapping_multiply(positions[i], multiplier), 32 - MARK_BITS)
+        changes[i] = int64(marks[bit >> 3]) >> (bit & 7)
+    for i in range(size):
+        places[count], ids[count], marked[count] = i, batch[i], positions[i]
+        count += changes[i] & 1
+    _search(advance(plan, _CHANGES), 1, ids, marked, count, changes)
+    for i in range(count):
+        if changes[i]:
+            rows[places[i]] = pointer(changes[i], int64)[0]
+
+
+@inlined
+def _decode(encoding: int, row: int, dim: int, vector: Pointer) -> None:
+    whole, terms = dim & -_VALUE_LANES, (float32(0), float32(0))
+    if encoding == _FLOAT32:
+        for at in range(0, whole, _VALUE_LANES):
+            _decode_lanes(_FLOAT32, _VALUE_LANES, vector, row, at, terms)
+        for at in range(whole, dim):
+            _decode_lanes(_FLOAT32, 1, vector, row, at, terms)
+    elif encoding == _FLOAT16:
+        for at in range(0, whole, _VALUE_LANES):
+            _decode_lanes(_FLOAT16, _VALUE_LANES, vector, row, at, terms)
+        for at in range(whole, dim):
+            _decode_lanes(_FLOAT16, 1, vector, row, at, terms)
+    else:
+        terms = _float_at(row + dim), _float_at(row + dim + 4)
+        for at in range(0, whole, _VALUE_LANES):
+            _decode_lanes(_INT8, _VALUE_LANES, vector, row, at, terms)
+        for at in range(whole, dim):
+            _decode_lanes(_INT8, 1, vector, row, at, terms)
 
 
 @compiled
 def _look_up_chunk(
     plan: Pointer, batch: Pointer, size: int, vectors: Pointer, found: Pointer
 ) -> int:
-    positions, rows, changes = stack_array(_CHUNK), stack_array(_CHUNK), stack_array(_CHUNK)
+    """Returns 0 if a span has not been checked yet."""
+    positions, rows = stack_array(_CHUNK), stack_array(_CHUNK)
+    encoding, dim, row_bytes = plan[_ENCODING], plan[_DIM], plan[_ROW_BYTES]
     partitions = plan[_PARTITIONS]
     for i in range(size):
         hashed = shift_right(probe.id_hash(batch[i]), 32)
@@ -179,15 +242,19 @@ def _look_up_chunk(
     if not _search(advance(plan, _BASE), plan[_PARTS], batch, positions, size, rows):
         return 0
     if plan[_CHANGES + _COUNT]:
-        _search(advance(plan, _CHANGES), 1, batch, positions, size, changes)
-        for i in range(size):
-            if changes[i]:
-                rows[i] = pointer(changes[i], int64)[0]
+        _apply_changes(plan, batch, positions, size, rows)
     for i in range(size):
-        fallback = plan[_FALLBACK] + probe.scale(positions[i], partitions) * plan[_ROW_BYTES]
+        fallback = plan[_FALLBACK] + probe.scale(positions[i], partitions) * row_bytes
         found[i] = rows[i] != REMOVED
         rows[i] = rows[i] if rows[i] != REMOVED else fallback
-    _decode(plan, rows, size, vectors)
+
+    for start in range(0, size + _ROWS_AT_A_TIME, _ROWS_AT_A_TIME):
+        for i in range(start, min(start + _ROWS_AT_A_TIME, size)):
+            for line in range(0, min(row_bytes, 512), 64):
+                prefetch(pointer(rows[i], uint8), line)
+            prefetch(pointer(rows[i], uint8), row_bytes - 1)
+        for i in range(max(start - _ROWS_AT_A_TIME, 0), min(start, size)):
+            _decode(encoding, rows[i], dim, advance(vectors, i * dim))
     return 1
 
 
@@ -214,27 +281,26 @@ def _copy_kernel(job: Pointer) -> None:
         copy_bytes(advance(rows, i * row_bytes), pointer(addresses[i], uint8), row_bytes)
 
 
-def part_fields(
-    slots: Slots, directory: np.ndarray, ids: np.ndarray, rows: np.ndarray, ready: np.ndarray
-) -> list[int]:
-    """A part as the kernel sees it. The caller keeps the arrays alive."""
-    index = [address_of(directory), address_of(ids), len(ids)]
-    values = [address_of(rows), rows.strides[0], address_of(ready)]
-    return [slots.start, slots.multiplier, *index, *values]
-
-
 def make_plan(
     encoding: Encoding,
     partitions: int,
     positions: range,
     fallback: np.ndarray,
-    changes: list[int],
-    base: list[list[int]],
+    changes: Overlay,
+    base: Sequence[Part],
 ) -> np.ndarray:
-    """A table as the kernel sees it. The rows of `changes` are addresses of rows, or REMOVED."""
+    """A table as the kernel sees it. The caller keeps the arguments alive."""
     fields = [DTYPES.index(encoding.dtype), encoding.dim, encoding.row_bytes, partitions]
-    fields += [positions[-1], address_of(fallback), len(base), *changes]
-    return np.array(fields + [field for part in base for field in part], np.int64)
+    fields += [positions[-1], address_of(fallback), address_of(changes.marks), len(base)]
+    for part, rows in [(changes, changes.addresses), *((part, part.vectors) for part in base)]:
+        fields += _part_fields(part, cast(np.ndarray, rows))
+    return np.array(fields, np.int64)
+
+
+def _part_fields(part: Part | Overlay, rows: np.ndarray) -> list[int]:
+    index = [address_of(part.directory), address_of(part.ids), len(part.ids)]
+    values = [address_of(rows), rows.strides[0], address_of(part.ready)]
+    return [part.slots.start, part.slots.multiplier, *index, *values]
 
 
 def look_up(plan: int, ids: torch.Tensor, vectors: torch.Tensor, found: torch.Tensor) -> bool:

@@ -44,9 +44,9 @@ def positions_of_partitions(partitions: range, num_partitions: int) -> range:
     return range(start, stop)
 
 
-def slices(positions: range, num_ids: int) -> Iterator[range]:
-    """Consecutive ranges that each hold about IDS_PER_SLICE of `num_ids` evenly spread ids."""
-    count = min(max(-(-num_ids // IDS_PER_SLICE), 1), len(positions))
+def slices(positions: range, num_ids: int, size: int | None = None) -> Iterator[range]:
+    """Consecutive ranges that each hold about `size` of `num_ids` evenly spread ids."""
+    count = min(max(-(-num_ids // (size or IDS_PER_SLICE)), 1), len(positions))
     edges = [positions.start + i * len(positions) // max(count, 1) for i in range(count + 1)]
     return (range(start, stop) for start, stop in pairwise(edges))
 
@@ -73,9 +73,9 @@ class Slots:
         self.count = min(max(num_ids // 2, 1), len(positions))
         self.multiplier = (self.count << 32) // len(positions)
 
-    def of(self, positions: np.ndarray) -> np.ndarray:
+    def of(self, positions: np.ndarray, fraction_bits: int = 0) -> np.ndarray:
         offsets = (positions - self.start).view(_U64)
-        return positions_of(offsets * _U64(self.multiplier))
+        return (offsets * _U64(self.multiplier) >> _U64(32 - fraction_bits)).view(np.int64)
 
     def of_one(self, position: int) -> int:
         return (position - self.start) * self.multiplier >> 32

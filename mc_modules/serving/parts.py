@@ -145,3 +145,15 @@ class Part:
         if self.vectors is not None:
             self.file.check(self.vectors[rows])
         return rows
+
+
+def entries_in(layers: Sequence[Sequence[Part]], positions: range) -> list[Entries]:
+    """The entries of each part that may have some in `positions`, from the last layer down."""
+    return [
+        part.entries(positions)
+        for layer in reversed(layers)
+        for part in layer
+        if len(part.ids)
+        and part.positions.start < positions.stop
+        and positions.start < part.positions.stop
+    ]

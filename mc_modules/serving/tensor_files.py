@@ -139,9 +139,11 @@ class MappedFile:
     def check_size(self) -> None:
         """Reading a mapped page that was cut off the file would end the process."""
         try:
-            self._require_size(self._map.size())
+            size = self._map.size()
         except OSError as error:
             raise self.refusal(f"can no longer be read ({error.strerror})") from error
+        if size != self.spec.size:
+            raise self._wrong_size(size)
 
     def check(self, view: np.ndarray) -> np.ndarray:
         """Return a contiguous `view` into this file, once its blocks have matched their sums."""
@@ -162,16 +164,17 @@ class MappedFile:
             raise self.refusal(f"is corrupt: block {block} does not match its checksum")
         self._checked[block] = True
 
-    def _require_size(self, size: int) -> None:
-        if size != self.spec.size or not size:
-            raise self.refusal(f"has {size:,} bytes, and the manifest says {self.spec.size:,}")
+    def _wrong_size(self, size: int) -> SnapshotError:
+        return self.refusal(f"has {size:,} bytes, and the manifest says {self.spec.size:,}")
 
     def _open(self) -> mmap.mmap:
         # Without O_NONBLOCK, a pipe under this name would never return.
         descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            self._require_size(os.fstat(descriptor).st_size)
-            mapping = mmap.mmap(descriptor, self.spec.size, access=mmap.ACCESS_READ)
+            size = os.fstat(descriptor).st_size
+            if size != self.spec.size or not size:
+                raise self._wrong_size(size)
+            mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
         finally:
             os.close(descriptor)
         with suppress(AttributeError, OSError):  # advice only: fewer TLB misses where it is taken

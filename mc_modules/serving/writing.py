@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .encoding import Encoding
-from .manifest import FileSpec
+from .manifest import FileSpec, TableSpec
 from .parts import IdSpool
 from .tensor_files import TensorWriter
 
 NO_IDS = np.empty(0, np.int64)
-# A table has one line of metadata and at most seven tensors, each followed by padding.
-_NAMES_PER_TABLE = 8
+# A table has two lines of metadata and at most seven tensors, each followed by padding.
+_NAMES_PER_TABLE = 9
 _HEADER_BYTES_PER_TABLE = 1600
 
 
@@ -31,7 +31,7 @@ class Share(NamedTuple):
     """What one rank writes of one table."""
 
     name: str
-    managed: bool
+    spec: TableSpec
     encoding: Encoding
     positions: range
     chunks: Iterable[Chunk]
@@ -69,10 +69,11 @@ def _write_share(writer: TensorWriter, share: Share, folder: Path) -> tuple[int,
                 yield chunk.rows
 
         writer.add(f"{prefix}vectors", element, row, rows())
-        written.write(writer, prefix, share.positions, share.managed)
-        removed.write(writer, f"{prefix}removed_", share.positions, share.managed)
+        written.write(writer, prefix, share.positions, share.spec.managed)
+        removed.write(writer, f"{prefix}removed_", share.positions, share.spec.managed)
     writer.add(f"{prefix}fallback_partitions", "<i8", (), [share.fallback_partitions])
     writer.add(f"{prefix}fallback_vectors", element, row, [share.fallback_rows])
     if written.count or removed.count or len(share.fallback_partitions):
         writer.metadata[f"{prefix}positions"] = f"{share.positions.start} {share.positions.stop}"
+        writer.metadata[f"{prefix}num_partitions"] = str(share.spec.num_partitions)
     return written.count, removed.count

@@ -1,0 +1,214 @@
+"""Snapshots of a table of 4M rows x 64: loading, lookups, shared memory and deltas. Linux only."""
+
+import shutil
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.multiprocessing as mp
+
+import mc_modules as mc
+from mc_modules import serving
+
+ROWS, DIM, WORKERS = 1 << 22, 64, 4
+DTYPES = ("float32", "float16", "int8")
+BATCHES = (65_536, 4_096, 256)
+CHANGED_SHARES = (0.0001, 0.001, 0.01, 0.1)
+BAR_LOAD_MS, BAR_LOOKUP, BAR_MEMORY = 100, 1.5, 1.2
+
+
+def verdict(value: float, bar: float) -> str:
+    return f"bar {bar}: {'met' if value <= bar else 'MISSED'}"
+
+
+def kilobytes(file: str, field: str) -> int:
+    lines = Path("/proc/self", file).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def seconds(call: Callable[..., Any], *args: Any) -> float:
+    start = time.perf_counter()
+    call(*args)
+    return time.perf_counter() - start
+
+
+def filled_model(rows: int) -> tuple[Any, torch.Tensor]:
+    """A table that is 96% full, and its ids."""
+    import torchrec
+
+    config = torchrec.EmbeddingBagConfig(rows, DIM, "table", feature_names=["feature"])
+    model = mc.manage(torchrec.EmbeddingBagCollection([config]), eviction="none")
+    id_map = model.managed_collision_collection.managed_collision_modules["table"].id_map
+    id_map._activity.warned = True  # a few ids find no row
+    for ids in torch.randint(-(2**63), 2**63 - 1, (int(0.96 * rows),)).split(65_536):
+        id_map(ids)
+    return model, id_map.items()[0]
+
+
+def watched_export(model: Any, folder: Path, **options: Any) -> str:
+    """How long an export takes, and the most memory that it adds to the process's own."""
+    before, samples, done = kilobytes("status", "RssAnon"), [], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            samples.append(kilobytes("status", "RssAnon"))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        took = seconds(lambda: serving.export(model, folder, **options))
+    finally:
+        done.set()
+        watcher.join()
+    return f"{took:.1f} s, {(max([before, *samples]) - before) / 1000:.0f} MB more memory"
+
+
+def report_loading(folder: Path, ids: torch.Tensor) -> None:
+    load = 1e3 * statistics.median(seconds(serving.load, folder) for _ in range(5))
+    first = 1e3 * seconds(serving.load(folder)["table"].lookup, ids[:1])
+    verify = seconds(serving.load(folder).verify)
+    print(
+        f"  load {load:.1f} ms ({verdict(load, BAR_LOAD_MS)}); "
+        f"first lookup {first:.1f} ms; verify() {verify:.2f} s"
+    )
+
+
+def report_lookups(folder: Path, ids: torch.Tensor, weight: torch.Tensor) -> None:
+    """Uniform draws, new for each call, and the two sides in turn."""
+    with serving.load(folder) as snapshot:
+        snapshot.verify()
+        lookup, threads = snapshot["table"].lookup, torch.get_num_threads()
+        for team, batch in [(1, batch) for batch in BATCHES] + [(threads, BATCHES[0])]:
+            torch.set_num_threads(team)
+            ours, bare = [], []
+            for _ in range(min(max(2_000_000 // batch, 30), 500)):
+                picks = torch.randint(len(ids), (batch,))
+                ours.append(seconds(lookup, ids[picks]) / batch * 1e9)
+                bare.append(seconds(weight.index_select, 0, picks) / batch * 1e9)
+            took, baseline = statistics.median(ours), statistics.median(bare)
+            print(
+                f"  lookup of {batch:>6,} ids, {team} thread(s): {took:5.1f} ns/id, index_select "
+                f"{baseline:5.1f}: {took / baseline:.2f}x ({verdict(took / baseline, BAR_LOOKUP)})"
+            )
+
+
+def serve(connection: Any, barrier: Any, warm_up: serving.Snapshot, ids: torch.Tensor) -> None:
+    """For each snapshot received, read every row and answer with the growth of PSS."""
+    torch.set_num_threads(1)
+
+    def read(snapshot: serving.Snapshot) -> None:
+        for batch in ids.split(4096):
+            snapshot["table"].lookup(batch)
+
+    def pss() -> int:
+        barrier.wait()
+        size = kilobytes("smaps_rollup", "Pss")
+        barrier.wait()
+        return size * 1024
+
+    read(warm_up)
+    idle = pss()
+    connection.send(0)
+    while (snapshot := connection.recv()) is not None:
+        connection.send(0)  # the parent now unmaps the files, so that it takes no share of them
+        connection.recv()
+        read(snapshot)
+        size = pss()
+        snapshot.close()
+        connection.send(size - idle)
+
+
+class Workers:
+    def __init__(self, warm_up: serving.Snapshot, ids: torch.Tensor) -> None:
+        context = mp.get_context("spawn")
+        self._barrier, self._pipes = context.Barrier(WORKERS), []
+        self._processes = []
+        for _ in range(WORKERS):
+            ours, theirs = context.Pipe()
+            args = (theirs, self._barrier, warm_up, ids)
+            self._processes.append(context.Process(target=serve, args=args, daemon=True))
+            self._processes[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+        for pipe in self._pipes:
+            pipe.recv()
+
+    def _ask(self, message: Any) -> int:
+        for pipe in self._pipes:
+            pipe.send(message)
+        return sum(pipe.recv() for pipe in self._pipes)
+
+    def report(self, folder: Path) -> None:
+        with serving.load(folder) as snapshot:
+            self._ask(snapshot)
+        used = self._ask("read")
+        ratio = used / folder_bytes(folder)
+        print(
+            f"  {WORKERS} workers that read every row: {used / 1e6:,.0f} MB of PSS over idle, "
+            f"{ratio:.2f}x the files ({verdict(ratio, BAR_MEMORY)})"
+        )
+
+    def close(self) -> None:
+        for pipe, process in zip(self._pipes, self._processes, strict=True):
+            pipe.send(None)
+            process.join()
+
+
+def report_deltas(model: Any, folder: Path, weight: torch.Tensor, ids: torch.Tensor) -> None:
+    id_map = model.managed_collision_collection.managed_collision_modules["table"].id_map
+    snapshot = serving.load(folder)
+    snapshot.verify()
+    print(f"  bar: as many bytes a changed row as the base, {folder_bytes(folder) / len(ids):.0f}")
+    for share in CHANGED_SHARES:
+        changed = ids[torch.randperm(len(ids))[: int(share * len(ids))]]
+        weight[id_map.find(changed)] *= 1.5
+        before = folder_bytes(folder)
+        cost = watched_export(model, folder, delta=True)
+        size, refresh = folder_bytes(folder) - before, seconds(snapshot.refresh)
+        print(
+            f"  {len(changed):>7,} rows changed: {size:>10,} bytes, {size / len(changed):.0f} a "
+            f"row; export {cost}; refresh {refresh * 1e3:.0f} ms"
+        )
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    model, ids = filled_model(ROWS)
+    weight = model.embedding_bags["table"].weight.detach()
+    print(f"{len(ids):,} ids in {ROWS:,} rows x {DIM}")
+    with tempfile.TemporaryDirectory() as root:
+        small, folder = Path(root, "warm-up"), Path(root, "snapshot")
+        small_model = filled_model(4096)[0]
+        serving.export(small_model, small)
+        serving.export(small_model, small, delta=True)  # loads the kernels, as does the lookup
+        warm_up = serving.load(small)
+        warm_up["table"].lookup(ids[:1])
+        workers = Workers(warm_up, ids)
+        for dtype in DTYPES:
+            shutil.rmtree(folder, ignore_errors=True)
+            cost = watched_export(model, folder, dtype=dtype)
+            print(f"{dtype}: {folder_bytes(folder) / 1e6:,.0f} MB; export {cost}", flush=True)
+            report_loading(folder, ids)
+            report_lookups(folder, ids, weight)
+            workers.report(folder)
+        print(f"{DTYPES[-1]}, deltas:")
+        report_deltas(model, folder, weight, ids)
+        print(f"{DTYPES[-1]}, with these deltas on top:")
+        report_loading(folder, ids)
+        report_lookups(folder, ids, weight)
+        workers.report(folder)
+        workers.close()
+        print(f"  compact {seconds(serving.compact, folder):.1f} s")
+
+
+if __name__ == "__main__":
+    main()

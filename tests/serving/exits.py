@@ -1,0 +1,111 @@
+"""Run as a script, without TorchRec: ends a snapshot's owner and its worker in every order.
+
+Each scenario is a fork of this process that ends by the interpreter's own shutdown. This process
+adopts their orphans, and prints the exit status of every process that a scenario started.
+"""
+
+import ctypes
+import gc
+import json
+import multiprocessing
+import os
+import signal
+import sys
+from pathlib import Path
+
+sys.modules.update(dict.fromkeys(["torchrec", "fbgemm_gpu"]))  # importing them now fails
+
+import torch  # noqa: E402
+import torch.multiprocessing as mp  # noqa: E402
+
+from mc_modules import serving  # noqa: E402
+
+PR_SET_CHILD_SUBREAPER = 36
+SCENARIOS = ("worker_first", "parent_first", "worker_killed")
+KEPT = []  # alive when the interpreter shuts down
+
+
+def held(folder):
+    """This process's mappings and descriptors of the snapshot's files, or of shared memory."""
+    links = [path.resolve() for path in Path("/proc/self/fd").iterdir()]
+    lines = [*Path("/proc/self/maps").read_text().splitlines(), *map(str, links)]
+    return [line for line in lines if folder in line or "/dev/shm" in line]
+
+
+def check(result):
+    """Id `i` below 100 has the vector of all `i`s, and the others have none."""
+    vectors, found = result
+    assert found.tolist() == [True] * 100 + [False] * 100
+    assert vectors.tolist() == [[i if i < 100 else 0] * 4 for i in range(200)]
+
+
+def work(snapshot, table, connection):
+    KEPT.append(table.lookup(torch.arange(200)))
+    connection.send("ready")
+    order = connection.recv()
+    while order == "loop":
+        table.lookup(torch.arange(200))
+    if order == "outlive":
+        multiprocessing.parent_process().join()
+    assert not snapshot.refresh()
+    check(snapshot["t"].lookup(torch.arange(200)))
+    check(KEPT[0])
+    KEPT.extend([snapshot, table])  # never closed
+
+
+def own(folder, scenario, method):
+    context, snapshot = mp.get_context(method), serving.load(folder)
+    result = snapshot["t"].lookup(torch.arange(200))
+    ours, theirs = context.Pipe()
+    worker = context.Process(target=work, args=(snapshot, snapshot["t"], theirs))
+    worker.start()
+    theirs.close()
+    assert ours.recv() == "ready"
+    if scenario == "parent_first":
+        ours.send("outlive")
+        multiprocessing.process._children.discard(worker)  # or the exit would wait for it
+        KEPT.extend([snapshot, result, worker])
+    elif scenario == "worker_killed":
+        ours.send("loop")
+        worker.kill()
+        worker.join()
+        assert worker.exitcode == -signal.SIGKILL
+        check(snapshot["t"].lookup(torch.arange(200)))
+        assert held(folder)
+        snapshot.close()
+        assert not held(folder)
+    else:
+        del snapshot  # before its worker has finished, and with no close()
+        assert not held(folder)
+        ours.send("finish")
+        worker.join()
+        assert worker.exitcode == 0
+    check(result)
+
+
+def statuses_of_descendants():
+    statuses = []
+    while True:
+        try:
+            statuses.append(os.waitstatus_to_exitcode(os.wait()[1]))
+        except ChildProcessError:
+            return statuses
+
+
+def main(folder):
+    assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+    torch.set_num_threads(1)
+    check(serving.load(folder)["t"].lookup(torch.arange(200)))  # loads the kernel for all forks
+    gc.collect()
+    gc.disable()  # files must be let go when the last user goes, not at the next collection
+    statuses = {}
+    for method in ("fork", "spawn"):
+        for scenario in SCENARIOS:
+            if os.fork() == 0:
+                return own(folder, scenario, method)
+            statuses[f"{scenario} {method}"] = statuses_of_descendants()
+    print(json.dumps(statuses))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,200 @@
+import copy
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import torchrec
+from torch import nn
+from torchrec.models.dlrm import DLRM
+
+from mc_modules import serving
+
+from ..models import Spec, batches_of, draw_samples, features_of, ids_only, managed
+from .helpers import MIXED, STEPS, assert_equal, one_table, trained
+
+KEYS = ["z", "p", "extra", "x", "y"]
+CASES = {
+    "pooled": MIXED,
+    "weighted": replace(MIXED, weighted=True),
+    "sequence": replace(MIXED, sequence=True),
+}
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+def tensors_of(output):
+    if isinstance(output, dict):
+        return [x for jt in output.values() for x in (jt.values(), jt.lengths(), jt.weights())]
+    return list(output.to_dict().values())
+
+
+def assert_same_output(actual, expected):
+    assert type(actual) is type(expected)
+    assert list(actual.keys()) == list(expected.keys())
+    assert_equal(tensors_of(actual), tensors_of(expected))
+
+
+@every_case
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_module_has_the_outputs_of_the_trained_collection(folder, case, frozen):
+    trainer = trained(case)
+    serving.export(trainer.model, folder)
+    trainer.train(STEPS[6:8])
+    serving.export(trainer.model, folder, delta=True)
+    module, sparse = serving.load(folder).module(frozen=frozen), trainer.sparse.eval()
+    variable = torchrec.KeyedJaggedTensor(
+        ["x", "y", "z", "p"],
+        torch.tensor([0, -1, 5, 0, -1, 30]),
+        torch.rand(6),
+        torch.tensor([2, 1, 1, 1, 0, 1]),
+        stride_per_key_per_rank=[[2], [1], [2], [1]],
+        inverse_indices=(["x", "y", "z", "p"], torch.tensor([[1, 0, 1], [0] * 3] * 2)),
+    )
+    batches = [batch.features for batch in batches_of(case, [*STEPS[7:10], []])]
+    for features in (*batches, variable):
+        assert_same_output(module(features), sparse(features))
+    assert not list(module.parameters())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_a_frozen_module_keeps_the_stored_dtype_and_its_values(folder, dtype):
+    serving.export(trained().model, folder, dtype=dtype)
+    snapshot, features = serving.load(folder), features_of(STEPS[5], KEYS)
+    frozen = snapshot.module(frozen=True)
+    assert_same_output(frozen(features), snapshot.module()(features))
+    assert max(frozen.buffers(), key=torch.numel).itemsize == {"float16": 2, "int8": 1}[dtype]
+    with pytest.raises(IndexError):
+        frozen(ids_only(x=[1], y=[1], z=[1], p=[31]))
+
+
+def test_a_frozen_module_of_an_empty_table_reads_fallback_rows(folder):
+    serving.export(one_table(), folder)
+    assert not serving.load(folder).module(frozen=True)(ids_only(f=[0, -1])).values().any()
+
+
+@every_case
+def test_a_traced_module_follows_refresh_and_a_frozen_one_does_not(folder, case):
+    trainer, features = trained(case), features_of(STEPS[7], KEYS)
+    serving.export(trainer.model, folder)
+    snapshot = serving.load(folder)
+    live = [
+        torch.fx.symbolic_trace(snapshot.module()),
+        torchrec.fx.symbolic_trace(snapshot.module()),
+    ]
+    frozen = torch.fx.symbolic_trace(snapshot.module(frozen=True))
+    before = copy.deepcopy(snapshot.module())(features)
+    trainer.train(STEPS[6:8])
+    serving.export(trainer.model, folder, delta=True)
+    snapshot.refresh()
+    for module in live:
+        assert_same_output(module(features), trainer.sparse.eval()(features))
+    assert_same_output(frozen(features), before)
+    assert not torch.equal(tensors_of(before)[0], tensors_of(live[0](features))[0])
+
+
+class OnTensors(nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        self.sparse = sparse
+
+    def forward(self, ids, weights, lengths):
+        return tensors_of(
+            self.sparse(torchrec.KeyedJaggedTensor(KEYS, ids, weights, lengths.view(-1)))
+        )
+
+
+def arguments(samples):
+    features = features_of(samples, KEYS)
+    return features.values(), features.weights(), features.lengths().view(len(KEYS), -1)
+
+
+RUN_PROGRAMS = """
+import sys
+sys.modules.update(dict.fromkeys(["mc_modules", "sharding", "torchrec", "fbgemm_gpu", "numba"]))
+import torch
+for path in sys.argv[1:]:
+    program = torch.export.load(path).module()
+    for inputs, expected in torch.load(path + ".cases"):
+        torch.testing.assert_close(program(*inputs), expected, rtol=0, atol=0)
+    print("ran")
+"""
+
+
+def test_exported_programs_run_with_pytorch_alone(tmp_path):
+    dynamic, paths = torch.export.Dim.DYNAMIC, []
+    for name, dtype, frozen in (
+        ("pooled", "float32", False),
+        ("weighted", "int8", True),
+        ("sequence", "float16", False),
+    ):
+        serving.export(trained(CASES[name]).model, tmp_path / name, dtype=dtype)
+        snapshot = serving.load(tmp_path / name)
+        program = torch.export.export(
+            OnTensors(snapshot.module(frozen=frozen)),
+            arguments(STEPS[0]),
+            dynamic_shapes=({0: dynamic}, {0: dynamic}, {1: dynamic}),
+        )
+        operators = [n.target for n in program.graph.nodes if hasattr(n.target, "namespace")]
+        assert {operator.namespace for operator in operators} == {"aten"}
+        assert not any(
+            "copy" in operator.name() and "lift" in operator.name() for operator in operators
+        )
+        paths.append(str(tmp_path / f"{name}.pt2"))
+        torch.export.save(program, paths[-1])
+        batches = [
+            arguments(samples) for samples in (STEPS[5], STEPS[4][:5], [{"x": [], "y": []}] * 2)
+        ]
+        eager = OnTensors(snapshot.module())
+        cases = [(inputs, [x.clone() for x in eager(*inputs)]) for inputs in batches]
+        torch.save(cases, paths[-1] + ".cases")
+    command = [sys.executable, "-c", RUN_PROGRAMS, *paths]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert result.stdout.split() == ["ran"] * 3, result.stderr
+
+
+def test_strict_export_takes_a_frozen_module(folder, published):
+    snapshot, inputs = serving.load(folder), arguments(STEPS[0])
+    program = torch.export.export(OnTensors(snapshot.module(frozen=True)), inputs, strict=True)
+    assert_equal(program.module()(*inputs), OnTensors(published.sparse.eval())(*inputs))
+    with pytest.raises(Exception, match=r"needs snapshot.module\(frozen=True\)"):
+        torch.export.export(OnTensors(snapshot.module()), inputs, strict=True)
+
+
+def test_dlrm_is_built_on_the_module(folder):
+    case = replace(MIXED, tables=(Spec("a", ("x", "y")), Spec("b", ("z",))))
+    trainer, features = trained(case, draw_samples(case, 3)), features_of(STEPS[1], KEYS)
+    model = DLRM(trainer.sparse, 3, [4], [5, 1]).eval()
+    serving.export(model, folder)
+    served = DLRM(serving.load(folder).module(), 3, [4], [5, 1])
+    served.load_state_dict({k: v for k, v in model.state_dict().items() if "sparse_arch" not in k})
+    dense = torch.randn(12, 3)
+    assert_equal(served(dense, features), model(dense, features))
+
+
+def test_each_of_several_collections_has_a_module(folder):
+    sequences = trained(CASES["sequence"]).sparse.eval()
+    pooled = one_table()
+    pooled(ids_only(f=[4, 5]))
+    serving.export(nn.ModuleList([sequences, pooled.eval()]), folder)
+    snapshot, features = serving.load(folder), features_of(STEPS[5], [*KEYS, "f"])
+    with pytest.raises(ValueError, match="several collections"):
+        snapshot.module()
+    with pytest.raises(KeyError, match="no table 'c'"):
+        snapshot.module("c")
+    assert_same_output(snapshot.module("t")(features), pooled(features))
+    module = snapshot.module("b")
+    assert_same_output(module(features), sequences(features))
+    for method in ("embedding_dim", "need_indices", "embedding_names_by_table"):
+        assert getattr(module, method)() == getattr(sequences, method)()
+
+
+def test_a_module_refuses_a_base_of_another_shape(folder, published):
+    snapshot = serving.load(folder)
+    module = snapshot.module()
+    serving.export(
+        managed(replace(MIXED, tables=[replace(s, dim=4) for s in MIXED.tables])), folder
+    )
+    snapshot.refresh()
+    with pytest.raises(serving.SnapshotError, match=r"Call snapshot.module\(\) again"):
+        module(features_of(STEPS[0], KEYS))

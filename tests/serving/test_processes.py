@@ -1,0 +1,213 @@
+import copy
+import errno
+import json
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+
+from mc_modules import serving
+from mc_modules.serving import snapshot as snapshot_module
+from mc_modules.table import tables_of
+
+from ..models import ids_only
+from .helpers import STEPS, answers, assert_equal, assert_serves, filled, one_table
+
+FORK = multiprocessing.get_context("fork")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@linux_only
+def test_every_order_of_exits_is_clean_and_needs_no_torchrec(folder):
+    sparse, ids = one_table(400), torch.arange(100)
+    sparse.write_vectors("t", ids[:60], ids[:60, None].expand(-1, 4))
+    serving.export(sparse, folder)
+    sparse.write_vectors("t", ids, ids[:, None].expand(-1, 4))
+    serving.export(sparse, folder, delta=True)
+    files = {path: path.read_bytes() for path in folder.iterdir()}
+    command = [sys.executable, str(Path(__file__).with_name("exits.py")), str(folder)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert (result.returncode, result.stderr) == (0, "")
+    statuses = json.loads(result.stdout)
+    assert len(statuses) == 6
+    assert all(set(codes) == {0} for codes in statuses.values()), statuses
+    assert statuses["parent_first fork"] == [0, 0]  # the orphan's status was seen
+    assert {path: path.read_bytes() for path in folder.iterdir()} == files
+
+
+@linux_only
+def test_refreshing_lets_go_of_replaced_files(folder, published):
+    def mapped():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return [line.split()[1] for line in lines if str(folder) in line]
+
+    snapshot = serving.load(folder)
+    pinned, before = snapshot.pinned(), answers(snapshot)
+    assert mapped() == ["r--s"] * 3  # read-only and shared, so all processes have one copy
+    published.train(STEPS[10:11])
+    serving.export(published.model, folder)
+    snapshot.refresh()
+    assert_equal(answers(pinned), before)
+    assert len(mapped()) == 4
+    del pinned
+    assert len(mapped()) == 1
+
+
+def test_a_pickled_snapshot_keeps_its_version_while_that_exists(folder, published):
+    snapshot = serving.load(folder)
+    pickled, before = pickle.dumps(snapshot), answers(snapshot)
+    assert len(pickled) < 4000
+    published.train(STEPS[10:11])
+    serving.export(published.model, folder, delta=True)
+    assert_equal(answers(pickle.loads(pickled)), before)
+    assert copy.deepcopy(snapshot).version == 3
+    serving.compact(folder)
+    assert_serves(pickle.loads(pickled), published.sparse)
+
+
+def test_a_fork_during_a_refresh_can_refresh(folder, published, monkeypatch):
+    snapshot, inside, leave = serving.load(folder), threading.Event(), threading.Event()
+    serving.compact(folder)
+    read, parent = snapshot_module.read_manifest, os.getpid()
+
+    def slow_read(path):
+        if os.getpid() == parent:
+            inside.set()
+            leave.wait()
+        return read(path)
+
+    monkeypatch.setattr(snapshot_module, "read_manifest", slow_read)
+    with ThreadPoolExecutor(1) as pool:
+        refreshed = pool.submit(snapshot.refresh)
+        inside.wait()
+        child = FORK.Process(target=lambda: sys.exit(snapshot.refresh() and 7), daemon=True)
+        child.start()
+        child.join(60)
+        leave.set()
+    assert child.exitcode == 7
+    assert refreshed.result()
+
+
+def watch(snapshot, last, refreshes):
+    """Every value of every table is its version's number. Returns the versions seen."""
+    module, ids, seen = snapshot.module(), torch.arange(30), []
+    features = ids_only(x=ids, y=ids, z=ids, p=ids)
+    while not seen or seen[-1] < last:
+        if refreshes:
+            snapshot.refresh()
+        pinned = snapshot.pinned()
+        assert all((pinned[name].lookup(ids)[0] == pinned.version).all() for name in pinned)
+        assert len(snapshot["a"].lookup(ids)[0].unique()) == 1
+        (version,) = module(features).values().unique().tolist()
+        assert version >= max(seen[-1:] or [0])
+        seen.append(version)
+    return seen
+
+
+def test_readers_never_see_a_mixture_of_versions(folder, published):
+    def publish(version):
+        for table in tables_of(published.model).values():
+            table.weight.fill_(version)
+        assert serving.export(published.model, folder, delta=version % 4 != 0) == version
+
+    publish(4)
+    snapshot, last = serving.load(folder), 24
+    snapshot.module()
+    process = FORK.Process(target=watch, args=(snapshot, last, True), daemon=True)
+    process.start()
+    with ThreadPoolExecutor(3) as pool:
+        readers = [pool.submit(watch, snapshot, last, refreshes) for refreshes in (1, 1, 0)]
+        try:
+            for version in range(5, last + 1):
+                publish(version)
+            seen = {version for reader in readers for version in reader.result(60)}
+        finally:
+            snapshot.close()  # ends the readers
+    process.join(60)
+    assert process.exitcode == 0
+    assert len(seen) > 2
+
+
+def test_writers_take_turns(folder):
+    sparse, ids, _ = filled(500)
+    serving.export(sparse, folder)
+    with ThreadPoolExecutor(3) as pool:
+        exports = [pool.submit(serving.export, sparse, folder, delta=i % 3 > 0) for i in range(9)]
+    assert sorted(export.result() for export in exports) == list(range(2, 11))
+    assert_serves(serving.load(folder), sparse, ids)
+
+
+FILE_CALLS = {"open", "flock", "write", "flush", "seek", "fsync", "replace", "unlink"}
+
+
+def die_at(point, action):
+    """Run `action`, and be killed just before its call number `point` to the file system."""
+    calls = count()
+
+    def profile(frame, event, function):
+        if event == "c_call" and function.__name__ in FILE_CALLS and next(calls) == point:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.setprofile(profile)
+    action()
+
+
+@pytest.mark.parametrize("kind", ["base", "delta", "compact"])
+def test_a_writer_killed_at_any_point_leaves_a_whole_version(tmp_path, kind):
+    sparse, ids, vectors = filled(40)
+    original, folder = tmp_path / "original", tmp_path / "copy"
+    serving.export(sparse, original)
+    sparse.write_vectors("t", ids[:9], vectors[:9] + 1)
+    serving.export(sparse, original, delta=True)
+    old = sparse.read_vectors("t", ids)
+    sparse.write_vectors("t", ids[5:20], vectors[5:20] + 2)
+    expected = {2: old, 3: old if kind == "compact" else sparse.read_vectors("t", ids)}
+
+    def action():
+        if kind == "compact":
+            return serving.compact(folder)
+        return serving.export(sparse, folder, delta=kind == "delta")
+
+    versions = []
+    for point in count():
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(original, folder)
+        writer = FORK.Process(target=die_at, args=(point, action))
+        writer.start()
+        writer.join()
+        snapshot = serving.load(folder)
+        snapshot.verify()
+        assert_equal(snapshot["t"].lookup(ids), expected[snapshot.version])
+        versions.append(snapshot.version)
+        serving.export(sparse, folder)  # finds the lock free, and clears what was left
+        assert len(list(folder.iterdir())) == 3
+        if writer.exitcode == 0:
+            break
+        assert writer.exitcode == -signal.SIGKILL
+    assert versions == sorted(versions)
+    assert versions.count(2) > 10 and versions.count(3) > 2
+
+
+def test_a_full_disk_leaves_the_last_version_and_no_debris(folder, published, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    files, before = sorted(folder.iterdir()), answers(serving.load(folder))
+    published.train(STEPS[10:11])
+    monkeypatch.setattr(os, "fsync", full)
+    for target in (folder, folder.with_name("new")):
+        with pytest.raises(OSError, match="No space"):
+            serving.export(published.model, target)
+    assert sorted(folder.iterdir()) == files
+    assert not list(folder.with_name("new").glob("*.safetensors"))
+    assert_equal(answers(serving.load(folder)), before)
