@@ -19,7 +19,7 @@ ROWS, DIM, WORKERS = 1 << 22, 64, 4
 DTYPES = ("float32", "float16", "int8")
 BATCHES = (65_536, 4_096, 256)
 CHANGED_SHARES = (0.0001, 0.001, 0.01, 0.1)
-BAR_LOAD_MS, BAR_LOOKUP, BAR_MEMORY = 100, 1.5, 1.2
+BAR_LOAD_MS, BAR_LOOKUP, BAR_MEMORY, BAR_DELTA = 100, 1.5, 1.2, 1.1
 
 
 def verdict(value: float, bar: float) -> str:
@@ -167,16 +167,17 @@ def report_deltas(model: Any, folder: Path, weight: torch.Tensor, ids: torch.Ten
     id_map = model.managed_collision_collection.managed_collision_modules["table"].id_map
     snapshot = serving.load(folder)
     snapshot.verify()
-    print(f"  bar: as many bytes a changed row as the base, {folder_bytes(folder) / len(ids):.0f}")
+    row_bytes = folder_bytes(folder) / len(ids)
     for share in CHANGED_SHARES:
         changed = ids[torch.randperm(len(ids))[: int(share * len(ids))]]
         weight[id_map.find(changed)] *= 1.5
         before = folder_bytes(folder)
         cost = watched_export(model, folder, delta=True)
         size, refresh = folder_bytes(folder) - before, seconds(snapshot.refresh)
+        ratio = size / len(changed) / row_bytes
         print(
-            f"  {len(changed):>7,} rows changed: {size:>10,} bytes, {size / len(changed):.0f} a "
-            f"row; export {cost}; refresh {refresh * 1e3:.0f} ms"
+            f"  {len(changed):>7,} rows changed: {size:>10,} bytes, {ratio:.2f}x their share of "
+            f"the base ({verdict(ratio, BAR_DELTA)}); export {cost}; refresh {refresh * 1e3:.0f} ms"
         )
 
 

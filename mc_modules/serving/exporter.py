@@ -85,15 +85,15 @@ def _write(
 ) -> tuple[Written, dict[str, int]]:
     """This rank's file, and how many ids it holds of each table."""
     published = Version(folder, base).tables if base else {}
-    with ExitStack() as cleanup:
-        changes = {}
-        for name, spec in outline.tables.items():
-            table, encoding = tables[name], Encoding(outline.dtype, spec.dim)
-            if table.rows and (table.group is not None or rank == 0):
-                source = Source(table, encoding, folder, cleanup)
-                changes[name] = Changes(name, spec, encoding, source, published.get(name))
-        path = folder / data_file_name(draft.version, draft.token, rank)
-        written = write_file(path, [table.share() for table in changes.values()])
+    changes = {}
+    for name, spec in outline.tables.items():
+        table, encoding = tables[name], Encoding(outline.dtype, spec.dim)
+        if table.rows and (table.group is not None or rank == 0):  # unsharded, each has a replica
+            source = Source(table, encoding, folder)
+            changes[name] = Changes(name, spec, encoding, source, published.get(name))
+    folder.mkdir(parents=True, exist_ok=True)  # if it is not rank 0's, publishing says so
+    path = folder / data_file_name(draft.version, draft.token, rank)
+    written = write_file(path, [table.share() for table in changes.values()])
     return written, {name: table.num_ids for name, table in changes.items()}
 
 

@@ -292,8 +292,9 @@ def make_plan(
     """A table as the kernel sees it. The caller keeps the arguments alive."""
     fields = [DTYPES.index(encoding.dtype), encoding.dim, encoding.row_bytes, partitions]
     fields += [positions[-1], address_of(fallback), address_of(changes.marks), len(base)]
-    for part, rows in [(changes, changes.addresses), *((part, part.vectors) for part in base)]:
-        fields += _part_fields(part, cast(np.ndarray, rows))
+    fields += _part_fields(changes, changes.addresses)
+    for part in base:
+        fields += _part_fields(part, cast(np.ndarray, part.vectors))
     return np.array(fields, np.int64)
 
 

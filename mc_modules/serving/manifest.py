@@ -144,7 +144,7 @@ def _parse_manifest(text: bytes, path: Path) -> Manifest:
 def _parse(kind: Any, value: Any, where: str) -> Any:
     """A JSON value as the annotated type `kind`."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if is_dataclass(kind) and isinstance(value, dict):
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
         fields = kind.__annotations__.items()
         return kind(*(_parse(t, value.get(name), f"{where}.{name}") for name, t in fields))
     if origin is list and isinstance(value, list):

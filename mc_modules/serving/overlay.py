@@ -27,6 +27,8 @@ def _zeros(size: int, dtype: Any) -> np.ndarray:
 class Overlay:
     """Like a part, with the address of each id's newest row, or REMOVED, in place of the row."""
 
+    ids: np.ndarray
+
     def __init__(
         self, table: TableSpec, deltas: Sequence[Sequence[Part]], older: "Overlay | None"
     ) -> None:

@@ -4,12 +4,14 @@ from pathlib import Path
 
 from .contents import Contents
 from .errors import SnapshotError
-from .manifest import MANIFEST, Manifest, read_manifest
+from .manifest import MANIFEST, FileSpec, Manifest, read_manifest
 from .tensor_files import MappedFile
 
 
 class Version:
     """Maps the manifest's files, sharing those that `earlier` has mapped already."""
+
+    files: dict[FileSpec, MappedFile]
 
     def __init__(self, folder: Path, manifest: Manifest, earlier: "Version | None" = None) -> None:
         self.manifest = manifest
