@@ -56,7 +56,7 @@ def reporting(store: object, action: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, StoreError) and not advice:
+        if isinstance(error, StoreError | ImportError) and not advice:
             raise
         cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
         raise StoreError(f"Could not {action} the store {store} ({cause}).{advice}") from error

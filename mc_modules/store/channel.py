@@ -9,6 +9,7 @@ before it tears anything down, also in the children of `multiprocessing`, which 
 
 import logging
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +25,8 @@ from .staging import Buffer, StagingPool
 
 MOST_PENDING_BYTES = 128 << 20
 _BYTES_PER_ENTRY = 128  # what Python adds to a key and a value in a dict
-_LINGER_SECONDS = 0.25  # larger batches cost a store less for each row
+_LINGER_SECONDS = 1.0  # larger batches cost a store less for each row
+_EXIT_POLL_SECONDS = 0.05
 _STAGING_BUFFERS, _STAGING_BYTES = 4, 4 << 20
 _READERS = 4
 
@@ -78,7 +80,7 @@ class Channel:
         self._readers = ThreadPoolExecutor(_READERS, "mc-modules-read")
         self._writer: threading.Thread | None = None
         self._hurry = threading.Event()
-        self._has_failed = self._needs_flush = False
+        self._has_failed = self._has_given_up = self._needs_flush = False
 
     @property
     def pending_bytes(self) -> int:
@@ -182,6 +184,18 @@ class Channel:
         with reporting(self.store, "close"):
             self.store.close()
 
+    def flush_at_exit(self) -> None:
+        """The writer has finished. What it left failed earlier, and gets a last try."""
+        if (self.pending_bytes or self._needs_flush) and not self._has_given_up:
+            try:
+                self.flush()
+            except StoreError as error:
+                self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self._has_given_up = True
+        log.error("The process is exiting, and its unwritten rows are lost. %s", error)
+
     def before_fork(self) -> None:
         """The child reads from the store alone, so the store needs every row."""
         if self.pending_bytes and not self._has_failed:
@@ -244,17 +258,26 @@ class Channel:
                     if not self._waiting_bytes:
                         _unfinished.discard(self)
 
+    def _linger(self) -> None:
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while threading.main_thread().is_alive() and time.monotonic() < deadline:
+            if self._hurry.wait(_EXIT_POLL_SECONDS):
+                break
+        self._hurry.clear()
+
     def _keep_writing(self) -> None:
         while True:
-            self._hurry.wait(_LINGER_SECONDS)
-            self._hurry.clear()
+            self._linger()
             try:
                 with self._turn:
                     if not self._has_failed:
                         self._write_pending()
             except Exception as error:  # the next step or flush tries again, and raises
                 self._has_failed = True
-                log.warning("%s", error)
+                if threading.main_thread().is_alive():
+                    log.warning("%s", error)
+                else:
+                    self._give_up(error)
             with self._lock:
                 if self._has_failed or not self._waiting_bytes:
                     self._writer = None

@@ -6,8 +6,8 @@ import threading
 import weakref
 from collections.abc import Hashable
 
-from .base import Store, StoreError
-from .channel import Channel, log
+from .base import Store
+from .channel import Channel
 
 _lock = threading.RLock()
 _channels: weakref.WeakValueDictionary[Hashable, Channel] = weakref.WeakValueDictionary()
@@ -44,13 +44,8 @@ def _open_channels() -> list[Channel]:
 
 
 def _flush_at_exit() -> None:
-    """The writers have finished. What is left is rows that they failed to write."""
     for channel in _open_channels():
-        try:
-            if channel.pending_bytes or channel._needs_flush:
-                channel.flush()
-        except StoreError as error:
-            log.error("The process is exiting, and its unwritten rows are lost. %s", error)
+        channel.flush_at_exit()
 
 
 def _before_fork() -> None:

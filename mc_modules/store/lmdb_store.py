@@ -23,18 +23,14 @@ class LmdbStore(Store):
     Args:
         folder: Created if it is missing. It must be on a local disk.
         max_bytes: The most that the store may grow to. By default its disk's size, up to 4 TiB.
-        sync: Wait for the disk after each batch. Without, only a flush waits, and a crash of the
-            machine (not of the process) between flushes can corrupt the store.
     """
 
-    def __init__(
-        self, folder: str | os.PathLike[str], *, max_bytes: int | None = None, sync: bool = True
-    ) -> None:
+    def __init__(self, folder: str | os.PathLike[str], *, max_bytes: int | None = None) -> None:
         if not os.fspath(folder):
             raise ValueError("The store's folder is an empty string. Name one.")
         if max_bytes is not None and (not isinstance(max_bytes, int) or max_bytes < 1 << 16):
             raise ValueError(f"max_bytes must be an integer of 65,536 or more, not {max_bytes!r}.")
-        self.folder, self._max_bytes, self._sync = os.path.abspath(folder), max_bytes, sync
+        self.folder, self._max_bytes = os.path.abspath(folder), max_bytes
         self._opened: _Environment | None = None
         self._release: Any = None
 
@@ -83,7 +79,7 @@ class LmdbStore(Store):
             if self._opened is None or self._opened.process != os.getpid():
                 os.makedirs(self.folder, exist_ok=True)
                 size = min(shutil.disk_usage(self.folder).total, _LARGEST_DEFAULT_SIZE)
-                self._opened = _registry.acquire(self.folder, self._max_bytes or size, self._sync)
+                self._opened = _registry.acquire(self.folder, self._max_bytes or size)
                 self._release = weakref.finalize(self, _registry.release, self._opened)
                 self._release.atexit = False  # the last flush comes at exit
             return self._opened
@@ -101,7 +97,7 @@ def _file_identity(folder: str) -> tuple[int, int] | None:
 class _Environment:
     """A folder, as this process has it open."""
 
-    def __init__(self, folder: str, size: int, sync: bool, read_only: bool) -> None:
+    def __init__(self, folder: str, size: int, read_only: bool) -> None:
         writable = os.access(folder, os.W_OK)
         locks = os.path.join(folder, "lock.mdb")
         self.read_only = read_only or not writable
@@ -115,11 +111,9 @@ class _Environment:
             readonly=self.read_only,
             create=False,
             lock=not self.read_only or os.access(locks, os.W_OK),
-            sync=sync,
-            metasync=False,
+            metasync=False,  # a power cut may undo the last batch, but corrupts nothing
         )
         self.identity, self.process, self.users = _file_identity(folder), os.getpid(), 0
-        self.size, self.sync = size, sync
         self._databases: dict[str, Any] = {}
         self._opening = threading.Lock()
         if not self.read_only:
@@ -170,14 +164,14 @@ class _Registry:
         self.lock = threading.RLock()
         self._open: dict[Hashable, _Environment] = {}
 
-    def acquire(self, folder: str, size: int, sync: bool, read_only: bool = False) -> _Environment:
-        """Call it with the lock held. The first to open a folder decides its size and syncing."""
+    def acquire(self, folder: str, size: int, read_only: bool = False) -> _Environment:
+        """Call it with the lock held. The first to open a folder decides its size."""
         environment = self._open.get(_file_identity(folder))
         if environment is not None and environment.process != os.getpid():
             environment.lmdb.close()  # only this process's copy of the parent's
             environment = None
         if environment is None:
-            environment = _Environment(folder, size, sync, read_only)
+            environment = _Environment(folder, size, read_only)
             self._open[environment.identity] = environment
         environment.users += 1
         return environment
@@ -208,7 +202,7 @@ def looking_at(folder: str) -> Iterator[_Environment | None]:
     invalid = client_library("lmdb").InvalidError
     with _registry.lock:  # held throughout, so that no writer is handed a read-only environment
         try:
-            environment = _registry.acquire(folder, 0, True, read_only=True)
+            environment = _registry.acquire(folder, 0, read_only=True)
         except invalid:
             yield None
             return

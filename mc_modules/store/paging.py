@@ -41,11 +41,11 @@ class Fetch:
         self._version = self._map_version()
         rows = self.store.table.managed_map.find(self._ids)
         if rows.is_cpu:
-            places = np.flatnonzero(rows.numpy() < 0)
-            self._places, self._missing = torch.from_numpy(places), self._ids.numpy()[places]
+            self._places = np.flatnonzero(rows.numpy() < 0)
+            self._missing = self._ids.numpy()[self._places]
         else:
-            self._places = (rows < 0).nonzero().view(-1)
-            self._missing = self._ids[self._places].cpu().numpy()
+            places = (rows < 0).nonzero().view(-1)
+            self._places, self._missing = torch.stack([places, self._ids[places]]).cpu().numpy()
         wanted = _distinct(self._missing)
         if len(self._asked):
             wanted = wanted[~np.isin(wanted, self._asked)]
@@ -64,8 +64,9 @@ class Fetch:
         if not rows:
             return None
         records = self.store.decode(rows)
-        which, index = matches(self._missing, records.ids.numpy())
-        return Found(self._places[which.to(self._places.device)], index, records)
+        which, picks = _matches(self._missing, records.ids.numpy())
+        places = torch.from_numpy(self._places[which]).to(self._ids.device)
+        return Found(places, torch.from_numpy(picks), records)
 
 
 def _distinct(ids: np.ndarray) -> np.ndarray:
@@ -76,11 +77,11 @@ def _distinct(ids: np.ndarray) -> np.ndarray:
     return ordered[is_first]
 
 
-def matches(ids: np.ndarray, ordered: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+def _matches(ids: np.ndarray, ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Which of `ids` are among the `ordered` ones, of which there are some, and where."""
     index = np.minimum(ordered.searchsorted(ids), len(ordered) - 1)
     which = np.flatnonzero(ordered[index] == ids)
-    return torch.from_numpy(which), torch.from_numpy(index[which])
+    return which, index[which]
 
 
 def _gather(kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -112,7 +113,10 @@ def save_evicted(store: TableStore) -> None:
     admissions = table.managed_map._activity.admissions
     if not admissions or not len(reused := admissions.reused.nonzero().view(-1)):
         return
-    rows, ids = admissions.rows[reused], admissions.evicted_ids[reused]
+    rows, ids = (
+        admissions.rows.index_select(0, reused),
+        admissions.evicted_ids.index_select(0, reused),
+    )
     kernels, states = table.managed_map._kernels(rows), table.optimizer_state().items()
     saved = {name: _gather(kernels, state.tensor, rows) for name, state in states}
     store.put(Records(ids, store.stamps(ids), kernels.gather_rows(table.weight, rows), saved))
@@ -124,13 +128,16 @@ def restore(store: TableStore, found: Found | None) -> None:
     admissions = table.managed_map._activity.admissions
     if found is None or not admissions:
         return
-    rows, ids = admissions.rows.cpu(), admissions.ids.cpu()
-    which, index = matches(ids.numpy(), found.records.ids.numpy())
-    if (padding := rows[which] < 0).any():
-        which, index = which[~padding], index[~padding]
+    admitted, ids, records = (
+        admissions.rows.cpu().numpy(),
+        admissions.ids.cpu().numpy(),
+        found.records,
+    )
+    admitted, ids = admitted[admitted >= 0], ids[admitted >= 0]  # a GPU pads its log
+    which, picks = _matches(ids, records.ids.numpy())
     if not len(which):
         return
-    rows, records = rows[which].to(table.weight.device), found.records
+    rows, index = torch.from_numpy(admitted[which]).to(table.weight.device), torch.from_numpy(picks)
     kernels = table.managed_map._kernels(rows)
     _scatter(kernels, table.weight, rows, records.vectors.index_select(0, index))
     for name, state in table.optimizer_state().items():

@@ -121,7 +121,10 @@ class RedisStore(Store):
             )
 
     def _info(self, section: str) -> dict[str, Any]:
-        return self._call(partial(self._redis().info, section))
+        try:
+            return self._call(partial(self._redis().info, section))
+        except client_library("redis").ResponseError:  # this user may not ask
+            return {}
 
     def _redis(self) -> Any:
         if self._client is None:

@@ -2,9 +2,12 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import time
 
 import pytest
+
+from mc_modules.store import channels
 
 
 class RedisServer:
@@ -50,6 +53,8 @@ def start_redis(tmp_path):
         return servers[-1]
 
     yield start
+    for channel in channels._open_channels():  # or its writer would outlive the server
+        channel.drain()
     for server in servers:
         server.kill()
 
@@ -58,3 +63,18 @@ def start_redis(tmp_path):
 def location(request, tmp_path, start_redis):
     """A new store of each built-in kind."""
     return str(tmp_path / "store") if request.param == "lmdb" else start_redis().url
+
+
+@pytest.fixture
+def busy_switching():
+    """Python changes threads as often as it can, which brings races out."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(interval)
+
+
+@pytest.fixture
+def eager_writer(monkeypatch):
+    """Writes start at once, so that they are in flight while the test goes on."""
+    monkeypatch.setattr("mc_modules.store.channel._LINGER_SECONDS", 0)

@@ -1,0 +1,185 @@
+"""A store that fails raises in the training thread, and loses nothing."""
+
+import copy
+import threading
+import traceback
+
+import pytest
+import torch
+
+from mc_modules.store import LmdbStore, RedisStore, StoreError
+
+from ..models import Trainer, ids_only
+from .support import ONE, DictStore, Pair, block, step, with_store
+
+DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
+
+
+def all_of(error):
+    return "".join(traceback.format_exception(error.type, error.value, None))
+
+
+def test_a_failed_read_changes_nothing_and_is_not_taken_for_a_new_id():
+    store = DictStore()
+    pair = Pair(store).train(*range(6))
+    before = copy.deepcopy(pair.sparse.state_dict())
+    store.broken.add("read")
+    for call in (
+        lambda: step(pair.small, block(0)),
+        lambda: pair.sparse.read_vectors("a", block(0)),
+        lambda: pair.sparse.write_vectors("a", block(0), torch.ones(10, 4)),
+        lambda: pair.sparse.eval()(ids_only(x=block(0))),
+    ):
+        with pytest.raises(StoreError, match=r"read from the store DictStore .*cable is out"):
+            call()
+    store.broken.clear()
+    torch.testing.assert_close(pair.sparse.train().state_dict(), before, rtol=0, atol=0)
+    pair.train(0, 1).assert_reads_alike()
+
+
+def test_a_short_answer_is_a_failed_read():
+    store = DictStore()
+    pair = Pair(store).train(*range(6))
+    store.read = lambda table, keys: [
+        value for value in map(store.tables[table].get, keys) if value
+    ]
+    with pytest.raises(StoreError, match="gave 2 values for 12 keys"):
+        pair.train(9)
+
+
+def test_a_failed_write_raises_in_the_next_step_and_keeps_its_rows(eager_writer):
+    store = DictStore()
+    pair = Pair(store).train(0, 1, 2)
+    before = set(threading.enumerate())
+    store.broken.add("write")
+    pair.train(3)
+    for writer in set(threading.enumerate()) - before:
+        writer.join()
+    for call in (
+        lambda: pair.train(4),
+        pair.sparse.flush,
+        pair.sparse.state_dict,
+        pair.sparse.close,
+    ):
+        with pytest.raises(StoreError, match=r"write to the store DictStore .* 8 rows are kept"):
+            call()
+    pair.assert_reads_alike()
+    assert not store.closed
+    store.broken.clear()
+    pair.sparse.flush()
+    assert len(store.ids()) == 8
+    pair.train(4, 5, 0, 1).assert_reads_alike()
+
+
+def test_a_folder_that_reaches_its_limit_says_so(tmp_path):
+    sparse = Trainer(with_store(ONE, LmdbStore(tmp_path, max_bytes=1 << 16))).sparse
+    sparse.write_vectors("a", torch.arange(5000), torch.ones(5000, 4))
+    with pytest.raises(StoreError, match=f"{tmp_path} .*MapFullError.* 4,968 rows are kept"):
+        sparse.flush()
+    assert sparse.read_vectors("a", torch.arange(5000))[0].eq(1).all()
+    sparse._keeper.stores["a"].channel.store._environment().lmdb.set_mapsize(1 << 24)
+    sparse.close()
+
+
+def test_a_redis_restart_and_dropped_connections_are_retried(start_redis):
+    server = start_redis(*DURABLE)
+    pair = Pair(server.url).train(*range(6))
+    assert server.command("CLIENT", "KILL", "TYPE", "normal") >= 1
+    pair.train(0, 1).sparse.flush()
+    for during_the_outage in (lambda: pair.train(2, 3, 4), pair.sparse.flush):
+        server.kill()
+        restart = threading.Timer(0.15, server.start)
+        restart.start()
+        try:
+            during_the_outage()
+        finally:
+            restart.join()
+    pair.assert_reads_alike()
+
+
+def test_a_lasting_outage_names_the_store_without_its_password(start_redis):
+    server = start_redis(*DURABLE, "--requirepass", "s3cret")
+    pair = Pair(RedisStore(server.url.replace("//", "//:s3cret@"), retry_seconds=0.1))
+    pair.train(*range(6))
+    server.kill()
+    for call in (lambda: pair.train(0), pair.sparse.flush):
+        with pytest.raises(StoreError, match=f"the store {server.url} .*ConnectionError") as error:
+            call()
+        assert "s3cret" not in all_of(error)
+    server.start()
+    pair.sparse.flush()
+    pair.train(0, 1).assert_reads_alike()
+
+
+def test_a_wrong_password_is_not_retried_or_shown(start_redis):
+    server = start_redis("--requirepass", "right")
+    store = RedisStore(f"{server.url}?password=s3cret", retry_seconds=1e9)
+    with pytest.raises(StoreError, match=f"{server.url} .*AuthenticationError") as error:
+        Pair(store)
+    assert "s3cret" not in all_of(error)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://:s3/cret@127.0.0.1:1/0",
+        "redis://:s3#cret@127.0.0.1:1/0",
+        "redis://:s3?cret@127.0.0.1:1/0",
+        "redis://127.0.0.1:1/0?password=s3@cret",
+        "redis://:s3cret@127.0.0.1:1/first",
+        "redis:/:s3cret@127.0.0.1:1/0",
+        "https://user:s3cret@127.0.0.1:1/0",
+    ],
+)
+def test_a_malformed_url_is_refused_without_its_password(url):
+    with pytest.raises(ValueError, match="is not of the form redis://") as error:
+        Pair(url)
+    assert "s3" not in all_of(error) and "cret" not in all_of(error)
+
+
+def test_a_redis_that_came_back_empty_is_not_taken_for_new_ids(start_redis):
+    server = start_redis()
+    pair = Pair(server.url).train(*range(6))
+    pair.sparse.flush()
+    server.kill()
+    server.start()
+    for call in (lambda: pair.train(0), pair.sparse.state_dict):
+        with pytest.raises(StoreError, match="has lost this table's rows"):
+            call()
+
+
+def test_a_full_redis_keeps_the_rows_for_a_later_flush(start_redis):
+    server = start_redis()
+    pair = Pair(server.url).train(0, 1, 2)
+    server.command("CONFIG", "SET", "maxmemory", 1)
+    with pytest.raises(StoreError, match=r"maxmemory.* 8 rows are kept"):
+        pair.train(3).sparse.flush()
+    server.command("CONFIG", "SET", "maxmemory", 0)
+    pair.sparse.flush()
+    assert server.command("HLEN", "mc-modules:a") == 8 + 2
+    pair.assert_reads_alike()
+
+
+def test_a_redis_that_deletes_keys_when_full_is_refused(start_redis):
+    server = start_redis("--maxmemory", "50mb", "--maxmemory-policy", "allkeys-lru")
+    with pytest.raises(StoreError, match="maxmemory-policy noeviction"):
+        Pair(server.url)
+
+
+def test_a_redis_user_needs_only_the_hash_commands(start_redis):
+    server = start_redis()
+    rights = ["on", ">word", "~mc-modules:*", "+hmget", "+hset", "+hscan"]
+    server.command("ACL", "SETUSER", "trainer", *rights)
+    pair = Pair(server.url.replace("//", "//trainer:word@")).train(*range(6), 0, 1)
+    assert sum(len(chunk.ids) for chunk in pair.sparse._keeper.tables["a"].stored.scan(9)) >= 40
+
+
+def test_a_scan_does_not_go_on_across_a_redis_restart(start_redis):
+    server = start_redis(*DURABLE)
+    store = RedisStore(server.url)
+    store.write("a", {b"%d" % number: b"row" for number in range(5000)})
+    next(items := store.scan("a"))
+    server.kill()
+    server.start()
+    with pytest.raises(StoreError, match="restarted during a scan"):
+        list(items)
