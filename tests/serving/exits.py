@@ -21,7 +21,11 @@ import torch.multiprocessing as mp  # noqa: E402
 from mc_modules import serving  # noqa: E402
 
 PR_SET_CHILD_SUBREAPER = 36
-SCENARIOS = ("worker_first", "parent_first", "worker_killed")
+# A spawn takes seconds, and only a worker that lives to its shutdown differs from a forked one.
+SCENARIOS = {
+    "fork": ("worker_first", "parent_first", "worker_killed"),
+    "spawn": ("worker_first", "parent_first"),
+}
 KEPT = []  # alive when the interpreter shuts down
 
 
@@ -99,8 +103,8 @@ def main(folder):
     gc.collect()
     gc.disable()  # files must be let go when the last user goes, not at the next collection
     statuses = {}
-    for method in ("fork", "spawn"):
-        for scenario in SCENARIOS:
+    for method, scenarios in SCENARIOS.items():
+        for scenario in scenarios:
             if os.fork() == 0:
                 return own(folder, scenario, method)
             statuses[f"{scenario} {method}"] = statuses_of_descendants()

@@ -39,7 +39,7 @@ def test_every_order_of_exits_is_clean_and_needs_no_torchrec(folder):
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert (result.returncode, result.stderr) == (0, "")
     statuses = json.loads(result.stdout)
-    assert len(statuses) == 6
+    assert len(statuses) == 5
     assert all(set(codes) == {0} for codes in statuses.values()), statuses
     assert statuses["parent_first fork"] == [0, 0]  # the orphan's status was seen
     assert {path: path.read_bytes() for path in folder.iterdir()} == files
@@ -96,6 +96,22 @@ def test_a_fork_during_a_refresh_can_refresh(folder, published, monkeypatch):
         leave.set()
     assert child.exitcode == 7
     assert refreshed.result()
+
+
+def test_a_fork_can_look_up_after_its_parent_used_several_threads(folder):
+    sparse, ids, vectors = filled(20_000)
+    serving.export(sparse, folder)
+    torch.set_num_threads(2)
+    table = serving.load(folder)["t"]
+    table.lookup(ids)
+
+    def check():
+        assert (table.lookup(ids)[0].numpy() == vectors.numpy()).all()
+
+    child = FORK.Process(target=check, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def watch(snapshot, last, refreshes):

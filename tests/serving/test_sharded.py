@@ -62,6 +62,7 @@ def test_ranks_write_their_own_parts(ranks, folder, world_size, sequence):
     assert_equal(answers(serving.load(folder)), before)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_deltas_go_on_at_other_world_sizes(ranks, folder, tmp_path):
     checkpoint = tmp_path / "checkpoint"
     ranks(3, train_and_export, MIXED, folder, STEPS[:4], "int8", save=checkpoint)
