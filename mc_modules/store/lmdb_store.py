@@ -41,25 +41,28 @@ class LmdbStore(Store):
         return self.folder
 
     def read(self, table: str, keys: Sequence[bytes]) -> list[bytes | None]:
-        return self._environment().read(table, keys)
+        with _registry.no_fork():
+            return self._environment().read(table, keys)
 
     def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
-        environment = self._environment()
-        database = environment.database(table)
-        keys = sorted(values)  # so that each page is visited once
-        with environment.lmdb.begin(database, write=True) as transaction:
-            transaction.cursor().putmulti(zip(keys, map(values.__getitem__, keys), strict=True))
+        with _registry.no_fork():
+            self._environment().write(table, values)
 
     def scan(self, table: str) -> Iterator[tuple[bytes, bytes]]:
         start = b""
         # In short transactions: while one is open, no page is reused and the file only grows.
-        while items := self._environment().items_from(table, start):
+        while True:
+            with _registry.no_fork():
+                items = self._environment().items_from(table, start)
+            if not items:
+                return
             yield from items
             start = items[-1][0] + b"\0"
 
     def flush(self) -> None:
-        if self._opened is not None and not self._environment().read_only:
-            self._environment().lmdb.sync(True)
+        with _registry.no_fork():
+            if self._opened is not None and not self._environment().read_only:
+                self._environment().lmdb.sync(True)
 
     def close(self) -> None:
         with _registry.lock:
@@ -143,6 +146,11 @@ class _Environment:
         with self.lmdb.begin(database) as transaction:
             return list(map(transaction.get, keys))
 
+    def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
+        keys = sorted(values)  # so that each page is visited once
+        with self.lmdb.begin(self.database(table), write=True) as transaction:
+            transaction.cursor().putmulti(zip(keys, map(values.__getitem__, keys), strict=True))
+
     def items_from(self, table: str, start: bytes) -> list[tuple[bytes, bytes]]:
         if (database := self.database(table)) is None:
             return []
@@ -161,8 +169,34 @@ class _Registry:
     """LMDB's locks break if a process opens a folder twice, so stores share an environment."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
         self._open: dict[Hashable, _Environment] = {}
+        self.make_locks()
+
+    def make_locks(self) -> None:
+        self.lock = threading.RLock()
+        self._entry, self._quiet, self._calls = threading.Lock(), threading.Condition(), 0
+
+    @contextmanager
+    def no_fork(self) -> Iterator[None]:
+        """A child must close its copy of an environment, and would wait for a call under way."""
+        with self._entry, self._quiet:
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._quiet:
+                self._calls -= 1
+                self._quiet.notify_all()
+
+    def before_fork(self) -> None:
+        self._entry.acquire()
+        with self._quiet:
+            self._quiet.wait_for(lambda: not self._calls)
+        self.lock.acquire()
+
+    def after_fork_in_parent(self) -> None:
+        self.lock.release()
+        self._entry.release()
 
     def acquire(self, folder: str, size: int, read_only: bool = False) -> _Environment:
         """Call it with the lock held. The first to open a folder decides its size."""
@@ -185,12 +219,13 @@ class _Registry:
                 del self._open[environment.identity]
                 environment.lmdb.close()
 
-    def after_fork(self) -> None:
-        self.lock = threading.RLock()
-
 
 _registry = _Registry()
-os.register_at_fork(after_in_child=_registry.after_fork)
+os.register_at_fork(
+    before=_registry.before_fork,
+    after_in_parent=_registry.after_fork_in_parent,
+    after_in_child=_registry.make_locks,
+)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Runs in one fresh interpreter, which forks for each way that a process can end.
 
-A fork that ends with `sys.exit` or by returning goes through Python's whole shutdown.
+A fork that returns goes through Python's whole shutdown, which takes a second. `os._exit` skips it.
 """
 
 import json
@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 from itertools import count
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def in_multiprocessing(folder):
     child = multiprocessing.get_context("fork").Process(target=never_closes, args=(folder,))
     child.start()
     child.join()
-    sys.exit(child.exitcode)
+    os._exit(child.exitcode)
 
 
 def mended_before_exit(folder):
@@ -73,6 +74,7 @@ def full_disk(folder):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         print(error, file=sys.stderr)
     pair.sparse.flush()
+    os._exit(0)
 
 
 def forks_while_training(folder):
@@ -83,7 +85,8 @@ def forks_while_training(folder):
         return
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     pair.train(6, 7).assert_reads_alike()
-    sys.exit(status)
+    pair.sparse.flush()
+    os._exit(status)
 
 
 def forks_with_a_broken_store(folder):
@@ -95,7 +98,31 @@ def forks_with_a_broken_store(folder):
         pair.assert_reads_alike()
         return
     store.broken.clear()
-    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+
+def forks_while_threads_use_the_folder(folder):
+    store, values, done = LmdbStore(folder), {b"%d" % n: b"row" for n in range(3000)}, False
+    store.write("a", values)
+
+    def repeat(call, argument):
+        while not done:
+            call("a", argument)
+
+    calls = [(store.read, list(values)), (store.write, values)]
+    for thread in (threads := [threading.Thread(target=repeat, args=call) for call in calls]):
+        thread.start()
+    failures = 0
+    for _ in range(3):
+        if not (child := os.fork()):
+            signal.alarm(15)
+            store.write("b", values)
+            os._exit(store.read("a", list(values)) != list(values.values()))
+        failures += os.waitpid(child, 0)[1] != 0
+    done = True
+    for thread in threads:
+        thread.join()
+    os._exit(failures)
 
 
 def killed(folder, delay):
@@ -122,6 +149,7 @@ SCENARIOS = {
         full_disk,
         forks_while_training,
         forks_with_a_broken_store,
+        forks_while_threads_use_the_folder,
     )
 } | {f"killed_{n}": lambda folder, n=n: killed(folder, 0.013 * n) for n in range(4)}
 

@@ -61,6 +61,11 @@ def test_a_child_that_could_miss_its_parents_rows_refuses_to_read(ended):
     assert status == 1 and "Call flush() before forking" in printed
 
 
+def test_a_child_uses_a_folder_that_its_parents_threads_were_in(ended):
+    status, printed, _ = ended("forks_while_threads_use_the_folder")
+    assert status == 0, printed
+
+
 @pytest.mark.parametrize("number", range(4))
 def test_after_kill_9_the_store_opens_and_has_no_torn_row(ended, number):
     status, _, folder = ended(f"killed_{number}")
