@@ -13,7 +13,7 @@ VENV ?= .venv-2.14
 TORCH = 2.14.1
 FBGEMM = 1.9.0
 TORCHREC = 1.9.2
-TRITON = triton
+TRITON = triton==3.8.0
 else
 $(error STACK must be 2.13 or 2.14)
 endif

@@ -10,39 +10,8 @@ from torchrec.sparse.jagged_tensor import JaggedTensor
 
 from .core.checks import as_ids
 from .core.id_map import IdMap, map_ids
-from .core.state import Admissions
 from .core.stats import Changes, Stats
-
-_MOST_PENDING_STEPS = 8
-
-
-class _ReusedRows:
-    """The rows reused since they were last taken. Bounded, for users who never ask."""
-
-    def __init__(self) -> None:
-        self._steps: list[Admissions] = []
-        self._marks: torch.Tensor | None = None  # one more than rows: padding marks the last
-
-    def add(self, admissions: Admissions, num_rows: int) -> None:
-        if len(admissions):
-            self._steps.append(admissions)
-        if len(self._steps) > _MOST_PENDING_STEPS or self._marks is not None:
-            for step in self._steps:
-                if self._marks is None:
-                    self._marks = step.log.new_zeros(num_rows + 1, dtype=torch.bool)
-                self._marks = self._marks.to(step.log.device)
-                self._marks.index_fill_(0, torch.where(step.reused != 0, step.rows, num_rows), True)
-            self._steps = []
-
-    def take(self) -> torch.Tensor | None:
-        if self._marks is not None:
-            rows = self._marks[:-1].nonzero().squeeze(1)
-        elif self._steps:
-            rows = torch.cat([step.rows[step.reused != 0] for step in self._steps]).unique()
-        else:
-            return None
-        self._steps, self._marks = [], None
-        return rows if len(rows) else None
+from .reused import ReusedRows
 
 
 class ManagedCollisionModule(nn.Module):
@@ -63,7 +32,7 @@ class ManagedCollisionModule(nn.Module):
         self.id_map = IdMap(num_rows, **options)
         self._read_only_features = frozenset(read_only_features)
         self._input_hash: Callable[[torch.Tensor], torch.Tensor] | None = None
-        self._reused = _ReusedRows()
+        self._reused = ReusedRows()
 
     def forward(
         self, features: dict[str, JaggedTensor], mutate_miss_lengths: bool = True
@@ -133,14 +102,14 @@ class ManagedCollisionModule(nn.Module):
             raise ValueError(f"{self.id_map._label}: input_hash_func must keep the ids' shape.")
         return hashed
 
-    def _log_reused_rows(self) -> None:
-        id_map = self.id_map
+    def _log_reused_rows(self, id_map: IdMap) -> None:
+        """The caller passes this module's map, since nn.Module's attribute lookup is slow."""
         if id_map.training and (admissions := id_map._activity.admissions) is not None:
             self._reused.add(admissions, len(id_map._rows))
 
     def _shard(self, partitions: range, device: torch.device) -> "ManagedCollisionModule":
         shard = copy.copy(self)
-        shard.__dict__.update(vars(nn.Module()), training=self.training, _reused=_ReusedRows())
+        shard.__dict__.update(vars(nn.Module()), training=self.training, _reused=ReusedRows())
         shard.id_map = self.id_map._shard(partitions, device)
         return shard
 
@@ -170,7 +139,7 @@ def _step(
     ids, sizes = parts[0] if len(parts) == 1 else torch.cat(parts), [len(part) for part in parts]
     counted = counted_ids(sizes, [name in module._read_only_features for name in features], ids)
     rows = map_ids([id_map], ids, (0, len(ids)), counted)
-    module._log_reused_rows()
+    module._log_reused_rows(id_map)
     id_map._warn_of_overflow()
     pieces = zip(features.items(), rows.split(sizes), strict=True)
     return {name: _with_values(feature, piece) for (name, feature), piece in pieces}

@@ -84,7 +84,7 @@ class Remapper(nn.Module):
 
     def _after_step(self, spans: Sequence[Span]) -> None:
         for span in spans:
-            self.by_table[span.table]._log_reused_rows()
+            self.by_table[span.table]._log_reused_rows(self.id_maps[span.table])
 
     def _rows(
         self, batch: Batch, spans: Sequence[Span], rules: Mapping[str, Rules]

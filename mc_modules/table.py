@@ -18,6 +18,9 @@ from .initializer import Initializer
 if TYPE_CHECKING:
     from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
+# On a GPU, looking for evictions waits for the device.
+_STEPS_BETWEEN_SYNCS = 64
+
 
 class RowState(NamedTuple):
     """An optimizer's state for each row, and the value that it starts from."""
@@ -239,8 +242,10 @@ class UnshardedTable(Table):
         super().warn_of_misuse()
         if self._warned or not self.parameter.requires_grad or self.optimizers():
             return
-        admissions = self.managed_map._activity.admissions
-        if admissions and admissions.reused.any():
+        activity = self.managed_map._activity
+        if not self.parameter.is_cpu and activity.calls % _STEPS_BETWEEN_SYNCS:
+            return
+        if activity.admissions and activity.admissions.reused.any():
             self._warned = True
             warnings.warn(
                 f"Table '{self.name}' is reusing rows, and cannot reset their optimizer state. "

@@ -1,6 +1,8 @@
 """Allocation of large, randomly read tensors."""
 
+import contextlib
 import ctypes
+import math
 import mmap
 
 import torch
@@ -9,13 +11,17 @@ _HUGE_PAGE = 2 << 20
 
 
 def zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """`torch.zeros`, on huge pages where Linux grants them: each probe then misses the TLB less."""
-    tensor = torch.empty(size, dtype=dtype, device=device)
-    if device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE") and tensor.nbytes >= _HUGE_PAGE:
-        first = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        length = (tensor.data_ptr() + tensor.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
-        # Advice only: a refusal leaves ordinary pages.
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
-        )
-    return tensor.zero_()
+    """`torch.zeros`, on huge pages where Linux grants them: each probe then misses the TLB less.
+
+    It maps its own memory, since malloc's is neither aligned to a huge page nor untouched.
+    """
+    count = math.prod(size)
+    nbytes = count * dtype.itemsize
+    if device.type != "cpu" or nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.zeros(size, dtype=dtype, device=device)
+    pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    offset = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # advice only: a refusal leaves ordinary pages
+        pages.madvise(mmap.MADV_HUGEPAGE, offset, nbytes)
+    # Touched now, so that no training step pays for the page faults.
+    return torch.frombuffer(pages, dtype=dtype, count=count, offset=offset).zero_().view(size).data

@@ -12,13 +12,17 @@ from .policies import LRU, Rules
 from .state import NUM_COUNTERS, MapState
 
 _library = torch.library.Library("mc_modules", "DEF")
+# A replayed CUDA graph would read a launch's description from memory that has been freed.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 _library.define(
     "find(Tensor batch, Tensor tags, Tensor ids, int num_partitions, bool fall_back, str backend)"
-    " -> Tensor"
+    " -> Tensor",
+    tags=_TAGS,
 )
 _library.define(
     "read(Tensor batch, Tensor tags, Tensor ids, Tensor(a!) counters, int num_partitions,"
-    " str backend) -> Tensor"
+    " str backend) -> Tensor",
+    tags=_TAGS,
 )
 
 

@@ -41,6 +41,15 @@ def test_a_table_of_one_bucket_is_the_textbook_cache(eviction):
         assert step(id_map, id_) == victims
 
 
+@pytest.mark.parametrize("eviction", ["lru", "lfu", mc.TimeToLive(5)])
+def test_steps_past_32_bits_change_no_decision(eviction):
+    early, late = (mc.IdMap(300, eviction=eviction) for _ in range(2))
+    late.clock[:, STEP] = 2**31 - 20
+    for ids in (torch.rand(60, 50, generator=torch.manual_seed(0)) ** 2 * 2000).long():
+        assert torch.equal(late(ids), early(ids))
+    assert late.stats().evictions > 500
+
+
 def test_the_default_keeps_popular_ids_through_a_scan():
     id_map, popular = mc.IdMap(1000), torch.arange(400)
     for _ in range(10):

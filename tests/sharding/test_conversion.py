@@ -34,6 +34,7 @@ def vectors_in(source):
 def convert_mch(policy, shard_source, as_state_dict):
     source = their_collection(theirs.MCHManagedCollisionModule(64, CPU, policy(), 1, buckets=2))
     if shard_source:
+        torch.manual_seed(dist.get_rank())  # sharding draws new weights
         sharders = get_default_sharders()
         plan = ShardingPlan({"0": plan_for(SOURCE, source, sharders)})
         source = DistributedModelParallel(nn.Sequential(source), None, CPU, plan, sharders)

@@ -17,18 +17,13 @@ from .intrinsics import (
     stack_array,
     wrapping_add,
 )
-from .launch import ARGS, Kernel, Pointer, compiled, inlined, next_task, threads_for
+from .launch import ARGS, Kernel, Pointer, compiled, next_task, threads_for
 
 _CHUNK = 512
 # Loads in flight: how many ids ahead of its use a cache line is asked for.
 _AHEAD = 16
 _PADDED_CHUNK = _CHUNK + _AHEAD
 _BATCH, _ROWS, _PARTITIONS, _FALL_BACK, _PIECES, _MAPS = range(ARGS, ARGS + 6)
-
-
-@inlined
-def _row_of(lane: int, first: int, second: int) -> int:
-    return (second if lane & BUCKET_ROWS else first) + (lane & (BUCKET_ROWS - 1))
 
 
 @compiled
@@ -60,8 +55,11 @@ def _find_chunk(map_: Pointer, batch: Pointer, size: int, rows: Pointer, parts: 
         mask = probe.rows_with_tag(tags, first[i], widths[i], tag)
         mask |= probe.rows_with_tag(tags, second[i], widths[i], tag) << BUCKET_ROWS
         masks[i] = mask
-        rows[i] = _row_of(lowest_bit(mask), first[i], second[i]) if mask else -1
-        prefetch(ids, max(rows[i], 0))
+        # No lane is lane 64, which the shifts turn into -1: a branch would fail at every miss.
+        lane = lowest_bit(mask)
+        row = probe.row_of(lane, first[i], second[i]) | -(lane >> 6)
+        rows[i] = row
+        prefetch(ids, row)
 
     found = 0
     for i in range(size):
@@ -71,7 +69,7 @@ def _find_chunk(map_: Pointer, batch: Pointer, size: int, rows: Pointer, parts: 
         if (row >= 0) & (ids[max(row, 0)] != batch[i]):
             mask, row = masks[i], -1
             while mask and row < 0:
-                candidate = _row_of(lowest_bit(mask), first[i], second[i])
+                candidate = probe.row_of(lowest_bit(mask), first[i], second[i])
                 row = candidate if ids[candidate] == batch[i] else -1
                 mask &= wrapping_add(mask, -1)
             rows[i] = row

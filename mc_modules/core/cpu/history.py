@@ -1,5 +1,7 @@
 """Counts of ids that have no row, in sets of 16 fingerprints. A full set forgets one at random."""
 
+from numba import int64
+
 from ..state import HISTORY_WAYS, MAX_REMEMBERED
 from . import probe
 from .intrinsics import lowest_bit, shift_right
@@ -20,15 +22,27 @@ def _fingerprint(h: int) -> int:
 
 
 @inlined
+def _search(history: Pointer, first: int, size: int, fingerprint: int) -> tuple[int, int]:
+    """Masks of a set's entries that have this fingerprint, and of its empty ones."""
+    if size >= HISTORY_WAYS:
+        return search_history(history, first, fingerprint)
+    same = empty = 0
+    for way in range(size):
+        entry = history[first + way]
+        same |= (entry != 0 and entry >> 8 == fingerprint) << way
+        empty |= (entry == 0) << way
+    return same, empty
+
+
+@inlined
 def take(history: Pointer, h: int, start: int, size: int) -> int:
     """Remove an id's entry, and return its count, or 0."""
     first = set_of(h, start, size)
-    same, _ = search_history(history, first, min(size, HISTORY_WAYS), _fingerprint(h))
-    if not same:
-        return 0
-    entry = first + lowest_bit(same)
-    count = history[entry] & MAX_REMEMBERED
-    history[entry] = 0
+    same, _ = _search(history, first, size, _fingerprint(h))
+    # Whether there is one is unpredictable, so nothing branches on it.
+    entry, present = first + lowest_bit(same) % HISTORY_WAYS, -int64(same != 0)
+    count = history[entry] & MAX_REMEMBERED & present
+    history[entry] &= ~present
     return count
 
 
@@ -36,7 +50,7 @@ def take(history: Pointer, h: int, start: int, size: int) -> int:
 def put(history: Pointer, h: int, start: int, size: int, count: int, step: int) -> None:
     """Write a count over the id's own entry, else the first empty one, else one drawn by hash."""
     first, width = set_of(h, start, size), min(size, HISTORY_WAYS)
-    same, empty = search_history(history, first, width, _fingerprint(h))
-    mask = same if same else empty
-    way = lowest_bit(mask) if mask else probe.scale(probe.mix(h ^ step), width)
+    same, empty = _search(history, first, size, _fingerprint(h))
+    drawn = 1 << probe.scale(probe.mix(h ^ step), width)
+    way = lowest_bit(same | empty << HISTORY_WAYS | drawn << 2 * HISTORY_WAYS) % HISTORY_WAYS
     history[first + way] = _fingerprint(h) << 8 | min(max(count, 1), MAX_REMEMBERED)

@@ -28,6 +28,16 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def data(_: Any, array: Any) -> Any:
+    """An array as a pointer, indexed with no test for negatives. The caller keeps it alive."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return context.make_array(array)(context, builder, args[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+@intrinsic
 def advance(_: Any, base: Any, count: Any) -> Any:
     """`base + count`, in elements."""
 

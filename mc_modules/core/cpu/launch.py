@@ -21,7 +21,7 @@ import torch
 
 from .intrinsics import atomic_add
 
-Pointer = Any
+Pointer = Array = Any
 # The index of a kernel's first argument in its job.
 ARGS = 2
 # Less work than this, in ids, is done before another thread has woken.

@@ -8,7 +8,8 @@ from ..state import CLOCK_FIELDS, OCCUPIED, MapState
 from . import probe
 from .intrinsics import advance, pointer
 from .launch import ARGS, Kernel, Pointer, compiled
-from .place import free_row, locate
+from .place import locate
+from .victims import free_row
 
 _BATCH, _USES, _MAP = range(ARGS, ARGS + 3)
 

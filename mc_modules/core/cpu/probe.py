@@ -96,6 +96,12 @@ def buckets(h: int, start: int, usable: int) -> tuple[int, int]:
 
 
 @inlined
+def row_of(lane: int, first: int, second: int) -> int:
+    """The row of a lane, 0 to 63, of two buckets."""
+    return (second if lane & BUCKET_ROWS else first) + (lane & (BUCKET_ROWS - 1))
+
+
+@inlined
 def rows_with_tag(tags: Pointer, bucket: int, width: int, tag: int) -> int:
     """A mask of the bucket's rows that have `tag`. Only tiny partitions have narrow buckets."""
     if width >= BUCKET_ROWS:

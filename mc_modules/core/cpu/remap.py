@@ -28,13 +28,12 @@ from ..state import (
 )
 from . import probe
 from .find import find_rows
-from .intrinsics import advance, atomic_add, pointer, prefetch, stack_array
-from .launch import ARGS, Kernel, Pointer, compiled, next_task, threads_for
-from .place import Array, place_misses, sort_by_hash, swap_ids
+from .intrinsics import advance, atomic_add, data, pointer, prefetch, stack_array
+from .launch import ARGS, Array, Kernel, Pointer, compiled, next_task, threads_for
+from .order import sort_by_hash
+from .place import place_misses, swap_ids
 
-_CHUNK = 1024
-_AHEAD = 24
-_PADDED_CHUNK = _CHUNK + _AHEAD
+_CHUNK = 512
 _BATCH, _ROWS, _PARTITIONS, _COUNTED, _LOG, _SIZE, _PIECES, _MAPS = range(ARGS, ARGS + 8)
 
 
@@ -46,7 +45,7 @@ def _mark_hits(
     rows, partitions = pointer(job[_ROWS], int64), pointer(job[_PARTITIONS], int32)
     uses, counted = pointer(map_[probe.USES], int64), job[_COUNTED]
     stamp = (pointer(map_[probe.CLOCK], int64)[low * CLOCK_FIELDS + STEP] + 1) << COUNT_BITS
-    hits = stack_array(_PADDED_CHUNK)  # row << 1 | counted
+    hits = stack_array(_CHUNK)  # row << 1 | counted
     num_hits = num_misses = 0
     for at in range(map_[probe.BEGIN], map_[probe.END], _CHUNK):
         size = 0
@@ -56,13 +55,10 @@ def _mark_hits(
             weight = pointer(counted, np.uint8)[i] != 0 if counted else True
             seen[np.uint32(partition)] += weight
             hits[size], misses[np.uint64(num_misses)] = row << 1 | weight, i
+            prefetch(uses, row & -int64(mine))
             size += mine & (row >= 0)
             num_misses += mine & (row < 0)
-        for i in range(_AHEAD):
-            hits[size + i] = 0
-            prefetch(uses, hits[i] >> 1)
         for i in range(size):
-            prefetch(uses, hits[i + _AHEAD] >> 1)
             row = hits[i] >> 1
             uses[row] = stamp | min((uses[row] & MAX_COUNT) + (hits[i] & 1), MAX_COUNT)
         num_hits += size
@@ -78,9 +74,33 @@ def _advance_clocks(clock: Pointer, low: int, high: int, seen: Array) -> None:
         fields[RATE] = (fields[RATE] * (window - 1) + (seen[partition] << RATE_SHIFT)) // window
 
 
+@compiled
+def _admit(job: Pointer, map_: Pointer, misses: Array, count: int) -> None:
+    batch, rows = pointer(job[_BATCH], int64), pointer(job[_ROWS], int64)
+    hashes, places = sort_by_hash(batch, misses, count)
+    moves, done = np.empty(3 * count, np.int64), int64(0)
+    admissions = evictions = fallback_reads = overflows = 0
+    while done < count:
+        done, admitted, fell_back, overflowed = place_misses(
+            map_, data(hashes), data(places), done, count, job[_COUNTED], rows, data(moves)
+        )
+        column = map_[probe.BEGIN] + atomic_add(map_, probe.ADMITTED, admitted)
+        log = advance(pointer(job[_LOG], int64), column)
+        evictions += swap_ids(map_, batch, data(moves), admitted, log, job[_SIZE])
+        admissions += admitted
+        fallback_reads += fell_back
+        overflows += overflowed
+    counters = pointer(map_[probe.COUNTERS], int64)
+    atomic_add(counters, ADMISSIONS, admissions)
+    atomic_add(counters, EVICTIONS, evictions)
+    atomic_add(counters, FALLBACK_READS, fallback_reads)
+    atomic_add(counters, OVERFLOWS, overflows)
+    atomic_add(map_, probe.OVERFLOWED, overflows)
+
+
 @Kernel
 def _remap_kernel(job: Pointer) -> None:
-    batch, rows, pieces = pointer(job[_BATCH], int64), pointer(job[_ROWS], int64), job[_PIECES]
+    pieces = job[_PIECES]
     while True:
         task = next_task(job)
         if task < 0:
@@ -97,20 +117,8 @@ def _remap_kernel(job: Pointer) -> None:
         counters = pointer(map_[probe.COUNTERS], int64)
         atomic_add(counters, LOOKUPS, num_hits + num_misses)
         atomic_add(counters, HITS, num_hits)
-        if not num_misses:
-            continue
-        hashes, places = sort_by_hash(batch, misses, num_misses)
-        moves = np.empty((num_misses, 3), np.int64)
-        admitted, fallback_reads, overflows = place_misses(
-            map_, hashes, places, job[_COUNTED], rows, moves
-        )
-        column = map_[probe.BEGIN] + atomic_add(map_, probe.ADMITTED, admitted)
-        log = advance(pointer(job[_LOG], int64), column)
-        atomic_add(counters, EVICTIONS, swap_ids(map_, batch, moves, admitted, log, job[_SIZE]))
-        atomic_add(counters, ADMISSIONS, admitted)
-        atomic_add(counters, FALLBACK_READS, fallback_reads)
-        atomic_add(counters, OVERFLOWS, overflows)
-        atomic_add(map_, probe.OVERFLOWED, overflows)
+        if num_misses:
+            _admit(job, map_, misses, num_misses)
 
 
 def remap(
