@@ -1,0 +1,1 @@
+"""Measures this library beside TorchRec. `make bench` runs it; docs/performance.md has results."""

@@ -1,0 +1,36 @@
+"""Runs the named benchmarks, or all that need no GPU, each in a process of its own."""
+
+import argparse
+import subprocess
+import sys
+
+from .measuring import machine
+
+NAMES = ("remap", "step", "growth", "footprint", "hit_rate", "store", "serving", "sizing")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")
+    parser.add_argument("--traces", help="the folder of id streams that hit_rate replays")
+    parser.add_argument("--plots", help="a folder for the plots of growth and hit_rate")
+    args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in NAMES]:
+        parser.error(f"there is no benchmark {unknown[0]}, only {', '.join(NAMES)}")
+    print(machine(), flush=True)
+    failed = []
+    for name in args.names or NAMES:
+        command = [sys.executable, "-W", "ignore", "-m", f"benchmarks.{name}"]
+        if args.plots and name in ("growth", "hit_rate"):
+            command += ["--plots", args.plots]
+        if args.traces and name == "hit_rate":
+            command += ["--traces", args.traces]
+        print(f"\n== {name}", flush=True)
+        if subprocess.run(command).returncode:
+            failed.append(name)
+    if failed:
+        sys.exit(f"These stopped with an error: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Training remaps and lookups beside TorchRec's: large calls, two threads, and small calls."""
+
+import copy
+from collections.abc import Callable
+from itertools import cycle
+from typing import Any
+
+import torch
+import torchrec
+from torchrec.modules import mc_modules as torchrec_mc
+
+import mc_modules as mc
+
+from .measuring import report, seconds_per_call
+from .workloads import feeding, filled_mpzch, ids_of, jagged, keyed, mch, zipf
+
+ROWS, SIZE = 1 << 20, 1 << 16
+TURNS, CALLS = 7, 10
+
+
+def on_two_threads(call: Callable[[], Any]) -> Callable[[], None]:
+    def threaded() -> None:
+        torch.set_num_threads(2)
+        call()
+        torch.set_num_threads(1)
+
+    return threaded
+
+
+def with_evict(module: Any) -> Callable[[Any], Any]:
+    """As a collection calls a module in training."""
+    return lambda features: (module(features), module.evict())
+
+
+def training(vocabulary: int, exponent: float) -> None:
+    print(
+        f"Training: {ROWS:,} rows, full; Zipf {exponent} over {vocabulary:,} ids; {SIZE:,} a call"
+    )
+    ours, peers = mc.ManagedCollisionModule(ROWS), {10: mch(ROWS, 10), 1: mch(ROWS, 1)}
+    for batch in ids_of(torch.arange(20 * SIZE).flip(0)).split(SIZE):
+        for module in (ours, *peers.values()):
+            with_evict(module)(jagged(batch))
+    for _ in range(300):
+        ours(jagged(zipf(SIZE, vocabulary, exponent)))
+    twin, before = copy.deepcopy(ours), ours.stats()
+    batches = [jagged(zipf(SIZE, vocabulary, exponent)) for _ in range((TURNS + 1) * CALLS)]
+    contestants = {f"MCH, interval {n}": feeding(with_evict(m), batches) for n, m in peers.items()}
+    contestants["ours"] = feeding(ours, batches)
+    contestants["ours, 2 threads"] = on_two_threads(feeding(twin, batches))
+    times = seconds_per_call(contestants, TURNS, CALLS)
+    torch.testing.assert_close(twin.state_dict(), ours.state_dict(), rtol=0, atol=0)
+    after = ours.stats()
+    report("hits", 100 * (after.hits - before.hits) / (after.lookups - before.lookups), "%")
+    for name, seconds in times.items():
+        report(name, seconds / SIZE * 1e9, "ns/id")
+    report("faster than MCH, interval 10", times["MCH, interval 10"] / times["ours"], "x", least=20)
+    report("faster than MCH, interval 1", times["MCH, interval 1"] / times["ours"], "x")
+    report("faster on 2 threads", times["ours"] / times["ours, 2 threads"], "x", least=1.5)
+
+
+def lookups() -> None:
+    known = ids_of(torch.arange(ROWS * 9 // 10))
+    ours, peer = mc.ManagedCollisionModule(ROWS), filled_mpzch(ROWS, known)
+    for batch in known.split(SIZE):
+        ours(jagged(batch))
+    ours.eval()
+    for unknown, bar in ((0.0, 4), (0.1, 7)):
+        print(f"Lookup: {ROWS:,} rows, 90% full; uniform ids, {unknown:.0%} unknown")
+        numbers = torch.randint(0, round(len(known) / (1 - unknown)), (40, SIZE))
+        batches = [jagged(ids) for ids in ids_of(numbers)]
+        contestants = {
+            "MPZCH": feeding(peer, cycle(batches)),
+            "ours": feeding(ours, cycle(batches)),
+            "ours, 2 threads": on_two_threads(feeding(ours, cycle(batches))),
+        }
+        times = seconds_per_call(contestants, TURNS, 4 * CALLS)
+        for name, seconds in times.items():
+            report(name, seconds / SIZE * 1e9, "ns/id")
+        report("faster than MPZCH", times["MPZCH"] / times["ours"], "x", least=bar)
+        report("faster on 2 threads", times["ours"] / times["ours, 2 threads"], "x", least=1.5)
+
+
+def small_calls(rows: int, tables: int = 26, size: int = 128) -> None:
+    print(f"Small calls: a collection of {tables} full tables of {rows:,} rows, {size} ids each")
+    keys = [f"t{index}" for index in range(tables)]
+    configs = [torchrec.EmbeddingBagConfig(rows, 32, key, feature_names=[key]) for key in keys]
+    ours = mc.ManagedCollisionCollection(
+        {k: mc.ManagedCollisionModule(rows) for k in keys}, configs
+    )
+    peer = torchrec_mc.ManagedCollisionCollection({k: mch(rows, 10) for k in keys}, configs)
+    for batch in ids_of(torch.arange(2 * rows).flip(0)).chunk(10):
+        for collection in (ours, peer):
+            collection(keyed(keys, batch.repeat(tables)))
+    for training, bar in ((True, 5), (False, 2)):
+        ids = [zipf(tables * size, 16 * rows) for _ in range((TURNS + 1) * 2 * CALLS)]
+        # A KeyedJaggedTensor caches its offsets, so each collection gets its own.
+        contestants = {
+            "TorchRec": feeding(with_evict(peer.train(training)), [keyed(keys, i) for i in ids]),
+            "ours": feeding(ours.train(training), [keyed(keys, i) for i in ids]),
+        }
+        times = seconds_per_call(contestants, TURNS, 2 * CALLS)
+        mode = "training" if training else "evaluation"
+        for name, seconds in times.items():
+            report(f"{name}, {mode}", seconds * 1e3, "ms")
+        report(f"faster in {mode}", times["TorchRec"] / times["ours"], "x", least=bar)
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    training(16 * ROWS, 1.05)
+    training(1 << 40, 1.1)
+    lookups()
+    small_calls(1000)
+    small_calls(200_000)
+
+
+if __name__ == "__main__":
+    main()
