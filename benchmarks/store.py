@@ -107,7 +107,7 @@ class Run:
         self.sparse.flush()
 
     def seconds(self, batches: list[torch.Tensor], pipelined: bool) -> float:
-        """The mean time of a step, while the writer is at work. Its backlog is not carried over."""
+        """The mean time of a step, over about one cycle of the background writer."""
         source = (Batch(features_of(ids)) for ids in batches)
         pipeline = TrainPipelineSparseDist(self.model, self.model.fused_optimizer, CPU)
         times = []

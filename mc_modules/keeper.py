@@ -75,8 +75,7 @@ class Keeper(Remapper, HasTables):
             fetches |= self.start_fetches(batch, early=False)
         training = [name for name in fetches if self.id_maps[name].training]
         for name in training:
-            self.stores[name].prepare_to_evict()
-            self.stores[name].refuse_without_optimizer()
+            self.stores[name].prepare_to_evict(learns=torch.is_grad_enabled())
         found = {name: fetch.finish(early is not None) for name, fetch in fetches.items()}
         self._returning.update((name, found[name]) for name in training)
         return found

@@ -29,7 +29,7 @@ def _fetch(store: TableStore | None, ids: torch.Tensor, to_write: bool) -> Found
         return None
     with on_all_ranks(store.table.group):
         if to_write and store.table.rows:
-            store.prepare_to_evict()
+            store.prepare_to_evict(learns=False)
         found = Fetch(store, ids).finish()
     return found
 

@@ -1,5 +1,6 @@
 """Says what a store holds, without PyTorch and without changing it."""
 
+import os
 from contextlib import closing
 from typing import Any
 
@@ -15,6 +16,7 @@ def describe(path: str) -> dict | None:
 
     Raises StoreError if it cannot be reached or read.
     """
+    path = os.fspath(path)
     if is_url(path):
         with closing(RedisStore(path, retry_seconds=0)) as store, reporting(store, "read"):
             return _outline(store, str(store))

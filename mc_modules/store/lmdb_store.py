@@ -30,7 +30,7 @@ class LmdbStore(Store):
             raise ValueError("The store's folder is an empty string. Name one.")
         if max_bytes is not None and (not isinstance(max_bytes, int) or max_bytes < 1 << 16):
             raise ValueError(f"max_bytes must be an integer of 65,536 or more, not {max_bytes!r}.")
-        self.folder, self._max_bytes = os.path.abspath(folder), max_bytes
+        self.folder, self._max_bytes = os.path.abspath(os.path.expanduser(folder)), max_bytes
         self._opened: _Environment | None = None
         self._release: Any = None
 

@@ -64,7 +64,8 @@ class TableStore:
         self.header: Header | None = None  # the fullest that the store has shown
         self.loads = 0  # how often the table's contents were replaced
         self._channel: Channel | None = None
-        self._is_closed = self._is_copy = self._is_superseded = self._has_warned = False
+        self._is_closed = self._is_copy = self._is_superseded = False
+        self._warnings: set[str] = set()
         self._parsed: tuple[bytes | None, bytes | None] = (None, None)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -126,28 +127,18 @@ class TableStore:
             self._read_header()
         self._agree_on(self._wanted(_state_widths(self.table)))
 
-    def prepare_to_evict(self) -> None:
+    def prepare_to_evict(self, learns: bool) -> None:
         """The same, for the one module of this process that trains the table."""
         trainers, name = self.channel.trainers, self.table.name
         takes_over = trainers.get(name) is not self
         if takes_over:
             self._refuse_second_trainer()
         self.prepare_to_write()
+        self._mind_stored_state(learns)
         if takes_over:
             if (earlier := trainers.get(name)) is not None:
                 earlier._is_superseded = True
             trainers[name], self._is_superseded = self, False
-
-    def refuse_without_optimizer(self) -> None:
-        """Training with none attached would replace stored rows with ones that have no state."""
-        table, states = self.table, self.header and self.header.states
-        if not states or not isinstance(table, UnshardedTable) or not torch.is_grad_enabled():
-            return
-        if table.parameter.requires_grad and not table.optimizers():
-            raise StoreError(
-                f"{self.owner} holds the optimizer state {states_in_words(states)}, which would "
-                "be lost. Call attach_optimizer(optimizer) on the collection before training."
-            )
 
     def put(self, records: Records) -> None:
         """Queue rows, after `prepare_to_write`. State that the header does not name is left out."""
@@ -236,6 +227,27 @@ class TableStore:
                     "read it. Call eval() on the copy, or close() on the other."
                 )
 
+    def _mind_stored_state(self, learns: bool) -> None:
+        """A table with no optimizer state cannot hold that of the rows that pass through it."""
+        table, states = self.table, self.header and self.header.states
+        if not states or not isinstance(table, UnshardedTable) or _state_widths(table) is not None:
+            return
+        holds = f"{self.owner} holds the optimizer state {states_in_words(states)}"
+        if learns and table.parameter.requires_grad and not table.optimizers():
+            raise StoreError(
+                f"{holds}, which would be lost. Call attach_optimizer(optimizer) on the collection "
+                "before training."
+            )
+        self._warn_once(
+            f"{holds}, and the table has none yet, so the ids that enter or leave it now start "
+            "theirs afresh. Attach the optimizer and load its state first."
+        )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
     def _wanted(self, states: Mapping[str, int] | None = None) -> Header:
         dtype = str(self.table.weight.dtype).removeprefix("torch.")
         if dtype not in DTYPE_BYTES:
@@ -270,11 +282,8 @@ class TableStore:
 
     def _warn_if_resumed(self) -> None:
         clock = self.table.managed_map.clock
-        if not (self._has_warned or self.header or clock.is_meta) and clock[:, STEP].any():
-            self._has_warned = True
-            warnings.warn(
+        if self.header is None and not clock.is_meta and clock[:, STEP].any():
+            self._warn_once(
                 f"{self.owner} has nothing of this table, which has been trained. Any id that was "
-                "evicted starts afresh. If that run had a store, name the same one.",
-                RuntimeWarning,
-                stacklevel=2,
+                "evicted starts afresh. If that run had a store, name the same one."
             )

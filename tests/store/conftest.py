@@ -6,6 +6,7 @@ import sys
 import time
 
 import pytest
+import torch
 
 from mc_modules.store import channels
 
@@ -78,3 +79,12 @@ def busy_switching():
 def eager_writer(monkeypatch):
     """Writes start at once, so that they are in flight while the test goes on."""
     monkeypatch.setattr("mc_modules.store.channel._LINGER_SECONDS", 0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_torch_thread():
+    """The tensors are tiny, and idle OpenMP threads would spin on the core that a store needs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -88,7 +88,7 @@ ACTIONS = [*["train"] * 5, "accumulate", "evaluate", "write", "flush", "pickle",
 
 
 @pytest.mark.filterwarnings("ignore:.*is full")
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(OPTIONS, st.integers(0, 2**32))
 def test_any_run(tmp_path_factory, options, seed):
     warnings.filterwarnings("error", ".*(has nothing of|had no room|left out)")

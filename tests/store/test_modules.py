@@ -102,6 +102,7 @@ def test_a_resume_with_an_empty_store_warns(tmp_path):
     assert len(caught) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*the table has none yet")
 def test_a_deep_copy_reads_pending_rows_and_trains_only_once_the_original_is_closed():
     pair = Pair(DictStore()).train(*range(6))
     twin = copy.deepcopy(pair.sparse).requires_grad_(False)

@@ -1,5 +1,7 @@
 """A table far too small for its ids, with a store, trains like one that holds them all."""
 
+from concurrent import futures
+from contextlib import closing
 from dataclasses import replace
 from itertools import product
 
@@ -126,7 +128,16 @@ def test_ranks_agree_on_stored_ids_that_get_no_row_in_training(ranks, tmp_path, 
 
 def train_any_way(case, steps):
     trainer = Trainer(case)
-    return trainer.train(steps), trainer.sparse.stats(all_ranks=True)
+    with closing(trainer.sparse):
+        return trainer.train(steps), trainer.sparse.stats(all_ranks=True)
+
+
+def test_one_pipelined_table_has_a_store_and_the_other_needs_none(ranks, tmp_path):
+    case = Case((replace(SMALL[0], rows=4096), SMALL[1]), pipelined=True)
+    steps = samples(case, 15)
+    sharded = ranks(2, train_any_way, with_store(case, {"b": tmp_path}), steps)
+    assert_same_outputs([results for results, _ in sharded], expected(case, steps), 1e-4)
+    assert sharded[0][1]["b"].evictions > 10
 
 
 def test_half_precision_tables(ranks, tmp_path):
@@ -155,6 +166,7 @@ def write_then_read(case):
         results[name] = [i for c in chunks for i in c.ids.tolist()] + table.id_map.items()[
             0
         ].tolist()
+    trainer.sparse.close()
     return results, ids.tolist()
 
 
@@ -184,10 +196,9 @@ def reads_ahead(folder):
     update = trainer.optimizer.step
 
     def step():
-        trainer.sparse._keeper.stores["a"].channel._readers.shutdown()  # waits for the reads
+        reads = trainer.sparse._keeper.stores["a"].channel._reads
+        futures.wait([read.future for read in reads if read.future is not None])
         seen.append((len(seen) + 1).to_bytes(8, "big") in store.asked)
-        channel = trainer.sparse._keeper.stores["a"].channel
-        channel._readers = type(channel._readers)(1)
         update()
 
     trainer.optimizer.step = step
