@@ -1,6 +1,6 @@
 """Predicts "rating >= 4" in time order on two ranks, with managed tables and with plain hashing.
 
-Run it with `make demo`, or on your own log: `make demo ARGS="--log ratings.csv --user uid"`.
+Run it with `make demo`, or on your own log: `make demo ARGS="--events ratings.csv --user uid"`.
 """
 
 import argparse
@@ -102,19 +102,19 @@ def train(
 
 def read_events() -> tuple[dict[str, torch.Tensor], torch.Tensor, str]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--log", help="a CSV, TSV or Parquet file (default: MovieLens 100K)")
+    parser.add_argument("--events", help="a CSV, TSV or Parquet file (default: MovieLens 100K)")
     for name in ("user", "item", "rating"):
         parser.add_argument(f"--{name}", default=name, help="a column's name, or its number from 1")
     parser.add_argument("--time", help="a column that orders the events")
     parser.add_argument("--liked", type=float, default=4, help="the lowest good rating")
     args = parser.parse_args()
-    path, time = (args.log, args.time) if args.log else (movielens.fetch(), "time")
+    path, time = (args.events, args.time) if args.events else (movielens.fetch(), "time")
     log = read_log(path, [args.user, args.item], [args.rating], time)
     labels = torch.tensor(log.numbers[0] >= args.liked).float()
     if len(labels.unique()) < 2:
         raise LogError(f"{path}: all ratings are on one side of {args.liked:g}. Set --liked.")
     ids = dict(zip(("user", "item"), map(torch.tensor, log.ids), strict=True))
-    return ids, labels, "\n".join([args.log or movielens.CREDIT, *log.notes])
+    return ids, labels, "\n".join([args.events or movielens.CREDIT, *log.notes])
 
 
 def main() -> None:

@@ -69,4 +69,4 @@ def client_library(name: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
-        raise ImportError(f"This store needs {name}: pip install 'mc-modules[{name}]'") from error
+        raise ImportError(f"This store needs {name}: pip install {name}") from error

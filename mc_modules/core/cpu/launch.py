@@ -21,7 +21,8 @@ import torch
 
 from .intrinsics import atomic_add
 
-Pointer = Array = Any
+Pointer = Any
+Array = Any
 # The index of a kernel's first argument in its job.
 ARGS = 2
 # Less work than this, in ids, is done before another thread has woken.
