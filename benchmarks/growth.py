@@ -1,6 +1,7 @@
 """Time per id as the table and the batch grow, beside a bare random gather. Needs 6 GB."""
 
 import argparse
+import statistics
 from itertools import cycle
 from pathlib import Path
 
@@ -30,16 +31,12 @@ def nanoseconds(id_map: mc.IdMap, known: int, size: int) -> dict[str, float]:
         {"gather": gather, "lookup": feeding(id_map.eval(), lookups)}, 5, calls
     )
     start = {key: value.clone() for key, value in id_map.state_dict().items() if known < 1 << 24}
-
-    def from_the_start() -> float:
-        """New ids would soon replace a small table's known ones, and change the share of hits."""
-        total = 0.0
-        for batch in mixed[:calls]:
-            id_map.load_state_dict(start, strict=False)
-            total += seconds_per_call({"": feeding(id_map.train(), [lookups[0], batch])}, 1, 1)[""]
-        return total / calls
-
-    times["training"] = min(from_the_start(), from_the_start()) if start else from_the_start()
+    steps = []
+    for warming, batch in zip(lookups, mixed[: 2 * calls], strict=False):
+        # New ids would soon replace a small table's known ones, and change the share of hits.
+        id_map.load_state_dict(start, strict=False)
+        steps.append(seconds_per_call({"": feeding(id_map.train(), [warming, batch])}, 1, 1)[""])
+    times["training"] = statistics.median(steps)
     return {name: seconds / size * 1e9 for name, seconds in times.items()}
 
 

@@ -29,7 +29,8 @@ from .workloads import CPU, ids_of, keyed, mch, zipf
 
 TABLES, ROWS, DIM, SAMPLES, RANKS = 26, 200_000, 32, 4096, 2
 KEYS = [f"t{index}" for index in range(TABLES)]
-FUSED = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.01}
+# TorchRec's MCH cannot reset row-wise Adagrad's state on a CPU.
+FUSED = {"optimizer": EmbOptimType.EXACT_SGD, "learning_rate": 0.01}
 TURNS, CALLS = 7, 10
 
 

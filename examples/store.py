@@ -13,7 +13,6 @@ import torch
 import torchrec
 
 import mc_modules as mc
-from mc_modules.store.describe import describe
 
 IDS, DIM, BATCH, STEPS = 20_000, 8, 512, 300
 
@@ -75,7 +74,6 @@ def main() -> None:
         resumed.train(batches[STEPS // 2 :])
         print(f"   2,000 rows and a store  {resumed.evaluate(ids):.6f}  (resumed halfway)")
         resumed.sparse.close()
-        print(f"The store: {describe(str(store))}")
 
 
 if __name__ == "__main__":

@@ -45,8 +45,8 @@ def _table(table: Contents) -> dict[str, Any]:
     arrays = [array for part in parts for array in (part.ids, part.directory, part.vectors)]
     return {
         "managed": spec.managed,
-        "num_rows": spec.num_rows,
-        "num_partitions": spec.num_partitions,
+        "rows": spec.num_rows,
+        "partitions": spec.num_partitions,
         "capacity": spec.num_rows - spec.num_partitions,
         "occupancy": table.num_ids,  # rows from a store count, so it can exceed the capacity
         "dim": spec.dim,

@@ -31,8 +31,8 @@ def _outline(source: Any, name: str) -> dict | None:
         header = parse_header(values[0], values[1], f"Table '{table}': the store {name}")
         if header is not None:
             tables[table] = {
-                "ids": source.count(table) - sum(value is not None for value in values),
-                "embedding_dim": header.embedding_dim,
+                "occupancy": source.count(table) - sum(value is not None for value in values),
+                "dim": header.embedding_dim,
                 "dtype": header.dtype,
                 "optimizer_state": states_in_words(header.states),
             }

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from mc_modules import IdMap
+from mc_modules import IdMap, serving
 from mc_modules.table import tables_of
 
 from ..models import Case, Spec, Trainer, draw_samples
@@ -291,3 +291,19 @@ def test_a_password_that_would_break_its_url_is_not_printed_either(other_kinds, 
     errors = refusal("redis://:hun/ter2@store.invalid")
     assert "percent-encode" in errors and "hun" not in errors and "ter2" not in errors
     assert "redis:/:***@store.invalid: there is no" in refusal("redis:/:hunter2@store.invalid")
+
+
+def test_a_real_store_and_snapshot_are_described_in_the_same_words(tmp_path, command):
+    trainer = Trainer(
+        Case((Spec("a", ("x",), rows=21, partitions=1),), options={"store": tmp_path / "store"})
+    )
+    trainer.sparse.write_vectors("a", torch.arange(50), torch.ones(50, 4))
+    serving.export(trainer.model, tmp_path / "snapshot")
+    trainer.sparse.close()
+    for kind, occupancy in (("store", 30), ("snapshot", 50)):
+        result = json.loads(command("inspect", tmp_path / kind, "--json")[1])
+        assert (result["kind"], result["format_version"]) == (kind, 1)
+        assert (
+            result["tables"]["a"].items()
+            >= {"occupancy": occupancy, "dim": 4, "dtype": "float32"}.items()
+        )

@@ -278,7 +278,7 @@ def test_describe(folder, published, tmp_path):
     assert summary["bytes"] == sum(path.stat().st_size for path in data_files(folder))
     table, stats = summary["tables"]["a"], published.sparse.stats()["a"]
     assert (table["occupancy"], table["capacity"]) == (stats.occupancy, stats.capacity)
-    assert (table["num_rows"], table["dim"], table["dtype"]) == (96, 12, "float32")
+    assert (table["rows"], table["dim"], table["dtype"]) == (96, 12, "float32")
     assert not summary["tables"]["plain"]["managed"]
     for other in (tmp_path, tmp_path / "nothing", data_files(folder)[0]):
         assert describe(str(other)) is None

@@ -141,8 +141,8 @@ DESCRIPTION = {
     "kind": "store",
     "format_version": 1,
     "tables": {
-        "a": {"ids": 5, "embedding_dim": 4, "dtype": "float32", "optimizer_state": "sum[4]"},
-        "b": {"ids": 1, "embedding_dim": 2, "dtype": "float16", "optimizer_state": "sum[1]"},
+        "a": {"occupancy": 5, "dim": 4, "dtype": "float32", "optimizer_state": "sum[4]"},
+        "b": {"occupancy": 1, "dim": 2, "dtype": "float16", "optimizer_state": "sum[1]"},
     },
 }
 

@@ -127,7 +127,7 @@ def test_collections_share_a_folder_by_any_of_its_names(tmp_path):
     other.sparse.close()
     pair.train(0, 1).assert_reads_alike(managed_like(pair, tmp_path / "link"))
     tables = describe(str(tmp_path / "store"))["tables"]
-    assert {name: table["embedding_dim"] for name, table in tables.items()} == {"a": 4, "b": 8}
+    assert {name: table["dim"] for name, table in tables.items()} == {"a": 4, "b": 8}
 
 
 def managed_like(pair, store):

@@ -70,7 +70,7 @@ def test_a_child_uses_a_folder_that_its_parents_threads_were_in(ended):
 def test_after_kill_9_the_store_opens_and_has_no_torn_row(ended, number):
     status, _, folder = ended(f"killed_{number}")
     assert status == -signal.SIGKILL
-    assert describe(folder)["tables"]["a"]["ids"] >= 3000 - 32
+    assert describe(folder)["tables"]["a"]["occupancy"] >= 3000 - 32
     sparse = Trainer(with_store(ONE, folder)).sparse
     vectors, found = sparse.read_vectors("a", torch.arange(3000))
     assert found.sum() >= 3000 - 32
