@@ -22,7 +22,7 @@ endif
 ifeq ($(shell nvidia-smi -L >/dev/null 2>&1 && echo driver),driver)
 BUILD = fbgemm-gpu==$(FBGEMM) torchrec==$(TORCHREC) -e ".[cuda]"
 else
-BUILD = fbgemm-gpu-cpu==$(FBGEMM) torchmetrics==1.0.3 -e ".[cpu]"
+BUILD = fbgemm-gpu-cpu==$(FBGEMM) -e ".[cpu]"
 endif
 
 PY = $(VENV)/bin/python

@@ -50,7 +50,7 @@ def features_of(ids: torch.Tensor) -> torchrec.KeyedJaggedTensor:
 
 
 def throughput(store: Any) -> tuple[float, float]:
-    """Rows written and read a second, by id, past a table that holds next to none of them."""
+    """Rows written and read a second, by id, past a table that holds none of them."""
     sparse, ids = collection(64, store), random_ids(STORED_IDS)
     vectors = torch.randn(WRITE_BATCH, DIM)
     sparse.write_vectors("products", random_ids(100), vectors[:100])  # loads the kernels

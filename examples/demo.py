@@ -24,7 +24,7 @@ from tqdm import tqdm
 
 import mc_modules as mc
 import sharding
-from mc_modules.cli.logs import LogError, read_log
+from mc_modules.cli.logs import LogError, read_log  # the command line's; not a public name
 
 CPU, DIM, BATCH_SIZE = torch.device("cpu"), 8, 128
 
@@ -107,9 +107,11 @@ def read_events() -> tuple[dict[str, torch.Tensor], torch.Tensor, str]:
         parser.add_argument(f"--{name}", default=name, help="a column's name, or its number from 1")
     parser.add_argument("--time", help="a column that orders the events")
     parser.add_argument("--liked", type=float, default=4, help="the lowest good rating")
+    parser.add_argument("--day-first", action="store_true", default=None, help="01/02 is February")
+    parser.add_argument("--month-first", action="store_false", default=None, dest="day_first")
     args = parser.parse_args()
     path, time = (args.events, args.time) if args.events else (movielens.fetch(), "time")
-    log = read_log(path, [args.user, args.item], [args.rating], time)
+    log = read_log(path, [args.user, args.item], [args.rating], time, day_first=args.day_first)
     labels = torch.tensor(log.numbers[0] >= args.liked).float()
     if len(labels.unique()) < 2:
         raise LogError(f"{path}: all ratings are on one side of {args.liked:g}. Set --liked.")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .core.checkpoint import CheckpointError
     from .core.id_map import IdMap
     from .core.policies import AfterSightings, TimeToLive, WithProbability
+    from .core.stats import Changes, Stats
     from .embedding import (
         ManagedCollisionEmbeddingBagCollection,
         ManagedCollisionEmbeddingCollection,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AfterSightings",
+    "Changes",
     "CheckpointError",
     "DistanceLFU_EvictionPolicy",
     "IdMap",
@@ -39,6 +41,7 @@ __all__ = [
     "ManagedCollisionEmbeddingBagCollection",
     "ManagedCollisionEmbeddingCollection",
     "ManagedCollisionModule",
+    "Stats",
     "TimeToLive",
     "WithProbability",
     "convert",
@@ -49,8 +52,10 @@ __all__ = [
 
 _WITHOUT_TORCHREC = {
     "AfterSightings": "core.policies",
+    "Changes": "core.stats",
     "CheckpointError": "core.checkpoint",
     "IdMap": "core.id_map",
+    "Stats": "core.stats",
     "TimeToLive": "core.policies",
     "WithProbability": "core.policies",
     "hash_ids": "string_ids",

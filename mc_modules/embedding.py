@@ -1,6 +1,6 @@
 """Unsharded embedding collections that take raw ids."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -15,6 +15,7 @@ from torchrec.modules.embedding_modules import (
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from .collection import ManagedCollisionCollection
+from .core.guards import keeps_values
 from .features import lookups_of
 from .forward import UnshardedKeeper, embed
 from .interface import ManagedEmbeddings
@@ -52,7 +53,7 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
                 "tables, sizes or features. Build both from the same list of configs."
             )
         id_maps = {name: module.id_map for name, module in maps.managed_collision_modules.items()}
-        tables = [UnshardedTable(c, id_maps.get(c.name), holders[c.name]) for c in configs]
+        tables = [UnshardedTable(c, id_maps.get(c.name), holders) for c in configs]
         maps._remapper = UnshardedKeeper(maps._remapper, tables, stores_by_table(store, id_maps))
         self._managed_collision_collection = maps
         self._embedding_module = embeddings
@@ -68,6 +69,13 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
                 "collection rather than subclass it."
             )
         super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "_UnshardedEmbeddings":
+        emptied = not keeps_values(fn, self.device)
+        super()._apply(fn, recurse)
+        if emptied and recurse:
+            cast(UnshardedKeeper, self._keeper).zero_fallback_rows()
+        return self
 
     def forward(self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True) -> Any:
         """`(output, remapped features or None)`; for the result of `manage`, the output alone."""

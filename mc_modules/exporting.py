@@ -1,7 +1,7 @@
 """The collections' evaluation path in a form that `torch.export` can trace with any batch size."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
@@ -24,8 +24,12 @@ def split_features(features: KeyedJaggedTensor, lookups: Sequence[Lookup]) -> li
     if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
         raise ValueError("An exported program takes one batch size for all features.")
     positions = key_positions(features.keys(), lookups)
-    lengths = features.lengths().view(len(features.keys()), -1)
-    sizes = lengths.sum(dim=1).tolist()
+    count, flat = len(features.keys()), features.lengths()
+    # Through a tensor, since torch.export assumes that a size taken from a shape is not 0 or 1.
+    bags: Any = torch.full((), flat.shape[0], device="cpu").div(count, rounding_mode="floor").item()
+    torch._check(bags >= 0)
+    lengths = flat.split([bags] * count)
+    sizes = torch.stack([each.sum() for each in lengths]).tolist()
     values = as_ids(features.values(), f"Table '{lookups[0].table}'").split(sizes)
     all_weights = features.weights_or_none()
     weights = [None] * len(sizes) if all_weights is None else all_weights.split(sizes)

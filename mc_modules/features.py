@@ -103,7 +103,7 @@ def select(features: KeyedJaggedTensor, lookups: Sequence[Lookup]) -> Batch:
     if min(bags) < width:
         lengths = torch.cat([pad(part, (0, width - len(part))) for part in lengths.split(bags)])
     lengths = lengths.to(torch.int32).contiguous().view(len(lookups), width)
-    if lengths.is_cpu and lengths.numpy().min() < 0:  # on a GPU, this would cost a host sync
+    if lengths.is_cpu and int(lengths.min()) < 0:  # on a GPU, this would cost a host sync
         raise ValueError(f"{owner}: the batch has a negative length.")
     weights, inverse = features.weights_or_none(), features.inverse_indices_or_none()
     return Batch(

@@ -33,22 +33,26 @@ class UnshardedKeeper(Keeper):
             store.open()
         self._gradients = {t.name: PendingGradient(t) for t in tables if t.name in stores}
         self._managed = [table for table in tables if table.id_map is not None]
-        self._on_meta = any(t.weight.is_meta or t.managed_map.tags.is_meta for t in self._managed)
-        if not self._on_meta:
-            self._zero_fallback_rows()
+        self.zero_fallback_rows()
 
-    def _zero_fallback_rows(self) -> None:
-        for table in self._managed:
+    def zero_fallback_rows(self) -> None:
+        """Of untrained tables: now, and again at first use, as users initialise in between."""
+        self._on_meta = any(t.weight.is_meta or t.managed_map.ids.is_meta for t in self._managed)
+        self._is_new = True
+        for table in () if self._on_meta else self._managed:
             table.zero_fallback_rows()
+
+    def prepare(self, writes: bool) -> None:
+        for table in self._managed:
+            table.check()
+        if self._on_meta or (self._is_new and writes):
+            self.zero_fallback_rows()
+            self._is_new = not writes
 
     def serve(
         self, batches: Sequence[Batch], early: Mapping[str, Fetch] | None = None
     ) -> list[tuple[torch.Tensor, StandIns | None]]:
-        for table in self._managed:
-            table.check()
-        if self._on_meta and not self._managed[0].weight.is_meta:
-            self._on_meta = False
-            self._zero_fallback_rows()
+        self.prepare(self.is_training())
         self.count_step()
         return super().serve(batches, early)
 
@@ -77,10 +81,7 @@ def embed(
     keeper = cast(UnshardedKeeper, maps._remapper)
     table = cast(UnshardedTable, keeper.tables[keeper.lookups[0].table])
     pooled = isinstance(embeddings, EmbeddingBagCollection)
-    if (
-        table.holder
-        is not (embeddings.embedding_bags if pooled else embeddings.embeddings)[table.name]
-    ):
+    if table.holders is not (embeddings.embedding_bags if pooled else embeddings.embeddings):
         raise RuntimeError(
             f"Table '{table.name}': its ManagedCollisionCollection now serves another embedding "
             "collection. Give each embedding collection maps of its own."

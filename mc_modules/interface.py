@@ -1,5 +1,6 @@
 """The methods that all managed embedding collections have, pooled or sequence, sharded or not."""
 
+import warnings
 from typing import cast
 
 import torch
@@ -36,6 +37,7 @@ class ManagedEmbeddings(LoadsWhole):
 
     def stats(self, *, all_ranks: bool = False) -> dict[str, Stats]:
         """Each table's stats. Sharded, `all_ranks` sums them, and every rank must call it."""
+        self._warn_if_replaced()
         return self._managed_collision_collection.stats(all_ranks=all_ranks)
 
     def last_changes(self) -> dict[str, Changes]:
@@ -48,6 +50,7 @@ class ManagedEmbeddings(LoadsWhole):
         A vector in the store is the id's own. Changes nothing. Sharded, every rank must call it,
         each with any ids.
         """
+        self._warn_if_replaced()
         return by_id.read_vectors(self._keeper, table, ids)
 
     def write_vectors(self, table: str, ids: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
@@ -55,9 +58,10 @@ class ManagedEmbeddings(LoadsWhole):
 
         It is one training step of that table, in which each id is seen once, so a full table
         evicts. The last vector given for an id wins. Returns which ids were written, and warns
-        unless all were; with a store, the ids that find no row are written there. Sharded, every
-        rank must call it, each with any ids.
+        unless all were; with a store it is no step, and ids that have no row are written there.
+        Sharded, every rank must call it, each with any ids.
         """
+        self._warn_if_replaced()
         return by_id.write_vectors(self._keeper, table, ids, vectors)
 
     def flush(self) -> None:
@@ -70,3 +74,13 @@ class ManagedEmbeddings(LoadsWhole):
         self.flush()  # so that a failure leaves all of them open
         for store in self._keeper.stores.values():
             store.close()
+
+    def _warn_if_replaced(self) -> None:
+        keeper = self._keeper
+        if keeper.sharded_at == keeper.steps:
+            warnings.warn(
+                f"This collection of the tables {list(keeper.tables)} was sharded, and it is the "
+                "sharded copy that trains. Reach that through the model's `module` attribute.",
+                RuntimeWarning,
+                stacklevel=3,
+            )

@@ -1,19 +1,22 @@
 """Keeps rows and ids together: stores and refreshes reused rows, and refuses a late backward."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from .core.guards import refuse_recomputation
 from .core.policies import Rules
 from .features import Batch
 from .remapper import Remapper, Span
+from .signals import uninterrupted
 from .stand_ins import StandIns
 from .store.base import Store
 from .store.paging import Fetch, Found, restore, save_evicted, start_fetches
 from .store.table_store import TableStore
-from .table import HasTables, Table, refresh_tables
+from .table import HasTables, Table
 
 
 class Keeper(Remapper, HasTables):
@@ -27,15 +30,27 @@ class Keeper(Remapper, HasTables):
         self.group = tables[0].group
         # Counts the calls that can reuse rows. It is the same on every rank.
         self.steps = 0
+        self.sharded_at: int | None = None  # `steps` when a sharded copy was made
         self.stores = {name: TableStore(s, self.tables[name]) for name, s in (stores or {}).items()}
         for name, store in self.stores.items():
             self.tables[name].stored = store
         self._returning: dict[str, Found | None] = {}  # for the training step under way
 
+    def is_training(self) -> bool:
+        return any(id_map.training for id_map in self.id_maps.values())
+
     def count_step(self) -> None:
-        """Call once for each forward of the collection."""
-        if any(id_map.training for id_map in self.id_maps.values()):
+        if self.is_training():
+            # Here too, so that ranks that hold no rows raise with the others.
+            refuse_recomputation(next(iter(self.id_maps.values()))._label)
             self.steps += 1
+
+    def prepare(self, writes: bool) -> None:
+        """Call before using rows."""
+
+    def loads(self) -> int:
+        """How often a map's contents have been replaced. It is the same on every rank."""
+        return sum(id_map._activity.loads for id_map in self.id_maps.values())
 
     def remap(self, batch: Batch) -> torch.Tensor:
         return self.serve([batch])[0][0]
@@ -55,13 +70,17 @@ class Keeper(Remapper, HasTables):
         A store that fails does so before any map has changed.
         """
         if not self.stores:
-            return [(Remapper.remap(self, batch), None) for batch in batches]
+            return [(self._remap_whole(batch), None) for batch in batches]
         found = self._fetch(batches, early)
         served = []
         for batch in batches:
-            rows = super().remap(batch)
+            rows = self._remap_whole(batch)
             served.append((rows, self._stand_ins(batch, rows, found)))
         return served
+
+    def _remap_whole(self, batch: Batch) -> torch.Tensor:
+        with uninterrupted() if self.is_training() else nullcontext():
+            return super().remap(batch)
 
     def table_rules(self, name: str) -> Rules:
         """The rules for a table's next step."""
@@ -98,7 +117,8 @@ class Keeper(Remapper, HasTables):
         stores = [self.stores[span.table] for span in spans if span.table in self.stores]
         for store in stores:
             save_evicted(store)
-        refresh_tables(tables)
+        for table in tables:
+            table.refresh()
         for store in stores:
             restore(store, self._returning.pop(store.table.name))
         for table in tables:
@@ -123,7 +143,7 @@ class BackwardGuard:
         maps = keeper.id_maps.values()
         # Evaluation holds no rows.
         held = min((m._rules.hold if m.training else 1 for m in maps), default=1)
-        self._safe_until = keeper.steps + held - 1
+        self._safe_until, self._loads = keeper.steps + held - 1, keeper.loads()
 
     def watch(self, outputs: Sequence[torch.Tensor]) -> None:
         """Check before any gradient passes through `outputs`."""
@@ -132,7 +152,7 @@ class BackwardGuard:
                 output.register_hook(self._check)
 
     def _check(self, gradient: torch.Tensor) -> None:
-        if self._keeper.steps <= self._safe_until:
+        if self._keeper.steps <= self._safe_until and self._keeper.loads() == self._loads:
             return
         names = list(self._keeper.by_table)
         stale = gradient.new_zeros(len(names), dtype=torch.int64)

@@ -27,8 +27,9 @@ def _admission_for(threshold_filter: Callable[..., Any] | None) -> Admission:
     if name == "probabilistic_threshold_filter":
         return WithProbability(keywords.get("per_id_probability", 0.01))
     raise ValueError(
-        f"threshold_filtering_func={name} is not supported: it compares an id with the others on "
-        "its rank, so its result depends on the world size. Leave it out, and pass "
+        f"threshold_filtering_func={name} is not supported: a filter sees the ids of one rank, so "
+        "its result can depend on the world size. Give probabilistic_threshold_filter itself or a "
+        "functools.partial of it; or leave it out, and pass "
         "admission=mc_modules.AfterSightings(count) or WithProbability(probability) to the module."
     )
 

@@ -52,6 +52,7 @@ class ManagedCollisionModule(nn.Module):
             _step(self, features)
         return features
 
+    @torch.compiler.disable
     def remap(
         self, features: dict[str, JaggedTensor], mutate_miss_lengths: bool = True
     ) -> dict[str, JaggedTensor]:
@@ -135,6 +136,7 @@ def _step(
     if not features:
         return {}
     id_map = module.id_map
+    id_map._refuse_part()
     parts = [id_map._flatten(feature.values()) for feature in features.values()]
     ids, sizes = parts[0] if len(parts) == 1 else torch.cat(parts), [len(part) for part in parts]
     counted = counted_ids(sizes, [name in module._read_only_features for name in features], ids)

@@ -45,6 +45,9 @@ class Remapper(nn.Module):
             and lookup.feature in modules[lookup.table]._read_only_features
         }
 
+    def count_step(self) -> None:
+        """Call once for each forward of a sharded collection, before its exchanges are remapped."""
+
     def hashed(self, table: str, ids: torch.Tensor) -> torch.Tensor:
         """`ids` after the table's `input_hash_func`."""
         return self.by_table[table]._hashed(ids) if self.hashes and table in self.by_table else ids

@@ -46,8 +46,8 @@ def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
 
     Both are `IdMap`s, or both are managed embedding collections or models that hold some, sharded
     or not. Each id keeps its vector, its optimizer state and its score. Where ids do not all fit,
-    the best by the target's eviction policy stay. `source` is left as it was. Sharded, every rank
-    must call it.
+    the best by the target's eviction policy stay. `source` is left as it was, and a model's other
+    modules are not moved. Sharded, every rank must call it.
 
     A target with a store loses no id: it stores those that do not fit, and the source's stored
     rows. A target without one takes stored rows into the room that it has left.
@@ -128,7 +128,9 @@ def _warn_if_grown(source: IdMap, target: IdMap, left_out: int) -> None:
 
 def _state_widths(table: Table) -> dict[str, int]:
     """The optimizer's values per row, by name, also on a rank that holds none of the table."""
-    widths = {name: state.tensor[0].numel() for name, state in table.optimizer_state().items()}
+    widths = {
+        name: state.tensor.shape[1:].numel() for name, state in table.optimizer_state().items()
+    }
     return max(everyones(table.group, widths), key=len)
 
 
@@ -144,6 +146,7 @@ def _check_pair(source: Table, target: Table) -> None:
         raise ValueError(f"{owner}: shard the source and the target over the same process group.")
     if source.weight.is_meta or target.weight.is_meta:
         raise ValueError(f"{owner} is on the meta device. Shard it or call to_empty() first.")
+    target.check()
     had, has = _state_widths(source), _state_widths(target)
     if had and had != has and not (not has and target.can_adopt_optimizer_state(source)):
         raise ValueError(
@@ -156,7 +159,9 @@ def _check_pair(source: Table, target: Table) -> None:
 def _contents_of(table: Table) -> Contents:
     weight, states, widths = table.weight, table.optimizer_state(), _state_widths(table)
     tensors = [weight] + [
-        states[name].tensor.view(-1, width) if states else weight.new_empty((0, width)).float()
+        states[name].tensor.to_dense().reshape(-1, width)
+        if states
+        else weight.new_empty((0, width)).float()
         for name, width in widths.items()
     ]
     if table.id_map is None:
@@ -204,7 +209,8 @@ def put_contents(table: Table, contents: Contents) -> int:
         rows = refill(id_map, contents.ids, contents.uses, contents.pace)
     kept, states = rows >= 0, table.optimizer_state()
     for tensor, initial in states.values():
-        tensor.fill_(initial)
+        tensor.fill_(initial) if initial else tensor.zero_()  # a sparse tensor has no fill_
+    table.drop_gradient()
     if table.rows:
         tensors = [table.weight, *(states[name].tensor for name in contents.states)]
         columns = [contents.vectors, *contents.states.values()]

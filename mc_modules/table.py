@@ -3,7 +3,7 @@
 import copy
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
@@ -14,6 +14,7 @@ from .core.backends import Backend
 from .core.id_map import IdMap
 from .core.state import STEP
 from .initializer import Initializer
+from .row_access import fill_rows
 
 if TYPE_CHECKING:
     from torchrec.modules.embedding_configs import BaseEmbeddingConfig
@@ -70,6 +71,12 @@ class Table(ABC):
     def optimizer_state(self) -> dict[str, RowState]:
         """The state that exists now, by the names that `torch.optim` uses."""
 
+    def check(self) -> None:  # noqa: B027  (optional)
+        """Refuse weights that the kernels cannot write, before anything changes."""
+
+    def drop_gradient(self) -> None:  # noqa: B027  (optional)
+        """Forget a gradient that has not been applied, since the rows have new owners."""
+
     def can_adopt_optimizer_state(self, source: "Table") -> bool:
         """Whether `adopt_optimizer_state` would give this table state like `source`'s."""
         return False
@@ -116,12 +123,6 @@ class Table(ABC):
             fill_rows(kernels, tensor, rows, initial)
 
 
-def refresh_tables(tables: Sequence[Table]) -> None:
-    """Make the rows that each table's latest step admitted ids to fresh."""
-    for table in tables:
-        table.refresh()
-
-
 class HasTables(nn.Module):
     """Marks the module that holds a collection's tables."""
 
@@ -139,16 +140,6 @@ def tables_of(model: nn.Module) -> dict[str, Table]:
     if not tables:
         raise ValueError(f"{type(model).__name__} holds no embedding collection of mc_modules.")
     return tables
-
-
-def fill_rows(kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor, value: float) -> None:
-    """`tensor[rows] = value`, also for the sparse or strided tensors that autograd can leave."""
-    if tensor.is_sparse:
-        tensor._values()[torch.isin(tensor._indices()[0], rows)] = value
-    elif tensor.is_contiguous():
-        kernels.fill_rows(tensor, rows, value)
-    else:
-        tensor.data[rows[rows >= 0]] = value
 
 
 def plain_optimizers(optimizer: Any) -> Iterator[torch.optim.Optimizer]:
@@ -175,9 +166,9 @@ def _initial_value(name: str, group: dict[str, Any]) -> float:
 class UnshardedTable(Table):
     """A table in an `nn.EmbeddingBag` or `nn.Embedding`, trained by `torch.optim` optimizers."""
 
-    def __init__(self, config: "BaseEmbeddingConfig", id_map: IdMap | None, holder: Any) -> None:
+    def __init__(self, config: "BaseEmbeddingConfig", id_map: IdMap | None, holders: Any) -> None:
         super().__init__(config, id_map)
-        self.holder = holder
+        self.holders = holders  # the collection's ModuleDict, in which a user can replace ours
         self.attached: list[torch.optim.Optimizer] = []
         self._warned = False
 
@@ -187,15 +178,23 @@ class UnshardedTable(Table):
 
     @property
     def parameter(self) -> nn.Parameter:
-        return self.holder.weight
+        return self.holders._modules[self.name].weight
 
     @property
     def weight(self) -> torch.Tensor:
         return self.parameter.data
 
     def check(self) -> None:
-        """Refuse weights that the kernels cannot write, before a step changes anything."""
-        weight, device = self.parameter, self.managed_map.device
+        if self.id_map is None:
+            return
+        weight, device = self.parameter, self.id_map.device
+        own = self.holders._modules[self.name]._parameters.get("weight")
+        if weight is not own or type(weight) not in (nn.Parameter, torch.Tensor):
+            raise RuntimeError(
+                f"Table '{self.name}' writes to its weights in place, so they must be a plain "
+                "nn.Parameter. Remove any parametrization, and shard it only with "
+                "sharding.default_sharders()."
+            )
         shape = (self.config.num_embeddings, self.config.embedding_dim)
         if weight.device != device or weight.shape != shape or not weight.is_contiguous():
             raise RuntimeError(
@@ -203,6 +202,9 @@ class UnshardedTable(Table):
                 f"device, {device}, but they are {list(weight.shape)} on {weight.device}. Move the "
                 "whole collection with .to(), and shard it only with sharding.default_sharders()."
             )
+
+    def drop_gradient(self) -> None:
+        self.parameter.grad = None
 
     def optimizers(self) -> list[tuple[torch.optim.Optimizer, dict[str, Any]]]:
         """Those that train this table, each with the table's parameter group."""

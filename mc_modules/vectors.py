@@ -8,7 +8,8 @@ from .core.id_map import map_ids
 from .core.policies import ALWAYS
 from .keeper import Keeper
 from .owners import Delivery, owner_ranks
-from .store.paging import Fetch, Found, restore, save_evicted
+from .signals import uninterrupted
+from .store.paging import Fetch, Found
 from .store.records import Records
 from .store.table_store import TableStore
 from .store.together import on_all_ranks
@@ -37,6 +38,7 @@ def _fetch(store: TableStore | None, ids: torch.Tensor, to_write: bool) -> Found
 def read_vectors(keeper: Keeper, name: str, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """See `ManagedEmbeddings.read_vectors`."""
     table, flat = _table_and_ids(keeper, name, ids)
+    keeper.prepare(writes=False)
     delivery = Delivery(table.group, owner_ranks(table, flat))
     asked = delivery.send(flat)
     found = table.managed_map.find(asked) >= 0
@@ -62,6 +64,7 @@ def write_vectors(
             f"Table '{name}': these ids need vectors of shape {list(shape)}, "
             f"not {list(vectors.shape)}."
         )
+    keeper.prepare(writes=True)
     delivery = Delivery(table.group, owner_ranks(table, flat))
     distinct, copies = delivery.send(flat).unique(return_inverse=True)
     given = delivery.send(vectors.reshape(-1, shape[-1]).to(table.weight))
@@ -69,17 +72,11 @@ def write_vectors(
     last = torch.zeros_like(distinct).scatter_reduce_(0, copies, places, "amax")
     store = keeper.stores.get(name)
     stored = _fetch(store, distinct, to_write=True)
-    keeper.steps += 1
-    if table.rows:
-        rules = keeper.table_rules(name)._replace(sightings=1, threshold=ALWAYS)
-        map_ids([id_map], distinct, (0, len(distinct)), rules=[rules])
-        if store is not None:
-            save_evicted(store)
-        table.refresh()
-        if store is not None:
-            restore(store, stored)
-    rows = id_map.find(distinct)
-    table.weight[rows[rows >= 0]] = given[last[rows >= 0]]
+    with uninterrupted():
+        if store is None:  # a store takes new ids itself, so that no load leaves every row held
+            _admit(keeper, table, distinct)
+        rows = id_map.find(distinct)
+        table.weight[rows[rows >= 0]] = given[last[rows >= 0]]
     if store is not None:
         _write_to_store(store, distinct, given[last], rows < 0, stored)
         return torch.ones(ids.shape, dtype=torch.bool, device=flat.device)
@@ -92,6 +89,14 @@ def write_vectors(
             stacklevel=2,
         )
     return written
+
+
+def _admit(keeper: Keeper, table: Table, ids: torch.Tensor) -> None:
+    keeper.steps += 1
+    if table.rows:
+        rules = table.managed_map._rules._replace(sightings=1, threshold=ALWAYS)
+        map_ids([table.managed_map], ids, (0, len(ids)), rules=[rules])
+        table.refresh()
 
 
 def _write_to_store(

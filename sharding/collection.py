@@ -45,6 +45,15 @@ class OwnsItsState(ShardedModule):
     def create_context(self) -> Context:
         return Context()
 
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(*args, **kwargs)
+
+    @torch.compiler.disable
+    def compute_and_output_dist(self, ctx: Context, input: KJTList) -> Any:
+        """What a pipeline calls in place of `forward`."""
+        return super().compute_and_output_dist(ctx, input)
+
     def sharded_parameter_names(self, prefix: str = "") -> Iterator[str]:
         for name, _ in (*self.named_parameters(prefix), *self.named_buffers(prefix)):
             yield name
@@ -70,6 +79,7 @@ class ShardedManagedCollisionCollection(OwnsItsState, MapsByTable):
         embedding_shardings: Sequence[Any] | None = None,
         qcomm_codecs_registry: Any = None,
         use_index_dedup: bool = False,
+        restore_dedup_feature_boundary: bool = True,
     ) -> None:
         super().__init__(qcomm_codecs_registry)
         plan = table_name_to_parameter_sharding
@@ -129,10 +139,15 @@ class ShardedManagedCollisionCollection(OwnsItsState, MapsByTable):
                 ctx.sharding_contexts.append(context)
         return KJTListSplitsAwaitable(awaitables, ctx)
 
+    def _begin_step(self, ctx: Context, dist_input: KJTList) -> list[Batch]:
+        """The ids that this rank owns, for each exchange."""
+        self._remapper.count_step()
+        parts = zip(self._exchanges, dist_input, ctx.sharding_contexts, strict=True)
+        return [exchange.received(features, context) for exchange, features, context in parts]
+
     def compute(self, ctx: Context, dist_input: KJTList) -> list[tuple[Batch, torch.Tensor]]:
         """Remap the ids that this rank owns, to its local rows."""
-        parts = zip(self._exchanges, dist_input, ctx.sharding_contexts, strict=True)
-        batches = [exchange.received(features, context) for exchange, features, context in parts]
+        batches = self._begin_step(ctx, dist_input)
         ctx.served = [(batch, self._remapper.remap(batch)) for batch in batches]
         return ctx.served
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torchrec.distributed.types import LazyAwaitable, LazyGetItemMixin
 
 
@@ -14,6 +15,7 @@ class Deferred(LazyGetItemMixin, LazyAwaitable):
         self._finish: Callable[[], Any] | None = finish
         self._finished: Any = None
 
+    @torch.compiler.disable
     def _wait_impl(self) -> Any:
         if self._finish is not None:
             self._finished, self._finish = self._finish(), None

@@ -72,6 +72,7 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         self._optimizer = complete_optimizer(child, env.process_group)
         self._returns = list(internals.output_dists_of(child))
         self._unsharded_type, self.training = type(module), module.training
+        module._keeper.sharded_at = module._keeper.steps
 
     def create_context(self) -> FetchingContext:
         return FetchingContext()
@@ -83,7 +84,6 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         return sent if self._read_ahead is None else self._read_ahead.on_arrival(ctx, sent)
 
     def compute(self, ctx: FetchingContext, dist_input: KJTList) -> list[torch.Tensor]:
-        self._keeper.count_step()
         served: list[tuple[Batch, torch.Tensor, StandIns | None]]
         if self._read_ahead is None:
             remapped = self._managed_collision_collection.compute(ctx, dist_input)
@@ -155,8 +155,9 @@ class ShardedManagedCollisionEmbeddingBagCollection(_ShardedEmbeddings):
         self._configs, self._is_weighted = module.embedding_bag_configs(), module.is_weighted()
         self._means = mean_tables(self._configs)
         self._dims = {config.name: config.embedding_dim for config in self._configs}
+        over_nccl = device.type == "cuda" and "nccl" in dist.get_backend(env.process_group)
         for index, exchange in enumerate(self._managed_collision_collection._exchanges):
-            if exchange.is_row_wise and "nccl" not in dist.get_backend(env.process_group):
+            if exchange.is_row_wise and not over_nccl:
                 dim = sum(self._dims[lookup.table] for lookup in exchange.lookups)
                 codecs = self.qcomm_codecs_registry
                 self._returns[index] = PooledSum(env.process_group, dim, device, codecs)

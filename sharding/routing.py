@@ -63,6 +63,9 @@ class Exchange:
             names, sizes = names * self._group.size(), lengths.sum(dim=2).view(-1).tolist()
             if weights is not None:
                 weights = torch.empty_like(weights).scatter_(0, positions, weights)
+        else:  # a pipeline can free what was sent, and the output still needs the batch
+            ids, lengths = ids.clone(), lengths.clone()
+            weights = None if weights is None else weights.clone()
         features = KeyedJaggedTensor(
             names, ids, weights, lengths.view(-1), stride=lengths.shape[-1], length_per_key=sizes
         )

@@ -40,7 +40,9 @@ class _Sharder(BaseEmbeddingSharder):
 class ManagedCollisionCollectionSharder(_Sharder):
     """Shards a `ManagedCollisionCollection`, alone or for the sharders of embedding collections."""
 
-    def __init__(self, qcomm_codecs_registry: Any = None) -> None:
+    def __init__(
+        self, qcomm_codecs_registry: Any = None, restore_dedup_feature_boundary: bool = True
+    ) -> None:
         super().__init__(qcomm_codecs_registry=qcomm_codecs_registry)
 
     def shard(
@@ -58,7 +60,9 @@ class ManagedCollisionCollectionSharder(_Sharder):
         if isinstance(embedding_shardings, torch.device):
             embedding_shardings, device = None, embedding_shardings
         place = _device_for(env, None if device is None else torch.device(device))
-        return ShardedManagedCollisionCollection(module, params, env, place, embedding_shardings)
+        return ShardedManagedCollisionCollection(
+            module, params, env, place, embedding_shardings, self.qcomm_codecs_registry
+        )
 
     def shardable_parameters(
         self, module: mc.ManagedCollisionCollection

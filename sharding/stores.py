@@ -1,6 +1,5 @@
 """Stores behind a sharded collection. Each rank reads and writes the ids that it owns."""
 
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,13 +16,14 @@ from mc_modules.features import Batch
 from mc_modules.keeper import Keeper
 from mc_modules.owners import everyones
 from mc_modules.stand_ins import StandIns
-from mc_modules.store import LmdbStore, Store
+from mc_modules.store import Store
+from mc_modules.store.base import reporting
 from mc_modules.store.paging import Fetch
 from mc_modules.store.together import on_all_ranks
 
 from .collection import Context, ShardedManagedCollisionCollection
 from .routing import Exchange
-from .torchrec_internals import offer_for_fusion
+from .torchrec_internals import mark_as_waited, offer_for_fusion
 
 
 def carry_over_stores(unsharded: Keeper, group: dist.ProcessGroup) -> dict[str, Store]:
@@ -34,14 +34,16 @@ def carry_over_stores(unsharded: Keeper, group: dist.ProcessGroup) -> dict[str, 
     with on_all_ranks(group):
         for own in unsharded.stores.values():
             own.disconnect()
-    host = socket.gethostname()
-    folders = {name: f"{host}:{s.folder}" for name, s in stores.items() if isinstance(s, LmdbStore)}
-    gathered = everyones(group, folders)
+        own_places = {}
+        for name, store in stores.items():
+            with reporting(store, "open"):
+                own_places[name] = store._place()
+    gathered = everyones(group, own_places)
     for name in stores:
         if len(places := {str(theirs.get(name)) for theirs in gathered}) > 1:
             raise ValueError(
                 f"Table '{name}': its ranks have different stores, {sorted(places)}, so another "
-                "plan would not find its rows. Give all ranks one folder, or a redis:// URL if "
+                "plan would not find its rows. Give all ranks one folder, or one Redis database if "
                 "they are on several machines."
             )
     return stores
@@ -65,8 +67,7 @@ class _Arrival(Awaitable):
         ids = self._sizes.wait()
         features = ids.wait()
         self._on_ids(features)
-        # TorchRec takes the splits from this very object, and then waits for it too.
-        ids.wait = lambda: features
+        mark_as_waited(ids, features)
         return ids
 
 
@@ -78,7 +79,7 @@ class ReadAhead:
     """
 
     def __init__(self, maps: ShardedManagedCollisionCollection, keeper: Keeper) -> None:
-        self._keeper, self._exchanges = keeper, maps._exchanges
+        self._maps, self._keeper, self._exchanges = maps, keeper, maps._exchanges
         self._has_store = [
             any(x.table in keeper.stores for x in e.lookups) for e in self._exchanges
         ]
@@ -101,8 +102,7 @@ class ReadAhead:
     ) -> list[tuple[Batch, torch.Tensor, StandIns | None]]:
         """What the maps' own `compute` does, with the stored ids that got no row."""
         self._agree_before_training()
-        parts = zip(self._exchanges, dist_input, ctx.sharding_contexts, strict=True)
-        batches = [exchange.received(features, context) for exchange, features, context in parts]
+        batches = self._maps._begin_step(ctx, dist_input)
         served = self._keeper.serve(batches, ctx.fetches or None)
         ctx.fetches = {}
         ctx.served = [(batch, rows) for batch, (rows, _) in zip(batches, served, strict=True)]

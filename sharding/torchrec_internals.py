@@ -27,6 +27,11 @@ def offer_for_fusion(module: nn.Module, input_dists: list[InputDist]) -> None:
     vars(module).update(_input_dists=input_dists, _has_uninitialized_input_dist=False)
 
 
+def mark_as_waited(exchange: Any, features: Any) -> None:
+    """TorchRec takes the splits from this very awaitable, and then waits for it again."""
+    exchange.wait = lambda: features
+
+
 def retire_input_dist(child: Any) -> None:
     """Make a sharded embedding collection, whose input dist we never call, report it ready."""
     child._has_uninitialized_input_dist = False
@@ -58,11 +63,19 @@ def output_dists_of(child: Any) -> list[nn.Module]:
     return child._output_dists
 
 
+def _optimizer_states(tbe: Any) -> list[dict[str, torch.Tensor]]:
+    try:
+        return tbe.get_optimizer_state()
+    except NotImplementedError:  # FBGEMM has no names for LARS's state
+        states = tbe.split_optimizer_states()
+        return [{f"momentum{i}": state for i, state in enumerate(own, 1)} for own in states]
+
+
 def local_tables(child: Any) -> Iterator[tuple[str, torch.Tensor, dict[str, torch.Tensor]]]:
     """The name, live weights and live optimizer state of each table that this rank has rows of."""
     for lookup in child._lookups:
         for kernel in lookup._emb_modules:
             tbe = kernel.emb_module
-            weights, states = tbe.split_embedding_weights(), tbe.get_optimizer_state()
+            weights, states = tbe.split_embedding_weights(), _optimizer_states(tbe)
             for index, config in enumerate(kernel.config.embedding_tables):
                 yield config.name, weights[index], states[index] if states else {}

@@ -16,10 +16,32 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     return number
 
 
+def _with_own_memory(ids: torch.Tensor, owner: str) -> torch.Tensor:
+    if hasattr(ids, "trigger_wait"):  # the result of a functional collective
+        ids = ids.trigger_wait()
+    if type(ids).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{owner}: ids must be a plain tensor, not a {type(ids).__name__}.")
+    return ids
+
+
+def check_tensor(
+    what: str, tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], like: torch.Tensor
+) -> None:
+    """Refuse a tensor that the kernels, which check nothing, would read or write out of bounds."""
+    plain = type(tensor) is torch.Tensor and tensor.is_contiguous()
+    if not plain or (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, like.device):
+        raise RuntimeError(
+            f"{what} must be a plain, contiguous {dtype}{list(shape)} on {like.device}, and is a "
+            f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}. Move or load the whole map."
+        )
+
+
 def as_ids(ids: torch.Tensor, owner: str) -> torch.Tensor:
     """`ids` as contiguous int64: narrower integers are widened, uint64 is reinterpreted."""
     if not isinstance(ids, torch.Tensor):
         raise TypeError(f"{owner}: ids must be an integer tensor, not {type(ids).__name__}.")
+    if type(ids) is not torch.Tensor and not torch.compiler.is_compiling():
+        ids = _with_own_memory(ids, owner)
     dtype = ids.dtype
     if dtype == torch.int64:
         return ids.contiguous()

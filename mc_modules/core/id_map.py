@@ -7,21 +7,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from . import checkpoint, memory, ops  # noqa: F401  (importing ops registers them)
+from . import checkpoint, guards, memory, ops  # noqa: F401  (importing ops registers them)
 from .backends import Backend, BackendName, backend_for, check_backend_name
-from .checks import as_ids
+from .checks import as_ids, check_tensor
 from .layout import Layout, local_starts
 from .policies import Admission, Eviction, Rules
 from .state import (
-    CLOCK_FIELDS,
     NUM_COUNTERS,
     OCCUPIED,
     ROW_BUFFERS,
-    ROW_TENSORS,
     Admissions,
     MapState,
+    buffer_outlines,
 )
 from .stats import Changes, Stats
 
@@ -73,19 +71,13 @@ class IdMap(nn.Module):
     def _allocate(self, partitions: range, device: torch.device) -> None:
         self._partitions = partitions
         self._rows = self._layout.rows(partitions)  # those of the whole table that this map holds
-        for name, dtype in zip(ROW_BUFFERS, ROW_TENSORS.values(), strict=True):
-            if name == "tag_bytes":
-                tensor = memory.zeros((len(self._rows), dtype.itemsize), torch.uint8, device)
-            else:
-                tensor = memory.zeros((len(self._rows),), dtype, device)
-            self.register_buffer(name, tensor)
-        clock = torch.zeros(len(partitions), CLOCK_FIELDS, dtype=torch.int64, device=device)
-        self.register_buffer("clock", clock)
+        for name, (dtype, shape) in buffer_outlines(len(self._rows), len(partitions)).items():
+            self.register_buffer(name, memory.zeros(shape, dtype, device))
         self.register_buffer(
             checkpoint.FORMAT_KEY, checkpoint.format_record(self._layout).to(device)
         )
         # Not a buffer: DDP would broadcast it, and torch.export would treat it as state.
-        self._counters = clock.new_zeros(NUM_COUNTERS)
+        self._counters = self.clock.new_zeros(NUM_COUNTERS)
 
     @property
     def num_rows(self) -> int:
@@ -169,7 +161,9 @@ class IdMap(nn.Module):
         device = self.device
         kernels = backend_for(self._backend, device)
         if not self._partitions:
-            raise RuntimeError(f"{self._label}: this rank holds none of it. Call the collection.")
+            self._refuse_part()
+        if torch.jit.is_tracing():
+            raise RuntimeError(f"{self._label}: torch.jit cannot record it. Use torch.export.")
         if ids.device != device:
             raise ValueError(
                 f"{self._label}: the ids are on {ids.device} and the map is on {device}. "
@@ -191,8 +185,9 @@ class IdMap(nn.Module):
             or state.counters is not self._counters
             or state.rules is not self._rules
         ):
-            if self._counters.device != self.device:
-                self._counters = self.ids.new_zeros(NUM_COUNTERS)
+            for name, outline in buffer_outlines(len(self._rows), len(self._partitions)).items():
+                check_tensor(f"{self._label}: '{name}'", buffers[name], *outline, self.ids)
+            self._move_counters()
             state = self._activity.state = MapState(
                 self.tags,
                 self.ids,
@@ -207,7 +202,18 @@ class IdMap(nn.Module):
             )
         return state if rules is None else state._replace(rules=rules)
 
+    def _move_counters(self) -> None:
+        if self._counters.is_meta:
+            self._counters = self.ids.new_zeros(NUM_COUNTERS)
+        self._counters = self._counters.to(self.device)
+
+    def _refuse_part(self) -> None:
+        """For the calls that would take another rank's ids for this one's."""
+        if len(self._partitions) < self._layout.num_partitions:
+            raise RuntimeError(f"{self._label}: this rank holds a part of it. Call the collection.")
+
     def _eager_forward(self, ids: torch.Tensor) -> torch.Tensor:
+        self._refuse_part()
         rows = map_ids([self], ids, (0, len(ids)))
         self._warn_of_overflow()
         return rows
@@ -225,6 +231,7 @@ class IdMap(nn.Module):
             )
 
     def _traced_find(self, ids: torch.Tensor, fall_back: bool) -> torch.Tensor:
+        self._refuse_part()
         return torch.ops.mc_modules.find(
             ids, self.tags, self.ids, self.num_partitions, fall_back, self._backend
         )
@@ -237,6 +244,7 @@ class IdMap(nn.Module):
             return torch.compiler.disable(self._eager_forward)(ids)
         if torch.compiler.is_exporting():
             return self._traced_find(ids, fall_back=True)
+        self._refuse_part()
         return torch.ops.mc_modules.read(
             ids, self.tags, self.ids, self._counters, self.num_partitions, self._backend
         )
@@ -255,14 +263,14 @@ class IdMap(nn.Module):
         return shard
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "IdMap":
-        was_meta, self._activity.state = self.ids.is_meta, None
+        self._activity.state = None
         if any(fn(buffer[:0]).dtype != buffer.dtype for buffer in self.buffers()):
             raise TypeError(f"{self._label}: its integers cannot be cast. Use .to(dtype) instead.")
-        super()._apply(fn, recurse)
-        if was_meta and not self.ids.is_meta:  # to_empty() leaves arbitrary bytes
-            self._allocate(self._partitions, self.device)
-        elif not self._counters.is_meta:
-            self._counters = self._counters.to(self.device)
+        if guards.keeps_values(fn, self.device):
+            super()._apply(fn, recurse)
+            self._move_counters()
+        else:  # to_empty() would leave arbitrary bytes
+            self._allocate(self._partitions, fn(self.ids[:0]).device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -281,14 +289,16 @@ class IdMap(nn.Module):
             for name in self._buffers:  # assign=True hands these very tensors to the kernels
                 state_dict[prefix + name] = state_dict[prefix + name].contiguous()
             self._activity.admissions = self._activity.state = None
+            self._activity.loads += 1
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self._move_counters()
 
 
 class _Activity:
     """What changes with every call. Assigning to an nn.Module's attributes is slow."""
 
     def __init__(self) -> None:
-        self.calls = 0
+        self.calls = self.loads = 0
         self.admissions: Admissions | None = None
         self.overflowed = self.warned = False
         self.state: MapState | None = None
@@ -311,7 +321,9 @@ def map_ids(
     kernels = [id_map._kernels(ids) for id_map in maps][0]  # noqa: RUF015  (checks every map)
     if rules is None and not maps[0].training:
         return kernels.read([id_map._state() for id_map in maps], ids, bounds)
-    _refuse_replicas(maps[0])
+    guards.refuse_recomputation(maps[0]._label)
+    if not maps[0]._is_shard:
+        guards.refuse_replicas(maps[0], maps[0]._label)
     states = [id_map._state(rules[t] if rules else None) for t, id_map in enumerate(maps)]
     rows, admissions, overflows = kernels.remap(states, ids, bounds, counted)
     for id_map, admitted, overflow in zip(maps, admissions, overflows, strict=True):
@@ -319,13 +331,3 @@ def map_ids(
         id_map._activity.admissions = admitted
         id_map._activity.overflowed |= overflow > 0
     return rows
-
-
-def _refuse_replicas(id_map: IdMap) -> None:
-    ddp = DistributedDataParallel._get_active_ddp_module()
-    if ddp is not None and not id_map._is_shard and ddp.process_group.size() > 1:
-        raise RuntimeError(
-            f"{id_map._label} is trained unsharded under DistributedDataParallel, where each rank "
-            "would give the same row to another id. Use DistributedModelParallel with "
-            "sharders=sharding.default_sharders()."
-        )

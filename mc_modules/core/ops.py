@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .backends import backend_for
+from .checks import as_ids, check_tensor
 from .layout import Layout, local_starts
 from .policies import LRU, Rules
 from .state import NUM_COUNTERS, MapState
@@ -26,31 +27,43 @@ _library.define(
 )
 
 
-def _state(tags: Tensor, ids: Tensor, counters: Tensor, num_partitions: int) -> MapState:
-    """A map for lookups, which read neither its other tensors nor its rules."""
-    starts = local_starts(Layout(len(tags), num_partitions), range(num_partitions), tags.device)
+def _look_up(
+    method: str,
+    batch: Tensor,
+    tags: Tensor,
+    ids: Tensor,
+    counters: Tensor,
+    num_partitions: int,
+    backend: str,
+) -> Tensor:
+    """Checks everything again, since a saved program can be given other tensors."""
+    flat, layout = as_ids(batch, "IdMap").view(-1), Layout.of(len(tags), num_partitions)
+    check_tensor("IdMap: 'tags'", tags, torch.int16, (layout.num_rows,), flat)
+    check_tensor("IdMap: 'ids'", ids, torch.int64, (layout.num_rows,), flat)
+    check_tensor("IdMap: 'counters'", counters, torch.int64, (NUM_COUNTERS,), flat)
+    starts = local_starts(layout, range(num_partitions), tags.device)
+    # Lookups read neither a map's other tensors nor its rules.
     rules = Rules(LRU, 1, 1, 0, 0)
-    return MapState(tags, ids, ids, ids, ids, counters, starts, num_partitions, 0, rules)
+    state = MapState(tags, ids, ids, ids, ids, counters, starts, num_partitions, 0, rules)
+    kernel = getattr(backend_for(backend, tags.device), method)
+    return kernel([state], flat, (0, len(flat))).view(batch.shape)
 
 
 def _read(
     batch: Tensor, tags: Tensor, ids: Tensor, counters: Tensor, num_partitions: int, backend: str
 ) -> Tensor:
-    state = _state(tags, ids, counters, num_partitions)
-    return backend_for(backend, tags.device).read([state], batch.contiguous(), (0, len(batch)))
+    return _look_up("read", batch, tags, ids, counters, num_partitions, backend)
 
 
 def _find(
     batch: Tensor, tags: Tensor, ids: Tensor, num_partitions: int, fall_back: bool, backend: str
 ) -> Tensor:
-    kernels = backend_for(backend, tags.device)
-    state = _state(tags, ids, ids.new_zeros(NUM_COUNTERS), num_partitions)
-    look_up = kernels.read if fall_back else kernels.find
-    return look_up([state], batch.contiguous(), (0, len(batch)))
+    method, counters = "read" if fall_back else "find", ids.new_zeros(NUM_COUNTERS)
+    return _look_up(method, batch, tags, ids, counters, num_partitions, backend)
 
 
 def _fake_rows(batch: Tensor, *_: object) -> Tensor:
-    return batch.new_empty(batch.shape)
+    return batch.new_empty(batch.shape, dtype=torch.int64)
 
 
 for _name, _real in (("find", _find), ("read", _read)):

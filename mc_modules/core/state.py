@@ -39,6 +39,15 @@ ROW_TENSORS = {"tags": torch.int16, "ids": torch.int64, "uses": torch.int64, "hi
 ROW_BUFFERS = ("tag_bytes", "ids", "uses", "history")
 
 
+def buffer_outlines(rows: int, partitions: int) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    """The dtype and shape of each of a module's buffers."""
+    return {
+        "tag_bytes": (torch.uint8, (rows, 2)),
+        **{name: (ROW_TENSORS[name], (rows,)) for name in ROW_BUFFERS[1:]},
+        "clock": (torch.int64, (partitions, CLOCK_FIELDS)),
+    }
+
+
 class MapState(NamedTuple):
     """What a kernel needs of one map, or of the consecutive partitions that one rank holds."""
 

@@ -19,7 +19,7 @@ def compact(folder: str | os.PathLike[str]) -> int:
     Needs neither TorchRec nor a process group: call it in one process. Returns the new version,
     or the current one if there are no deltas.
     """
-    path = Path(folder)
+    path = Path(folder).expanduser()
     read_manifest(path)  # so that a mistyped folder is not created
     with drafting(path) as draft:
         manifest = draft.previous or read_manifest(path)

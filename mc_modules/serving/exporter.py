@@ -49,7 +49,7 @@ def export(
         raise TypeError(f"export takes a model and then a folder, not {type(model).__name__}.")
     if dtype is not None and dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(map(repr, DTYPES))}, not {dtype!r}.")
-    path, tables = Path(folder), tables_of(model)
+    path, tables = Path(folder).expanduser(), tables_of(model)
     specs, collections = outline_of(model)
     ranks = _Ranks(tables)
     with ExitStack() as cleanup:

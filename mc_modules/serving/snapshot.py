@@ -29,7 +29,7 @@ def load(
         folder: Where `export` wrote.
         input_hash_funcs: By table name, for tables that were trained with an `input_hash_func`.
     """
-    path = Path(folder).absolute()
+    path = Path(folder).expanduser().absolute()
     return _open(path, read_manifest(path), dict(input_hash_funcs or {}))
 
 

@@ -42,6 +42,10 @@ class Store(ABC):
     def __str__(self) -> str:
         return type(self).__name__  # not repr(), which may show a password
 
+    def _place(self) -> str | None:
+        """Where the rows are, if that can be told: the ranks of a table must agree on it."""
+        return None
+
     def _identity(self) -> Hashable:
         """Equal for objects of this process that reach the same rows."""
         return id(self)

@@ -25,13 +25,13 @@ def describe(path: str) -> dict | None:
 
 
 def _outline(source: Any, name: str) -> dict | None:
-    names, tables = source.tables(), {}
+    names, tables = source._tables(), {}
     for table in names:
         values = source.read(table, HEADER_KEYS)
         header = parse_header(values[0], values[1], f"Table '{table}': the store {name}")
         if header is not None:
             tables[table] = {
-                "occupancy": source.count(table) - sum(value is not None for value in values),
+                "occupancy": source._count(table) - sum(value is not None for value in values),
                 "dim": header.embedding_dim,
                 "dtype": header.dtype,
                 "optimizer_state": states_in_words(header.states),

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import threading
 import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from .base import NAMESPACE, Store, client_library, reporting
+from .base import NAMESPACE, Store, StoreError, client_library, reporting
 
 _MOST_TABLES = 1024
 _MOST_READERS = 1024
@@ -46,6 +47,7 @@ class LmdbStore(Store):
 
     def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
         with _registry.no_fork():
+            self._refuse_if_deleted()
             self._environment().write(table, values)
 
     def scan(self, table: str) -> Iterator[tuple[bytes, bytes]]:
@@ -62,6 +64,7 @@ class LmdbStore(Store):
     def flush(self) -> None:
         with _registry.no_fork():
             if self._opened is not None and not self._environment().read_only:
+                self._refuse_if_deleted()
                 self._environment().lmdb.sync(True)
 
     def close(self) -> None:
@@ -70,8 +73,28 @@ class LmdbStore(Store):
                 self._release()
             self._opened = self._release = None
 
+    def grow(self, max_bytes: int) -> None:
+        """Raise the size limit, so that a flush that met it can succeed. Call it on every rank."""
+        environment = self._environment()
+        if not isinstance(max_bytes, int) or max_bytes < environment.size:
+            raise ValueError(f"max_bytes must be {environment.size:,} or more, not {max_bytes!r}.")
+        _registry.pause()  # LMDB moves its mapping, so no call may be under way
+        try:
+            environment.lmdb.set_mapsize(max_bytes)
+            environment.size = self._max_bytes = max_bytes
+        finally:
+            _registry.resume()
+
     def _identity(self) -> Hashable:
         return self._environment().identity
+
+    def _place(self) -> str:
+        return f"{socket.gethostname()}:{self.folder}"
+
+    def _refuse_if_deleted(self) -> None:
+        """LMDB would go on writing to the open file, which nobody could open again."""
+        if self._environment().identity != _file_identity(self.folder):
+            raise StoreError(f"The store {self} was deleted or moved while in use. Put it back.")
 
     def _environment(self) -> "_Environment":
         opened = self._opened
@@ -116,7 +139,16 @@ class _Environment:
             lock=not self.read_only or os.access(locks, os.W_OK),
             metasync=False,  # a power cut may undo the last batch, but corrupts nothing
         )
+        # Reading a page that the file lacks would end the process. It may lack a few free ones.
+        needed = (self.lmdb.info()["last_pgno"] + 1) * self.lmdb.stat()["psize"]
+        if (held := os.path.getsize(os.path.join(folder, "data.mdb"))) < needed * 15 / 16:
+            self.lmdb.close()
+            raise StoreError(
+                f"The store {folder} is truncated: data.mdb has {held:,} of its {needed:,} bytes. "
+                "Copy it again."
+            )
         self.identity, self.process, self.users = _file_identity(folder), os.getpid(), 0
+        self.size = size
         self._databases: dict[str, Any] = {}
         self._opening = threading.Lock()
         if not self.read_only:
@@ -126,11 +158,11 @@ class _Environment:
         """None if the folder is read-only and lacks the table."""
         if table not in self._databases:
             with self._opening:
-                if not self.read_only or table in self.tables():
+                if not self.read_only or table in self._tables():
                     self._databases[table] = self.lmdb.open_db((NAMESPACE + table).encode())
         return self._databases.get(table)
 
-    def tables(self) -> list[str]:
+    def _tables(self) -> list[str]:
         prefix = NAMESPACE.encode()
         with self.lmdb.begin() as transaction:
             cursor, names = transaction.cursor(), []
@@ -148,8 +180,14 @@ class _Environment:
 
     def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
         keys = sorted(values)  # so that each page is visited once
-        with self.lmdb.begin(self.database(table), write=True) as transaction:
-            transaction.cursor().putmulti(zip(keys, map(values.__getitem__, keys), strict=True))
+        try:
+            with self.lmdb.begin(self.database(table), write=True) as transaction:
+                pairs = zip(keys, map(values.__getitem__, keys), strict=True)
+                transaction.cursor().putmulti(pairs)
+        except client_library("lmdb").MapFullError:
+            raise OSError(
+                f"it is full, at its max_bytes of {self.size:,}; see LmdbStore.grow"
+            ) from None
 
     def items_from(self, table: str, start: bytes) -> list[tuple[bytes, bytes]]:
         if (database := self.database(table)) is None:
@@ -158,7 +196,7 @@ class _Environment:
             cursor = transaction.cursor()
             return list(islice(cursor, _SCAN_ROWS)) if cursor.set_range(start) else []
 
-    def count(self, table: str) -> int:
+    def _count(self, table: str) -> int:
         """The number of keys."""
         database = self.database(table)
         with self.lmdb.begin(database) as transaction:
@@ -188,13 +226,13 @@ class _Registry:
                 self._calls -= 1
                 self._quiet.notify_all()
 
-    def before_fork(self) -> None:
+    def pause(self) -> None:
         self._entry.acquire()
         with self._quiet:
             self._quiet.wait_for(lambda: not self._calls)
         self.lock.acquire()
 
-    def after_fork_in_parent(self) -> None:
+    def resume(self) -> None:
         self.lock.release()
         self._entry.release()
 
@@ -222,8 +260,8 @@ class _Registry:
 
 _registry = _Registry()
 os.register_at_fork(
-    before=_registry.before_fork,
-    after_in_parent=_registry.after_fork_in_parent,
+    before=_registry.pause,
+    after_in_parent=_registry.resume,
     after_in_child=_registry.make_locks,
 )
 

@@ -1,6 +1,7 @@
 """Turns the `store` option into a store for each table."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
 
 from .base import Store
@@ -26,6 +27,10 @@ def store_at(location: Location) -> Store:
             f"by table, not {type(location).__name__}."
         )
     text = os.fsdecode(location)
+    if isinstance(location, str) and re.fullmatch(r"[^/]*:\d+(/\d*)?", text):
+        raise ValueError(
+            "store looks like a server's address. Start it with redis://, or with ./ for a folder."
+        )
     return RedisStore(text) if is_url(text) else LmdbStore(text)
 
 

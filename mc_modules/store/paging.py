@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..core.backends import Backend
+from ..row_access import gather_rows, scatter_rows
 from .channel import Rows
 from .records import Records
 from .table_store import Request, TableStore
@@ -84,29 +84,6 @@ def _matches(ids: np.ndarray, ordered: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return which, index[which]
 
 
-def _gather(kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """[rows, width], also of the sparse or strided state that an optimizer can have."""
-    if tensor.is_sparse:
-        values = tensor.coalesce().index_select(0, rows).to_dense()
-    else:
-        values = kernels.gather_rows(tensor, rows) if tensor.is_contiguous() else tensor[rows]
-    return values.reshape(len(rows), -1)
-
-
-def _scatter(
-    kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor, values: torch.Tensor
-) -> None:
-    values = values.to(tensor.device, tensor.dtype).view(len(rows), *tensor.shape[1:])
-    if tensor.is_sparse:  # its rows have just been zeroed
-        tensor.add_(
-            torch.sparse_coo_tensor(rows[None], values, tensor.shape, check_invariants=True)
-        )
-    elif tensor.is_contiguous():
-        kernels.scatter_rows(tensor, rows, values)
-    else:
-        tensor.data[rows] = values
-
-
 def save_evicted(store: TableStore) -> None:
     """Queue the rows that the latest step reused, before they are made fresh."""
     table = store.table
@@ -118,7 +95,7 @@ def save_evicted(store: TableStore) -> None:
         admissions.evicted_ids.index_select(0, reused),
     )
     kernels, states = table.managed_map._kernels(rows), table.optimizer_state().items()
-    saved = {name: _gather(kernels, state.tensor, rows) for name, state in states}
+    saved = {name: gather_rows(kernels, state.tensor, rows) for name, state in states}
     store.put(Records(ids, store.stamps(ids), kernels.gather_rows(table.weight, rows), saved))
 
 
@@ -139,10 +116,10 @@ def restore(store: TableStore, found: Found | None) -> None:
         return
     rows, index = torch.from_numpy(admitted[which]).to(table.weight.device), torch.from_numpy(picks)
     kernels = table.managed_map._kernels(rows)
-    _scatter(kernels, table.weight, rows, records.vectors.index_select(0, index))
+    scatter_rows(kernels, table.weight, rows, records.vectors.index_select(0, index))
     for name, state in table.optimizer_state().items():
         if name in records.states:
-            _scatter(kernels, state.tensor, rows, records.states[name].index_select(0, index))
+            scatter_rows(kernels, state.tensor, rows, records.states[name].index_select(0, index))
 
 
 def start_fetches(

@@ -102,12 +102,17 @@ class RedisStore(Store):
         place = options.get("path") or (options["host"], options.get("port", 6379))
         return place, int(options.get("db", 0))
 
-    def tables(self) -> list[str]:
+    def _place(self) -> str:
+        """The same for all clients of one database, by whatever name they reach its server."""
+        database = int(self._redis().connection_pool.connection_kwargs.get("db", 0))
+        return f"Redis database {database} of server {self._info('server').get('run_id', '?')[:8]}"
+
+    def _tables(self) -> list[str]:
         """The names of the tables that the database holds."""
         names = self._call(lambda: set(self._redis().scan_iter(f"{NAMESPACE}*", 1000, "hash")))
         return sorted(name.decode().removeprefix(NAMESPACE) for name in names)
 
-    def count(self, table: str) -> int:
+    def _count(self, table: str) -> int:
         """The number of a table's keys."""
         return self._call(partial(self._redis().hlen, NAMESPACE + table))
 

@@ -300,7 +300,7 @@ def test_a_real_store_and_snapshot_are_described_in_the_same_words(tmp_path, com
     trainer.sparse.write_vectors("a", torch.arange(50), torch.ones(50, 4))
     serving.export(trainer.model, tmp_path / "snapshot")
     trainer.sparse.close()
-    for kind, occupancy in (("store", 30), ("snapshot", 50)):
+    for kind, occupancy in (("store", 50), ("snapshot", 50)):
         result = json.loads(command("inspect", tmp_path / kind, "--json")[1])
         assert (result["kind"], result["format_version"]) == (kind, 1)
         assert (

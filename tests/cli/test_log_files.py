@@ -134,7 +134,7 @@ def test_one_column_of_words_is_not_split_at_spaces(write):
         ("a,b\nc,d\n", "Took the first row for data"),
         ("1,2\n3,4\nTotal,6\n", "Ignored the last line: 'Total,6'"),
         ("a 1\nb 2\n", "Spaces were taken"),
-        ('1,"a\n2,b\n3,c"\n4,d\n', "2 line break(s) are inside quoted cells"),
+        ('1,"a\nb\nc"\n4,d\n5,e\n6,f\n', "2 line break(s) are inside quoted cells"),
     ],
 )
 def test_guesses_are_noted(write, content, note):
@@ -159,6 +159,7 @@ REFUSED = [
     ("id,x\na,1,2\nb,3,4\n", "header on line 1 has 2 names and most rows have 3"),
     ('id,x\n1,a\n2,"b\n3,c\n', "never closed"),
     ('id,x\n1,a\n4,d\n"2,b\n3,c\n', "never closed"),
+    ('id\tx\n1\t"red shoes\n2\tboots\n3\ttv 55"\n4\that\n', "would swallow the rows"),
     ('{"id": 1}\n{"id": 2}\n', "this is JSON"),
     (bytes(range(256)), "neither text nor Parquet"),
     (zipped(**{"[Content_Types].xml": ""}), "spreadsheet"),

@@ -104,7 +104,7 @@ def test_an_exported_program_takes_any_batch_size(build, case, strict):
         dynamic_shapes=[any_size] * 3,
         strict=strict,
     ).module()
-    for size in (2, 5, 12):
+    for size in (1, 2, 5, 12):
         inputs = arguments(features_of(steps[3][:size], "xyz"))
         torch.testing.assert_close(program(*inputs), model(*inputs))
 

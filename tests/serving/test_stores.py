@@ -6,7 +6,7 @@ import torch
 from mc_modules import serving
 from mc_modules.table import tables_of
 
-from ..models import Trainer, batches_of
+from ..models import Trainer, batches_of, ids_only
 from .helpers import (
     MIXED,
     STEPS,
@@ -48,9 +48,10 @@ def test_stored_rows_are_served_as_in_evaluation(folder, tmp_path, tiny_chunks):
 def test_the_tables_row_wins_and_moving_to_the_store_is_no_change(folder, tmp_path, dtype):
     sparse, ids = one_table(8, store=tmp_path / "store", hold_steps=1), torch.arange(60)
     vectors = ids[:, None] * torch.ones(4)  # int8 holds a constant row exactly
-    for some in ids.split(5):
-        sparse.write_vectors("t", some, vectors[some])
+    sparse.write_vectors("t", ids, vectors)
+    sparse.requires_grad_(False)(ids_only(f=ids[10:17]))
     serving.export(sparse, folder, dtype=dtype)
+    sparse(ids_only(f=ids[:3]))
     vectors[:3] += 100  # the store keeps their older rows
     sparse.write_vectors("t", ids[:3], vectors[:3])
     assert (tables_of(sparse)["t"].id_map.find(ids[:3]) >= 0).all()

@@ -1,6 +1,7 @@
 """A store that fails raises in the training thread, and loses nothing."""
 
 import copy
+import os
 import threading
 import traceback
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from mc_modules.store import LmdbStore, RedisStore, StoreError
+from mc_modules.store.describe import describe
 
 from ..models import Trainer, ids_only
 from .support import ONE, DictStore, Pair, block, step, with_store
@@ -72,13 +74,47 @@ def test_a_failed_write_raises_in_the_next_step_and_keeps_its_rows(eager_writer)
 
 
 def test_a_folder_that_reaches_its_limit_says_so(tmp_path):
-    sparse = Trainer(with_store(ONE, LmdbStore(tmp_path, max_bytes=1 << 16))).sparse
+    store = LmdbStore(tmp_path, max_bytes=1 << 16)
+    sparse = Trainer(with_store(ONE, store)).sparse
     sparse.write_vectors("a", torch.arange(5000), torch.ones(5000, 4))
-    with pytest.raises(StoreError, match=f"{tmp_path} .*MapFullError.* 4,968 rows are kept"):
+    with pytest.raises(StoreError, match=f"{tmp_path} .*max_bytes of 65,536.* 5,000 rows are kept"):
         sparse.flush()
     assert sparse.read_vectors("a", torch.arange(5000))[0].eq(1).all()
-    sparse._keeper.stores["a"].channel.store._environment().lmdb.set_mapsize(1 << 24)
+    store.grow(1 << 24)
     sparse.close()
+    assert describe(tmp_path)["tables"]["a"]["occupancy"] == 5000
+
+
+def test_a_folder_that_was_moved_away_is_noticed_and_can_be_put_back(tmp_path):
+    pair = Pair(tmp_path / "store").train(*range(6))
+    (tmp_path / "store").rename(tmp_path / "elsewhere")
+    with pytest.raises(StoreError, match="deleted or moved"):
+        pair.sparse.state_dict()
+    (tmp_path / "elsewhere").rename(tmp_path / "store")
+    pair.train(*range(6)).assert_reads_alike()
+
+
+def test_a_truncated_folder_is_refused(tmp_path):
+    Pair(tmp_path).train(*range(6)).sparse.close()
+    os.truncate(tmp_path / "data.mdb", 3 * 4096)
+    for use in (describe, Pair):
+        with pytest.raises(StoreError, match="is truncated"):
+            use(tmp_path)
+
+
+def test_an_address_without_its_scheme_makes_no_folder():
+    with pytest.raises(ValueError, match="redis://"):
+        Pair("127.0.0.1:6379/0")
+
+
+def shard_with_a_database_each(url):
+    with pytest.raises(ValueError, match="different stores") as error:
+        Trainer(with_store(ONE, f"{url[:-1]}{torch.distributed.get_rank()}"))
+    return str(error.value)
+
+
+def test_ranks_with_different_databases_are_refused(ranks, start_redis):
+    assert all("database 1" in m for m in ranks(2, shard_with_a_database_each, start_redis().url))
 
 
 def test_a_redis_restart_and_dropped_connections_are_retried(start_redis):

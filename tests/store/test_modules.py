@@ -46,10 +46,10 @@ def test_a_bad_store_option_is_refused(store, kind, message):
 
 
 @pytest.mark.parametrize("library", ["lmdb", "redis"])
-def test_a_missing_client_library_names_its_extra(tmp_path, monkeypatch, library):
+def test_a_missing_client_library_says_what_to_install(tmp_path, monkeypatch, library):
     monkeypatch.setitem(sys.modules, library, None)
     store = tmp_path / "store" if library == "lmdb" else f"unix://{tmp_path}/socket"
-    with pytest.raises(ImportError, match=rf"mc-modules\[{library}\]"):
+    with pytest.raises(ImportError, match=f"pip install {library}"):
         managed(with_store(ONE, store))
     assert not list(tmp_path.iterdir())
 
@@ -85,6 +85,7 @@ def test_a_copy_of_the_folder_makes_an_older_checkpoint_exact(tmp_path):
     shutil.copytree(tmp_path / "store", tmp_path / "saved")
     for number in range(12):
         step(pair.small, block(number))
+    pair.sparse.flush()
     shutil.rmtree(tmp_path / "store")  # while the old module still has it open
     shutil.copytree(tmp_path / "saved", tmp_path / "store")
     pair.small = Trainer(pair.case)

@@ -151,10 +151,18 @@ def test_a_stored_vector_sends_no_gradient_to_the_fallback_row(sequence):
     case = Case((Spec("a", ("x",), rows=2, partitions=1),), sequence, True, options=options)
     sparse = Trainer(with_store(case, DictStore())).sparse
     sparse.write_vectors("a", block(0), block(0)[:, None].expand(-1, 4))
-    stored = block(0)[block(0) != sparse.last_changes()["a"].admitted_ids][:2]
+    stored = block(0)[-2:]
     features = ids_only(x=torch.cat([stored, torch.tensor([77])]))
     features._weights = weights = torch.ones(3, requires_grad=True)
     output = sparse(features)["x"]
     (output.values() if sequence else output).sum().backward()
     assert next(sparse.parameters()).grad.tolist() == [[0] * 4, [1] * 4]
     assert sequence or weights.grad.tolist() == [*(4 * stored).tolist(), 0]
+
+
+@pytest.mark.filterwarnings("error:.*is full")
+def test_training_right_after_a_bulk_load_finds_rows_and_the_loaded_vectors():
+    sparse = Trainer(with_store(ONE, DictStore())).sparse
+    sparse.write_vectors("a", torch.arange(500), torch.arange(2000.0).view(500, 4))
+    assert torch.equal(sparse(ids_only(x=range(20)))["x"].values(), torch.arange(80.0).view(20, 4))
+    assert (sparse.stats()["a"].admissions, sparse.stats()["a"].overflows) == (20, 0)

@@ -99,8 +99,26 @@ class TextFile:
             raise LogError(self._describe(ragged[0])) from None
         if table[0][-1].as_py() != _END:
             raise LogError('a quote (") opens a cell and is never closed. Close it or remove it.')
-        self._inner_lines += text.count("\n") - len(table)
+        if inner_lines := text.count("\n") - len(table):
+            self._refuse_stray_quotes(text)
+            self._inner_lines += inner_lines
         return table[:-1]
+
+    def _refuse_stray_quotes(self, text: str) -> None:
+        """The lines of a long cell do not look like rows: too few cells, or text for numbers."""
+        lines = text.strip("\n").split("\n")
+        rows = [line.split(self._delimiter) for line in lines]
+        if any(len(row) != self._layout.width for row in rows):
+            return
+        has_digits = {
+            tuple(bool(re.search(r"\d", row[int(k)])) for k in self._keys) for row in rows
+        }
+        if len(has_digits) == 1:
+            first = next((line for line in lines if line.count('"') % 2), lines[0])
+            raise LogError(
+                f"a quote in the row {quoted(first)} is closed in a later one, and would swallow "
+                "the rows between them. Remove the quotes, or double them inside quoted cells."
+            )
 
     def _describe(self, row: csv.InvalidRow) -> str:
         line = quoted(row.text.split("\n")[0].replace(self._delimiter, self._layout.separator))

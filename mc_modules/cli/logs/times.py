@@ -98,7 +98,7 @@ class _Dates(Parser):
             parts = "day, month or year" if _SHORT_YEAR_FIRST in self._orders else "day or month"
             raise LogError(
                 f"in {self.label}, dates like {quoted(self._example)} could have the {parts} "
-                "first. Write them as 2024-01-31, or give mc-modules size --day-first or "
+                "first. Write them as 2024-01-31, or give --day-first or "
                 "--month-first."
             )
         return keys

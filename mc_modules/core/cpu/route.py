@@ -60,7 +60,7 @@ def route(
     ids: torch.Tensor, lengths: torch.Tensor, routes: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     (features, batch_size), ranks = lengths.shape, routes.shape[1] - 1
-    if lengths.numel() and (lengths.numpy().min() < 0 or lengths.numpy().sum() != ids.numel()):
+    if lengths.numel() and (int(lengths.min()) < 0 or int(lengths.sum()) != ids.numel()):
         raise ValueError(f"The batch's lengths do not add up to its {ids.numel()} ids.")
     sent, positions = torch.empty_like(ids), torch.empty_like(ids)
     sent_lengths = lengths.new_zeros((ranks, features, batch_size))

@@ -1,0 +1,43 @@
+"""Refuses the ways of running a map that would be silently wrong."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def refuse_replicas(id_map: nn.Module, owner: str) -> None:
+    """For an unsharded map that is about to train."""
+    ddp = DistributedDataParallel._get_active_ddp_module()
+    if "_is_fsdp_managed_module" in vars(id_map):
+        wrapper = "FSDP"
+    elif ddp is not None and ddp.process_group.size() > 1:
+        wrapper = "DistributedDataParallel"
+    else:
+        return
+    raise RuntimeError(
+        f"{owner} is trained unsharded under {wrapper}, where each rank would give the same row to "
+        "another id. Use DistributedModelParallel with sharders=sharding.default_sharders()."
+    )
+
+
+def refuse_recomputation(owner: str) -> None:
+    """For a map that is about to train."""
+    if torch._C._current_graph_task_id() != -1:
+        raise RuntimeError(
+            f"{owner} was called in training mode during a backward, as activation checkpointing "
+            "does. That would be a second step, with other rows. Call it outside the checkpointed "
+            "function, and pass its output in."
+        )
+
+
+def keeps_values(convert: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> bool:
+    """Whether a function given to `Module._apply` is one like `to`, not one like `to_empty`."""
+    if device.type == "meta":
+        return False
+    # Values that no freed memory holds.
+    probe = torch.arange(8, device=device) + time.time_ns()
+    result = convert(probe)
+    return not result.is_meta and torch.equal(result.to(probe), probe)
