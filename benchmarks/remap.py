@@ -1,7 +1,7 @@
 """Training remaps and lookups beside TorchRec's: large calls, two threads, and small calls."""
 
-import copy
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -18,13 +18,15 @@ ROWS, SIZE = 1 << 20, 1 << 16
 TURNS, CALLS = 7, 10
 
 
-def on_two_threads(call: Callable[[], Any]) -> Callable[[], None]:
-    def threaded() -> None:
-        torch.set_num_threads(2)
-        call()
-        torch.set_num_threads(1)
+def with_threads(contestants: dict[str, Callable[[], Any]]) -> dict[str, Callable[[], Any]]:
+    """One thread each, unless its name says two."""
 
-    return threaded
+    def call(name: str) -> None:
+        if torch.get_num_threads() != (threads := 2 if name.endswith("2 threads") else 1):
+            torch.set_num_threads(threads)
+        contestants[name]()
+
+    return {name: partial(call, name) for name in contestants}
 
 
 def with_evict(module: Any) -> Callable[[Any], Any]:
@@ -42,12 +44,13 @@ def training(vocabulary: int, exponent: float) -> None:
             with_evict(module)(jagged(batch))
     for _ in range(300):
         ours(jagged(zipf(SIZE, vocabulary, exponent)))
-    twin, before = copy.deepcopy(ours), ours.stats()
+    twin, before = mc.ManagedCollisionModule(ROWS), ours.stats()
+    twin.load_state_dict(ours.state_dict())
     batches = [jagged(zipf(SIZE, vocabulary, exponent)) for _ in range((TURNS + 1) * CALLS)]
     contestants = {f"MCH, interval {n}": feeding(with_evict(m), batches) for n, m in peers.items()}
     contestants["ours"] = feeding(ours, batches)
-    contestants["ours, 2 threads"] = on_two_threads(feeding(twin, batches))
-    times = seconds_per_call(contestants, TURNS, CALLS)
+    contestants["ours, 2 threads"] = feeding(twin, batches)
+    times = seconds_per_call(with_threads(contestants), TURNS, CALLS)
     torch.testing.assert_close(twin.state_dict(), ours.state_dict(), rtol=0, atol=0)
     after = ours.stats()
     report("hits", 100 * (after.hits - before.hits) / (after.lookups - before.lookups), "%")
@@ -71,9 +74,9 @@ def lookups() -> None:
         contestants = {
             "MPZCH": feeding(peer, cycle(batches)),
             "ours": feeding(ours, cycle(batches)),
-            "ours, 2 threads": on_two_threads(feeding(ours, cycle(batches))),
+            "ours, 2 threads": feeding(ours, cycle(batches)),
         }
-        times = seconds_per_call(contestants, TURNS, 4 * CALLS)
+        times = seconds_per_call(with_threads(contestants), TURNS, 4 * CALLS)
         for name, seconds in times.items():
             report(name, seconds / SIZE * 1e9, "ns/id")
         report("faster than MPZCH", times["MPZCH"] / times["ours"], "x", least=bar)
@@ -98,7 +101,7 @@ def small_calls(rows: int, tables: int = 26, size: int = 128) -> None:
             "TorchRec": feeding(with_evict(peer.train(training)), [keyed(keys, i) for i in ids]),
             "ours": feeding(ours.train(training), [keyed(keys, i) for i in ids]),
         }
-        times = seconds_per_call(contestants, TURNS, 2 * CALLS)
+        times = seconds_per_call(with_threads(contestants), TURNS, 2 * CALLS)
         mode = "training" if training else "evaluation"
         for name, seconds in times.items():
             report(f"{name}, {mode}", seconds * 1e3, "ms")

@@ -22,7 +22,6 @@ from torchrec.streamable import Pipelineable
 
 import mc_modules as mc
 import sharding
-from sharding.pooled_sum import PooledSum
 
 from .measuring import report, seconds_per_call
 from .workloads import CPU, ids_of, keyed, mch, zipf
@@ -31,7 +30,7 @@ TABLES, ROWS, DIM, SAMPLES, RANKS = 26, 200_000, 32, 4096, 2
 KEYS = [f"t{index}" for index in range(TABLES)]
 # TorchRec's MCH cannot reset row-wise Adagrad's state on a CPU.
 FUSED = {"optimizer": EmbOptimType.EXACT_SGD, "learning_rate": 0.01}
-TURNS, CALLS = 7, 10
+TURNS, CALLS = 11, 10
 
 
 @dataclass
@@ -72,13 +71,11 @@ def build(kind: str) -> DistributedModelParallel:
     plan = construct_module_sharding_plan(sparse, places, sharder, RANKS, RANKS, "cpu")
     model = Model(sparse, paired=kind == "MCH")
     model = DistributedModelParallel(model, None, CPU, ShardingPlan({"sparse": plan}), [sharder])
-    if kind == "plain, our output exchange":
-        model.module.sparse._output_dists[0] = PooledSum(dist.group.WORLD, TABLES * DIM, CPU, None)
     return model
 
 
 def stepping(kind: str, stream: list[torch.Tensor]) -> Any:
-    model, in_range = build(kind), kind.startswith("plain")
+    model, in_range = build(kind), kind == "plain"
     if not in_range:
         with torch.no_grad():  # fill the tables, the most popular ids last
             for ids in ids_of(torch.arange(ROWS * 5 // 4).flip(0)).chunk(10):
@@ -93,7 +90,7 @@ def work(rank: int, folder: str) -> None:
     torch.manual_seed(rank)
     dist.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=RANKS)
     stream = [zipf(TABLES * SAMPLES, 16 * ROWS) for _ in range((TURNS + 1) * CALLS + 3)]
-    kinds = ("plain", "plain, our output exchange", "ours", "MCH")
+    kinds = ("plain", "ours", "MCH")
     times = seconds_per_call({kind: stepping(kind, stream) for kind in kinds}, TURNS, CALLS)
     if rank == 0:
         print(
@@ -102,7 +99,6 @@ def work(rank: int, folder: str) -> None:
         for kind, seconds in times.items():
             report(kind, seconds * 1e3, "ms")
         report("ours / plain", times["ours"] / times["plain"], "x", most=1.25)
-        report(f"ours / {kinds[1]}", times["ours"] / times[kinds[1]], "x")
         report("MCH (interval 10) / plain", times["MCH"] / times["plain"], "x")
     dist.barrier()
     dist.destroy_process_group()

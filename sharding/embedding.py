@@ -160,7 +160,9 @@ class ShardedManagedCollisionEmbeddingBagCollection(_ShardedEmbeddings):
             if exchange.is_row_wise and not over_nccl:
                 dim = sum(self._dims[lookup.table] for lookup in exchange.lookups)
                 codecs = self.qcomm_codecs_registry
-                self._returns[index] = PooledSum(env.process_group, dim, device, codecs)
+                self._returns[index] = PooledSum(
+                    self._returns[index], env.process_group, dim, device, codecs
+                )
 
     @property
     def _embedding_bag_collection(self) -> nn.Module:

@@ -1,7 +1,4 @@
-"""Sums the ranks' partial bags with an all-to-all, for gloo.
-
-Gloo runs a reduce-scatter as an all-reduce, and its backward fails when batch sizes differ.
-"""
+"""Sums the ranks' partial bags on gloo, where TorchRec's backward fails if batch sizes differ."""
 
 from typing import Any
 
@@ -15,18 +12,25 @@ from .deferred import Deferred
 
 
 class PooledSum(nn.Module):
-    """Stands in for a row-wise sharding's output dist."""
+    """Wraps a row-wise output dist. Unequal batches take an all-to-all, which is slower."""
 
     def __init__(
-        self, group: dist.ProcessGroup, dim: int, device: torch.device, codecs: Any
+        self,
+        stock: nn.Module,
+        group: dist.ProcessGroup,
+        dim: int,
+        device: torch.device,
+        codecs: Any,
     ) -> None:
         super().__init__()
-        self._dim = dim
+        self._stock, self._dim = stock, dim
         codec = (codecs or {}).get(CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER.name)
         self._all_to_all = PooledEmbeddingsAllToAll(
             group, [dim] * group.size(), device, None, codec
         )
 
-    def forward(self, partial_sums: torch.Tensor, context: Any) -> Deferred:
+    def forward(self, partial_sums: torch.Tensor, context: Any) -> Any:
+        if len(set(context.batch_size_per_rank)) == 1:
+            return self._stock(partial_sums, context)
         pending = self._all_to_all(partial_sums, batch_size_per_rank=context.batch_size_per_rank)
         return Deferred(lambda: pending.wait().unflatten(1, (-1, self._dim)).sum(dim=1))

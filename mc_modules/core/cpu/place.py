@@ -97,7 +97,9 @@ def place_misses(
             count += pointer(counted, np.uint8)[places[end]] != 0 if counted else 1
             end += 1
         free = size - 1 - clock[partition * CLOCK_FIELDS + OCCUPIED]
-        _prefetch_candidates(map_, hashes[min(end + _AHEAD, total - 1)], free)
+        later = min(end + _AHEAD, total - 1)
+        _prefetch_candidates(map_, hashes[later], free)
+        prefetch(rows, places[later])
 
         row = -1
         if count and remembers:
