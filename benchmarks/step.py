@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,30 +17,18 @@ from torchrec.distributed.sharding_plan import construct_module_sharding_plan, r
 from torchrec.distributed.types import ShardingPlan
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from torchrec.modules.mc_modules import ManagedCollisionCollection
-from torchrec.streamable import Pipelineable
 
 import mc_modules as mc
 import sharding
 
 from .measuring import report, seconds_per_call
-from .workloads import CPU, ids_of, keyed, mch, zipf
+from .workloads import CPU, Batch, ids_of, keyed, mch, zipf
 
 TABLES, ROWS, DIM, SAMPLES, RANKS = 26, 200_000, 32, 4096, 2
 KEYS = [f"t{index}" for index in range(TABLES)]
 # TorchRec's MCH cannot reset row-wise Adagrad's state on a CPU.
 FUSED = {"optimizer": EmbOptimType.EXACT_SGD, "learning_rate": 0.01}
 TURNS, CALLS = 11, 10
-
-
-@dataclass
-class Batch(Pipelineable):
-    features: torchrec.KeyedJaggedTensor
-
-    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        return self
-
-    def record_stream(self, stream: torch.Stream) -> None:
-        pass
 
 
 class Model(nn.Module):

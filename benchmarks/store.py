@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
@@ -20,12 +19,13 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
 from torchrec.distributed.types import ShardingPlan
-from torchrec.streamable import Pipelineable
 
 import mc_modules as mc
 import sharding
 
-CPU, DIM = torch.device("cpu"), 64
+from .workloads import CPU, Batch
+
+DIM = 64
 STORED_IDS = 1 << 20
 WRITE_BATCH, READ_BATCH = 1 << 16, 1 << 12
 TABLE_ROWS, HOT_IDS = 1 << 18, 1 << 17
@@ -65,17 +65,6 @@ def throughput(store: Any) -> tuple[float, float]:
     read = time.perf_counter()
     sparse.close()
     return len(ids) / (written - start), len(ids) / (read - written)
-
-
-@dataclass
-class Batch(Pipelineable):
-    features: torchrec.KeyedJaggedTensor
-
-    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        return self
-
-    def record_stream(self, stream: torch.Stream) -> None:
-        pass
 
 
 class Model(torch.nn.Module):

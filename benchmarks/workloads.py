@@ -1,16 +1,29 @@
 """Streams of ids, and TorchRec's modules made ready to take them."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.modules import mc_modules as torchrec_mc
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
+from torchrec.streamable import Pipelineable
 
 from mc_modules.core.hashing import mix
 
 CPU = torch.device("cpu")
+
+
+@dataclass
+class Batch(Pipelineable):
+    features: KeyedJaggedTensor
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+        return self
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        pass
 
 
 def ids_of(numbers: torch.Tensor) -> torch.Tensor:

@@ -36,7 +36,8 @@ class ReusedRows:
         if self._marks is not None:
             rows = self._marks[:-1].nonzero().squeeze(1)
         elif self._steps:
-            rows = torch.cat([step.rows[step.reused != 0] for step in self._steps]).unique()
+            parts = [step.rows.masked_select(step.reused != 0) for step in self._steps]
+            rows = parts[0] if len(parts) == 1 else torch.cat(parts).unique()
         else:
             return None
         self._steps, self._marks = [], None
