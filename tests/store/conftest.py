@@ -54,10 +54,12 @@ def start_redis(tmp_path):
         return servers[-1]
 
     yield start
-    for channel in channels._open_channels():  # or its writer would outlive the server
-        channel.drain()
-    for server in servers:
-        server.kill()
+    try:
+        for channel in channels._open_channels():  # or its writer would outlive the server
+            channel.drain()
+    finally:
+        for server in servers:
+            server.kill()
 
 
 @pytest.fixture(params=["lmdb", "redis"])
