@@ -1,10 +1,10 @@
 """The collections' evaluation path in a form that `torch.export` can trace with any batch size."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from .core.checks import as_ids
 from .features import Lookup, key_positions
@@ -47,6 +47,33 @@ def exported_rows(
             ids = module.id_map._traced_forward(remapper.hashed(lookup.table, ids))
         rows.append(ids)
     return rows
+
+
+def exported_pooled_output(
+    lookups: Sequence[Lookup],
+    features: Sequence[Feature],
+    sums: Sequence[torch.Tensor],
+    mean_tables: Collection[str],
+) -> KeyedTensor:
+    """The pooled output, from each lookup's [bags, dim] sums."""
+    pooled = [
+        own / feature.lengths.clamp(min=1)[:, None] if lookup.table in mean_tables else own
+        for lookup, feature, own in zip(lookups, features, sums, strict=True)
+    ]
+    return KeyedTensor.from_tensor_list([lookup.name for lookup in lookups], pooled)
+
+
+def exported_sequence_output(
+    lookups: Sequence[Lookup],
+    features: Sequence[Feature],
+    vectors: Sequence[torch.Tensor],
+    need_indices: bool,
+) -> dict[str, JaggedTensor]:
+    """The sequence output, from each lookup's [ids, dim] vectors."""
+    return {
+        lookup.name: JaggedTensor(own, weights=ids if need_indices else None, lengths=lengths)
+        for lookup, (ids, lengths, _), own in zip(lookups, features, vectors, strict=True)
+    }
 
 
 def join_features(

@@ -5,17 +5,23 @@ from typing import Any, cast
 
 import torch
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
-from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from .accumulation import PendingGradient
 from .collection import MapsByTable
 from .core.policies import Rules
-from .exporting import exported_rows, join_features, split_features
+from .exporting import (
+    exported_pooled_output,
+    exported_rows,
+    exported_sequence_output,
+    join_features,
+    split_features,
+)
 from .features import Batch, remapped_features, select
 from .keeper import BackwardGuard, Keeper
 from .lookup import bag_offsets, mean_tables, pooled_sums, sequence_vectors, sum_bags
 from .outputs import pooled_output, pooling_weights, sequence_output
-from .remapper import Remapper, Span
+from .remapper import Remapper
 from .stand_ins import StandIns
 from .store.base import Store
 from .store.paging import Fetch
@@ -56,12 +62,8 @@ class UnshardedKeeper(Keeper):
         self.count_step()
         return super().serve(batches, early)
 
-    def table_rules(self, name: str) -> Rules:
-        pending = self._gradients.get(name)
-        return super().table_rules(name) if pending is None else pending.rules()
-
-    def _rules(self, spans: Sequence[Span]) -> Mapping[str, Rules]:
-        return {n: self.table_rules(n) for n in self._gradients if self.id_maps[n].training}
+    def _rules(self) -> Mapping[str, Rules]:
+        return {n: own.rules() for n, own in self._gradients.items() if self.id_maps[n].training}
 
     def watch_gradients(self, vectors: Sequence[torch.Tensor]) -> None:
         """Note the backward of each lookup's `vectors`, in the tables that have a store."""
@@ -127,20 +129,16 @@ def _embed_for_export(
     lookups = keeper.lookups
     split = split_features(features, lookups)
     all_rows = exported_rows(keeper, lookups, split)
-    outputs = {}
-    for lookup, (ids, lengths, weights), rows in zip(lookups, split, all_rows, strict=True):
-        if pooled:
-            bag = embeddings.embedding_bags[lookup.table]
-            weights = weights if embeddings.is_weighted() else None
-            sums = sum_bags(bag, rows, bag_offsets(lengths), weights)
-            outputs[lookup.name] = (
-                sums / lengths.clamp(min=1)[:, None] if bag.mode == "mean" else sums
-            )
-        else:
-            vectors = embeddings.embeddings[lookup.table](rows).float()
-            indices = ids if embeddings.need_indices() else None
-            outputs[lookup.name] = JaggedTensor(vectors, weights=indices, lengths=lengths)
-    output = (
-        KeyedTensor.from_tensor_list(list(outputs), list(outputs.values())) if pooled else outputs
-    )
+    parts = list(zip(lookups, split, all_rows, strict=True))
+    if pooled:
+        bags, weighted = embeddings.embedding_bags, embeddings.is_weighted()
+        sums = [
+            sum_bags(bags[lookup.table], rows, bag_offsets(lengths), weights if weighted else None)
+            for lookup, (_, lengths, weights), rows in parts
+        ]
+        means = mean_tables(embeddings.embedding_bag_configs())
+        output = exported_pooled_output(lookups, split, sums, means)
+    else:
+        vectors = [embeddings.embeddings[lookup.table](rows).float() for lookup, _, rows in parts]
+        output = exported_sequence_output(lookups, split, vectors, embeddings.need_indices())
     return output, join_features(lookups, split, all_rows) if with_remapped else None

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from .core.guards import refuse_recomputation
-from .core.policies import Rules
 from .features import Batch
 from .remapper import Remapper, Span
 from .signals import uninterrupted
@@ -81,10 +80,6 @@ class Keeper(Remapper, HasTables):
     def _remap_whole(self, batch: Batch) -> torch.Tensor:
         with uninterrupted() if self.is_training() else nullcontext():
             return super().remap(batch)
-
-    def table_rules(self, name: str) -> Rules:
-        """The rules for a table's next step."""
-        return self.id_maps[name]._rules
 
     def _fetch(
         self, batches: Sequence[Batch], early: Mapping[str, Fetch] | None

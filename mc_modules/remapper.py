@@ -74,14 +74,14 @@ class Remapper(nn.Module):
     def remap(self, batch: Batch) -> torch.Tensor:
         """The row of each id; one training step for each table that is in training mode."""
         spans = self.spans(batch)
-        rows = self._rows(batch, spans, self._rules(spans))
+        rows = self._rows(batch, spans, self._rules())
         stepped = [(s, s.id_map) for s in spans if s.id_map is not None and s.id_map.training]
         self._after_step([span for span, _ in stepped])
         for _, id_map in stepped:
             id_map._warn_of_overflow()
         return rows
 
-    def _rules(self, spans: Sequence[Span]) -> Mapping[str, Rules]:
+    def _rules(self) -> Mapping[str, Rules]:
         """The tables whose rules differ from their own for this step."""
         return {}
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
+from ..owners import everyones
 from ..table import Table, tables_of
 from .changes import Changes
 from .encoding import DTYPES, Encoding
@@ -130,15 +130,10 @@ class _Ranks:
         try:
             result = step()
         except Exception as error:
-            self._gather((None, f"{type(error).__name__}: {error}"))
+            everyones(self._group, (None, f"{type(error).__name__}: {error}"))
             raise
-        outcomes = self._gather((result, None))
+        outcomes = everyones(self._group, (result, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
                 raise SnapshotError(f"The export failed on rank {rank}. {failure}")
         return [result for result, _ in outcomes]
-
-    def _gather(self, value: Any) -> list[Any]:
-        values = [None] * dist.get_world_size(self._group)
-        dist.all_gather_object(values, value, group=self._group)
-        return values

@@ -24,6 +24,7 @@ from ..core.cpu.intrinsics import (
     pointer,
     prefetch,
     shift_right,
+    splat,
     stack_array,
     wrapping_multiply,
 )
@@ -50,11 +51,6 @@ _CHUNK = 256
 _ROWS_AT_A_TIME = 8
 
 
-def _splat(builder: Any, value: Any, lanes: int) -> Any:
-    single = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
-    return builder.shuffle_vector(single, single, ir.VectorType(I32, lanes)(None))
-
-
 def _load(builder: Any, address: Any, kind: Any) -> Any:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
@@ -65,7 +61,7 @@ def _equal_ids(_: Any, address: Any, count: Any, id_: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         vector = ir.VectorType(I64, _ID_LANES)
-        counts, wanted = (_splat(builder, value, _ID_LANES) for value in args[1:])
+        counts, wanted = (splat(builder, value, _ID_LANES) for value in args[1:])
         present = builder.icmp_signed("<", vector(list(range(_ID_LANES))), counts)
         source = builder.inttoptr(args[0], vector.as_pointer())
         name = f"llvm.masked.load.v{_ID_LANES}i64.p0"
@@ -116,7 +112,7 @@ def _decode_lanes(
         if element is I16:
             values = _widened(builder, values)
         elif element is I8:
-            scale, low = (_splat(builder, builder.extract_value(args[5], i), width) for i in (0, 1))
+            scale, low = (splat(builder, builder.extract_value(args[5], i), width) for i in (0, 1))
             values = builder.fadd(builder.fmul(builder.uitofp(values, floats), scale), low)
         target = builder.bitcast(builder.gep(args[2], [args[4]]), floats.as_pointer())
         builder.store(values, target, align=4)

@@ -12,9 +12,9 @@ from torchrec.modules.embedding_modules import (
     EmbeddingBagCollectionInterface,
     EmbeddingCollectionInterface,
 )
-from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from ..exporting import split_features
+from ..exporting import exported_pooled_output, exported_sequence_output, split_features
 from ..features import lookups_of, select
 from ..lookup import bag_offsets
 from ..outputs import pooled_output, pooling_weights, sequence_output
@@ -146,24 +146,17 @@ def _serve_eagerly(tables: _Tables, features: KeyedJaggedTensor) -> Any:
 
 def _serve_for_export(tables: _Tables, features: KeyedJaggedTensor) -> Any:
     spec, lookups, read = tables.spec, tables.lookups, tables.traceable_reader()
-    outputs = {}
-    for lookup, (ids, lengths, weights) in zip(
-        lookups, split_features(features, lookups), strict=True
-    ):
-        vectors = read(lookup.table, ids)
-        if not spec.pooled:
-            indices = ids if spec.need_indices else None
-            outputs[lookup.name] = JaggedTensor(vectors, weights=indices, lengths=lengths)
-            continue
+    split = split_features(features, lookups)
+    vectors = [read(lookup.table, own.values) for lookup, own in zip(lookups, split, strict=True)]
+    if not spec.pooled:
+        return exported_sequence_output(lookups, split, vectors, spec.need_indices)
+    sums = []
+    for lookup, (_, lengths, weights), own in zip(lookups, split, vectors, strict=True):
         if spec.is_weighted and weights is None:
             raise ValueError(f"Table '{lookup.table}' is weighted, so the batch needs weights.")
         scales = weights.float() if spec.is_weighted and weights is not None else None
-        sums = _sums(vectors, bag_offsets(lengths), scales)
-        is_mean = lookup.table in tables.means
-        outputs[lookup.name] = sums / lengths.clamp(min=1)[:, None] if is_mean else sums
-    if spec.pooled:
-        return KeyedTensor.from_tensor_list(list(outputs), list(outputs.values()))
-    return outputs
+        sums.append(_sums(own, bag_offsets(lengths), scales))
+    return exported_pooled_output(lookups, split, sums, tables.means)
 
 
 class _StandIn(nn.Module):

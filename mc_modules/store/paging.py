@@ -35,7 +35,8 @@ class Fetch:
         self._ask(background)
 
     def _map_version(self) -> tuple[int, int]:
-        return self.store.table.managed_map._activity.calls, self.store.loads
+        activity = self.store.table.managed_map._activity
+        return activity.calls, activity.loads
 
     def _ask(self, background: bool) -> None:
         self._version = self._map_version()

@@ -62,7 +62,6 @@ class TableStore:
     def __init__(self, store: Store, table: Table) -> None:
         self.store, self.table = store, table
         self.header: Header | None = None  # the fullest that the store has shown
-        self.loads = 0  # how often the table's contents were replaced
         self._channel: Channel | None = None
         self._is_closed = self._is_copy = self._is_superseded = False
         self._warnings: set[str] = set()
@@ -184,7 +183,6 @@ class TableStore:
 
     def note_load(self) -> None:
         """The table's contents were replaced, as in a resume."""
-        self.loads += 1
         self._is_superseded = False
 
     def flush(self) -> None:

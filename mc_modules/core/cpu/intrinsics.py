@@ -16,6 +16,12 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
+def splat(builder: Any, value: Any, lanes: int) -> Any:
+    """Emit a vector with `value` in every lane."""
+    single = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
+    return builder.shuffle_vector(single, single, ir.VectorType(I32, lanes)(None))
+
+
 @intrinsic
 def pointer(_: Any, address: Any, dtype: Any) -> Any:
     """An address as a pointer to `dtype`. Indexing it is 64-bit and unchecked."""

@@ -12,17 +12,12 @@ from numba.extending import intrinsic
 from ..layout import BUCKET_ROWS
 from ..policies import AGE_SHIFT, FREQUENCY, LRU, MAX_AGE
 from ..state import COUNT_BITS, HISTORY_WAYS, MAX_COUNT, MAX_REMEMBERED
-from .intrinsics import I8, I16, I32, I64, call_llvm
+from .intrinsics import I8, I16, I32, I64, call_llvm, splat
 
 INT32_MAX = 2**31 - 1
 FLOAT_ONE = 127 << 23
 # The order in which one AVX2 shuffle takes the low halves of eight int64.
 _SHUFFLED = [8 * (i // 8) + (0, 1, 4, 5, 2, 3, 6, 7)[i % 8] for i in range(2 * BUCKET_ROWS)]
-
-
-def _splat(builder: Any, value: Any, lanes: int) -> Any:
-    single = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
-    return builder.shuffle_vector(single, single, ir.VectorType(I32, lanes)(None))
 
 
 def _to_bits(builder: Any, flags: Any) -> Any:
@@ -41,7 +36,7 @@ def equal_tags(_: Any, tags: Any, first_row: Any, tag: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         bucket = _load(builder, args[0], args[1], ir.VectorType(I16, BUCKET_ROWS))
-        wanted = _splat(builder, builder.trunc(args[2], I16), BUCKET_ROWS)
+        wanted = splat(builder, builder.trunc(args[2], I16), BUCKET_ROWS)
         return _to_bits(builder, builder.icmp_signed("==", bucket, wanted))
 
     return types.int64(tags, types.int64, types.int64), emit
@@ -53,7 +48,7 @@ def search_history(_: Any, history: Any, first: Any, fingerprint: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         entries = _load(builder, args[0], args[1], ir.VectorType(I32, HISTORY_WAYS))
-        wanted = _splat(builder, builder.trunc(args[2], I32), HISTORY_WAYS)
+        wanted = splat(builder, builder.trunc(args[2], I32), HISTORY_WAYS)
         prints = builder.lshr(entries, entries.type([8] * HISTORY_WAYS))
         empty = _to_bits(builder, builder.icmp_signed("==", entries, entries.type(None)))
         same = _to_bits(builder, builder.icmp_signed("==", prints, wanted))
@@ -95,7 +90,7 @@ def weakest_lane(_: Any, ranking: Any, uses: Any, buckets: Any, terms: Any) -> A
             return builder.shuffle_vector(*halves, vector([2 * lane for lane in _SHUFFLED]))
 
         step, hold, near, far = (
-            _splat(builder, builder.trunc(builder.extract_value(args[3], index), I32), lanes)
+            splat(builder, builder.trunc(builder.extract_value(args[3], index), I32), lanes)
             for index in range(4)
         )
         ages = builder.sub(step, field(COUNT_BITS))
@@ -113,7 +108,7 @@ def weakest_lane(_: Any, ranking: Any, uses: Any, buckets: Any, terms: Any) -> A
             scores = builder.select(losers, every(INT32_MAX), scores)
             lowest = least(scores, "smin")
             nobody = builder.icmp_signed("==", lowest, I32(INT32_MAX))
-            losers = builder.icmp_signed("!=", scores, _splat(builder, lowest, lanes))
+            losers = builder.icmp_signed("!=", scores, splat(builder, lowest, lanes))
         keys = builder.or_(builder.shl(ages, every(6)), vector([63 - i for i in _SHUFFLED]))
         oldest = least(builder.select(losers, every(0), keys), "umax")
         nobody = nobody or builder.icmp_signed("==", oldest, I32(0))
