@@ -1,4 +1,5 @@
-# Every target sets up what it needs in $(VENV). STACK=2.14 picks the other supported stack.
+# Every target sets up what it needs in $(VENV). STACK names the torch release: 2.9 is the oldest
+# that is supported, and 2.14 the newest.
 PYTHON ?= python3
 STACK ?= 2.13
 
@@ -14,15 +15,23 @@ TORCH = 2.14.1
 FBGEMM = 1.9.0
 TORCHREC = 1.9.2
 TRITON = triton==3.8.0
+else ifeq ($(STACK),2.9)
+VENV ?= .venv-2.9
+TORCH = 2.9.1
+FBGEMM = 1.4.2
+FBGEMM_CUDA = 1.4.0
+TORCHREC = 1.4.0
+TRITON = triton==3.5.1
 else
-$(error STACK must be 2.13 or 2.14)
+$(error STACK must be 2.9, 2.13 or 2.14)
 endif
+FBGEMM_CUDA ?= $(FBGEMM)
 
 # The two FBGEMM builds share one folder, and the CUDA one fails to import without a driver.
 ifeq ($(shell nvidia-smi -L >/dev/null 2>&1 && echo driver),driver)
-BUILD = fbgemm-gpu==$(FBGEMM) torchrec==$(TORCHREC) -e ".[cuda]"
+BUILD = fbgemm-gpu==$(FBGEMM_CUDA) torchrec==$(TORCHREC) -e ".[cuda]"
 else
-BUILD = fbgemm-gpu-cpu==$(FBGEMM) -e ".[cpu]"
+BUILD = fbgemm-gpu-cpu==$(FBGEMM) torchmetrics==1.0.3 -e ".[cpu]"
 endif
 
 PY = $(VENV)/bin/python
