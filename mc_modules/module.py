@@ -116,11 +116,11 @@ class ManagedCollisionModule(nn.Module):
 
 
 def counted_ids(sizes: list[int], read_only: list[bool], like: torch.Tensor) -> torch.Tensor | None:
-    """bool[ids]: false for the features, of these sizes, that are read-only. None if none is."""
+    """int32[ids]: -1 for the read-only features of these sizes, else 1. None if none is."""
     if not any(read_only):
         return None
-    flags = zip(sizes, read_only, strict=True)
-    return torch.cat([like.new_full((size,), not flag, dtype=torch.bool) for size, flag in flags])
+    signs = zip(sizes, [-1 if flag else 1 for flag in read_only], strict=True)
+    return torch.cat([like.new_full((size,), sign, dtype=torch.int32) for size, sign in signs])
 
 
 def _with_values(feature: JaggedTensor, values: torch.Tensor) -> JaggedTensor:

@@ -18,6 +18,10 @@ class Backend(Protocol):
     All tensors are contiguous and on one device. `ids` is int64[n], and `maps[t]` takes
     `ids[bounds[t]:bounds[t + 1]]`. Rows are counted from a map's own first row. The row kernels
     take int32 or int64 `rows` and skip negative ones; those that write need distinct rows.
+
+    `counts` is int32[n] with no zeros, or None for all ones. An entry of k > 0 stands for k
+    sightings of its id, and -k for k lookups by a read-only feature, which hold the id's row but
+    neither count nor admit it. State and counters are as if the entry had come k times.
     """
 
     def find(
@@ -26,7 +30,11 @@ class Backend(Protocol):
         """Each id's row, or -1. Writes nothing."""
 
     def read(
-        self, maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]
+        self,
+        maps: Sequence[MapState],
+        ids: torch.Tensor,
+        bounds: Sequence[int],
+        counts: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Each id's row, or its fallback row. Writes the counters only."""
 
@@ -35,13 +43,18 @@ class Backend(Protocol):
         maps: Sequence[MapState],
         ids: torch.Tensor,
         bounds: Sequence[int],
-        counted: torch.Tensor | None,
+        counts: torch.Tensor | None,
+        log: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, list[Admissions], list[int]]:
         """One training step: each id's row, and each map's admissions and overflow.
 
-        Where the bool[n] `counted` is false, an id holds its row but is neither counted nor
-        admitted. A map's overflow is positive if it turned an id away for want of a row. A back
-        end that would need a host sync to know may report it in a later call.
+        A map's overflow is positive if it turned an id away for want of a row. A back end that
+        would need a host sync to know may report it in a later call.
+
+        A caller that must survive an interrupt passes the int64[4, n] `log` of `Admissions`, with
+        line 0 filled with -1. Wherever the call ends, the columns from `bounds[t]` to
+        `bounds[t + 1]` whose row is not -1 are exactly the rows of `maps[t]` that changed hands.
+        The other columns hold arbitrary values in lines 1 to 3.
         """
 
     def route(

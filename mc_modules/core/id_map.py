@@ -311,7 +311,7 @@ def map_ids(
     maps: Sequence[IdMap],
     ids: torch.Tensor,
     bounds: Sequence[int],
-    counted: torch.Tensor | None = None,
+    counts: torch.Tensor | None = None,
     rules: Sequence[Rules] | None = None,
 ) -> torch.Tensor:
     """The rows of `ids[bounds[t]:bounds[t + 1]]` in `maps[t]`, in one launch for all maps.
@@ -320,12 +320,12 @@ def map_ids(
     """
     kernels = [id_map._kernels(ids) for id_map in maps][0]  # noqa: RUF015  (checks every map)
     if rules is None and not maps[0].training:
-        return kernels.read([id_map._state() for id_map in maps], ids, bounds)
+        return kernels.read([id_map._state() for id_map in maps], ids, bounds, counts)
     guards.refuse_recomputation(maps[0]._label)
     if not maps[0]._is_shard:
         guards.refuse_replicas(maps[0], maps[0]._label)
     states = [id_map._state(rules[t] if rules else None) for t, id_map in enumerate(maps)]
-    rows, admissions, overflows = kernels.remap(states, ids, bounds, counted)
+    rows, admissions, overflows = kernels.remap(states, ids, bounds, counts)
     for id_map, admitted, overflow in zip(maps, admissions, overflows, strict=True):
         id_map._activity.calls += 1
         id_map._activity.admissions = admitted

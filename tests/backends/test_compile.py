@@ -16,9 +16,9 @@ import mc_modules as mc
 def launch_everything(gpu, ids):
     state, size = mc.IdMap(100)._state(), len(ids)
     gpu.find([state], ids, (0, size))
-    gpu.read([state], ids, (0, size))
-    for counted in (None, torch.ones(99, dtype=torch.bool)[ids.storage_offset() :][:size]):
-        gpu.remap([state], ids, (0, size), counted)
+    for counts in (None, torch.ones(99, dtype=torch.int32)[ids.storage_offset() :][:size]):
+        gpu.read([state], ids, (0, size), counts)
+        gpu.remap([state], ids, (0, size), counts)
     gpu.route(ids, torch.tensor([[size]], dtype=torch.int32), torch.tensor([[2, 0, 1]]))
     for shape, dtype, rows in (
         ((99, 128), torch.float32, ids),

@@ -45,7 +45,7 @@ def operands(rows, device):
 def call_everything(gpu, maps, table, ids, lengths, routes, rows):
     gpu.find(maps, ids, (0, 300, 1000))
     gpu.read(maps, ids, (0, 300, 1000))
-    gpu.remap(maps, ids, (0, 300, 1000), ids > 0)
+    gpu.remap(maps, ids, (0, 300, 1000), ids.sign().int())
     gpu.route(ids, lengths, routes)
     gpu.init_rows(table, rows, ids, 0, 0.0, 1.0)
     gpu.fill_rows(table, rows, 0.0)

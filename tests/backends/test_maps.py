@@ -88,8 +88,48 @@ def test_uncounted_ids_hold_their_rows_and_are_not_admitted(target):
     known, new = random_ids(40), random_ids(20, seed=1)
     twins = Twins(target).add(1000).prepare([known])
     ids = torch.cat([known, new, known[:10], new[:10]])
-    twins.step(ids, counted=torch.arange(len(ids)) >= 60)
+    twins.step(ids, counts=torch.where(torch.arange(len(ids)) >= 60, 1, -1).int())
     assert twins.stats().admissions == 10
+
+
+@pytest.mark.parametrize(("eviction", "admission"), POLICIES[:2] + POLICIES[-2:], ids=str)
+def test_an_entry_with_a_count_is_that_many_entries(target, eviction, admission):
+    batches, generator = skewed_batches(900, 24, 46), torch.Generator().manual_seed(1)
+    twins = Twins(target).add(40).add(150, 2, eviction=eviction, admission=admission)
+    twins.prepare(batches[:40])
+    for step in range(40, 46 if target.backend == "numba" else 42):
+        ids = batches[step]
+        counts = torch.tensor([-300, -2, -1, 1, 1, 1, 2, 3, 300], dtype=torch.int32)
+        counts = counts[torch.randint(len(counts), (36,), generator=generator)]
+        twins.step(ids[:6], torch.cat([ids, ids[:6]]), counts=counts, training=step != 41)
+    assert twins.stats(1).evictions > 0
+
+
+def test_counts_of_any_size_saturate_and_are_summed_in_64_bits(target):
+    known, new, most = random_ids(3), random_ids(3, seed=1), 2**31 - 1
+    id_map = Twins(target).add(100).prepare([known]).tested[0]
+    ids = torch.cat([known, new]).repeat(2).to(target.device)
+    counts = [most, MAX_COUNT - 3, -most, most, MAX_COUNT - 1, -most, most, 1, 5, most, 2, -most]
+    counts = torch.tensor(counts, dtype=torch.int32, device=target.device)
+    rows, _, _ = target.kernels.remap([id_map._state()], ids, (0, 12), counts)
+    wanted = [MAX_COUNT, MAX_COUNT - 1, 6, MAX_COUNT, MAX_COUNT]
+    assert id_map.uses[rows[:5]].tolist() == [2 << COUNT_BITS | count for count in wanted]
+    stats = id_map.stats()
+    assert (stats.hits, stats.fallback_reads) == (3 * most + MAX_COUNT + 3, 2 * most)
+    assert stats.lookups == counts.long().abs().sum()
+
+
+def test_a_callers_log_lists_the_rows_that_changed_hands(target):
+    twins = Twins(target).add(30).add(60, hold_steps=1).prepare([random_ids(55)])
+    ids, bounds = random_ids(40, seed=1).repeat_interleave(2).to(target.device), (0, 70, 80)
+    before = [id_map.ids.clone() for id_map in twins.tested]
+    log = torch.full((4, 80), -1, device=target.device)
+    target.kernels.remap([id_map._state() for id_map in twins.tested], ids, bounds, None, log)
+    for id_map, old, columns in zip(twins.tested, before, log.split([70, 10], 1), strict=True):
+        rows, owners, reused, evicted = columns[:, columns[0] >= 0]
+        assert sorted(rows.tolist()) == (id_map.ids != old).nonzero().flatten().tolist()
+        assert torch.equal(owners, id_map.ids[rows])
+        assert torch.equal(evicted * reused, old[rows])
 
 
 def test_a_shard_counts_rows_from_its_first_and_survives_other_ranks_ids(target):

@@ -44,17 +44,23 @@ class Twins:
         self.tested[-1].load_state_dict(reference.state_dict())
         return self
 
-    def step(self, *batches, counted=None, training=True):
-        """One call with a batch for each map. Results, logs and all state must agree."""
+    def step(self, *batches, counts=None, training=True):
+        """One call with a batch for each map. Results, logs and all state must agree.
+
+        The reference gets an id as many times as its entry of `counts` says.
+        """
         bounds, device = [0, *accumulate(map(len, batches))], self.target.device
         reverse = torch.cat([torch.arange(a, b).flip(0) for a, b in pairwise(bounds)])
-        ids, masked = torch.cat(batches), counted is not None
+        ids = torch.cat(batches)
+        entries = torch.ones(len(ids), dtype=torch.int32) if counts is None else counts
+        reverse = reverse.repeat_interleave(entries[reverse].abs())
+        expanded = [int(entries[:bound].abs().sum()) for bound in bounds]
         for id_map in (*self.tested, *self.references):
             id_map.train(training)
-        rows = map_ids(self.tested, ids.to(device), bounds, counted.to(device) if masked else None)
-        wanted = map_ids(
-            self.references, ids[reverse], bounds, counted[reverse] if masked else None
+        rows = map_ids(
+            self.tested, ids.to(device), bounds, None if counts is None else counts.to(device)
         )
+        wanted = map_ids(self.references, ids[reverse], expanded, entries[reverse].sign())
         assert torch.equal(rows.cpu()[reverse], wanted)
         for tested, reference in zip(self.tested, self.references, strict=True):
             for name, tensor in reference.state_dict().items():

@@ -23,7 +23,7 @@ _CHUNK = 512
 # Loads in flight: how many ids ahead of its use a cache line is asked for.
 _AHEAD = 16
 _PADDED_CHUNK = _CHUNK + _AHEAD
-_BATCH, _ROWS, _PARTITIONS, _FALL_BACK, _PIECES, _MAPS = range(ARGS, ARGS + 6)
+_BATCH, _ROWS, _PARTITIONS, _COUNTS, _FALL_BACK, _PIECES, _MAPS = range(ARGS, ARGS + 7)
 
 
 @compiled
@@ -90,11 +90,17 @@ def _find_kernel(job: Pointer) -> None:
         count = map_[probe.END] - map_[probe.BEGIN]
         begin = map_[probe.BEGIN] + count * (task % pieces) // pieces
         end = map_[probe.BEGIN] + count * (task % pieces + 1) // pieces
-        found = 0
+        lookups, hits = end - begin, 0
         for at in range(begin, end, _CHUNK):
             size = min(_CHUNK, end - at)
             rows = advance(pointer(job[_ROWS], int64), at)
-            found += _find_chunk(map_, advance(pointer(job[_BATCH], int64), at), size, rows, parts)
+            found = _find_chunk(map_, advance(pointer(job[_BATCH], int64), at), size, rows, parts)
+            if job[_COUNTS]:
+                for i in range(size):
+                    repeats = abs(probe.count_at(job[_COUNTS], at + i)) - 1
+                    lookups += repeats
+                    found += repeats if rows[i] >= 0 else 0
+            hits += found
             if job[_PARTITIONS]:
                 partitions = advance(pointer(job[_PARTITIONS], int32), at)
                 for i in range(size):
@@ -105,20 +111,23 @@ def _find_kernel(job: Pointer) -> None:
                     rows[i] = fallback if rows[i] < 0 else rows[i]
         if job[_FALL_BACK]:
             counters = pointer(map_[probe.COUNTERS], int64)
-            atomic_add(counters, LOOKUPS, end - begin)
-            atomic_add(counters, HITS, found)
-            atomic_add(counters, FALLBACK_READS, end - begin - found)
+            atomic_add(counters, LOOKUPS, lookups)
+            atomic_add(counters, HITS, hits)
+            atomic_add(counters, FALLBACK_READS, lookups - hits)
 
 
 def find_rows(
-    described: list[int], ids: torch.Tensor, fall_back: bool, partitions: torch.Tensor | None = None
+    described: list[int],
+    ids: torch.Tensor,
+    fall_back: bool,
+    partitions: torch.Tensor | None = None,
+    counts: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Rows in the described maps. Fills the int32 `partitions` with each id's local partition."""
     rows = torch.empty_like(ids)
     maps, threads = len(described) // probe.MAP_FIELDS, threads_for(ids.numel())
     pieces = 1 if threads == 1 else -(-8 * threads // maps)
-    address = 0 if partitions is None else partitions.data_ptr()
-    args = (ids.data_ptr(), rows.data_ptr(), address, fall_back, pieces, *described)
+    args = (*probe.addresses(ids, rows, partitions, counts), fall_back, pieces, *described)
     _find_kernel(args, maps * pieces, threads)
     return rows
 
@@ -127,5 +136,10 @@ def find(maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]) -> 
     return find_rows(probe.describe(maps, bounds), ids, fall_back=False)
 
 
-def read(maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]) -> torch.Tensor:
-    return find_rows(probe.describe(maps, bounds), ids, fall_back=True)
+def read(
+    maps: Sequence[MapState],
+    ids: torch.Tensor,
+    bounds: Sequence[int],
+    counts: torch.Tensor | None = None,
+) -> torch.Tensor:
+    return find_rows(probe.describe(maps, bounds), ids, fall_back=True, counts=counts)

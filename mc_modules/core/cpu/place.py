@@ -1,6 +1,5 @@
 """Gives rows to a batch's misses in the order of their hashes, so the ids alone decide."""
 
-import numpy as np
 from numba import int16, int32, int64
 
 from ..layout import BUCKET_ROWS
@@ -69,7 +68,7 @@ def place_misses(
     places: Pointer,
     end: int,
     total: int,
-    counted: int,
+    batch_counts: int,
     rows: Pointer,
     moves: Pointer,
 ) -> tuple[int, int, int, int]:
@@ -85,7 +84,7 @@ def place_misses(
     admitted = fallback_reads = overflows = 0
     current, step, turnover = -1, 0, 1
     while end < total:
-        begin, h, count = end, hashes[end], 0
+        begin, h, count, lookups = end, hashes[end], 0, 0
         partition, start, size = locate(map_, h)
         if partition != current:
             if admitted >= _RUN:
@@ -94,7 +93,8 @@ def place_misses(
             rate = max(clock[partition * CLOCK_FIELDS + RATE], 1)
             turnover = min(max((size << (AGE_SHIFT + RATE_SHIFT)) // rate, 1), MAX_TURNOVER)
         while end < total and hashes[end] == h:
-            count += pointer(counted, np.uint8)[places[end]] != 0 if counted else 1
+            entry = probe.count_at(batch_counts, places[end])
+            count, lookups = count + max(entry, 0), lookups + abs(entry)
             end += 1
         free = size - 1 - clock[partition * CLOCK_FIELDS + OCCUPIED]
         later = min(end + _AHEAD, total - 1)
@@ -123,7 +123,7 @@ def place_misses(
                 admitted += 1
         if row < 0:
             row = start + size - 1
-            fallback_reads += end - begin
+            fallback_reads += lookups
             if count and remembers:
                 history.put(counts, h, start, size, count, step)
         for i in range(begin, end):

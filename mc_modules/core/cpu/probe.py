@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch
+from numba import int32, int64
+
 from .. import hashing
 from ..layout import BUCKET_ROWS
 from ..state import MapState
-from .intrinsics import shift_right, wrapping_add, wrapping_multiply
+from .intrinsics import pointer, shift_right, wrapping_add, wrapping_multiply
 from .launch import Pointer, inlined
 from .vectors import equal_tags
 
@@ -44,6 +47,17 @@ def describe(maps: Sequence[MapState], bounds: Sequence[int]) -> list[int]:
             0,
         )
     return fields
+
+
+def addresses(*tensors: torch.Tensor | None) -> list[int]:
+    """Each tensor's address, or 0 for None."""
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+@inlined
+def count_at(counts: int, place: int) -> int:
+    """An entry of the `counts` at this address, where address 0 stands for all ones."""
+    return int64(pointer(counts, int32)[place]) if counts else 1
 
 
 @inlined

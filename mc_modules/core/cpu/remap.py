@@ -34,35 +34,37 @@ from .order import sort_by_hash
 from .place import place_misses, swap_ids
 
 _CHUNK = 512
-_BATCH, _ROWS, _PARTITIONS, _COUNTED, _LOG, _SIZE, _PIECES, _MAPS = range(ARGS, ARGS + 8)
+_BATCH, _ROWS, _PARTITIONS, _COUNTS, _LOG, _SIZE, _PIECES, _MAPS = range(ARGS, ARGS + 8)
 
 
 @compiled
-def _mark_hits(
-    job: Pointer, map_: Pointer, low: int, high: int, seen: Array, misses: Array
-) -> tuple[int, int]:
-    """Stamp and count the hits in partitions [low, high), list their misses, and number both."""
+def _mark_hits(job: Pointer, map_: Pointer, low: int, high: int, seen: Array, misses: Array) -> int:
+    """Stamp and count the hits in partitions [low, high). Lists their misses, and says how many."""
     rows, partitions = pointer(job[_ROWS], int64), pointer(job[_PARTITIONS], int32)
-    uses, counted = pointer(map_[probe.USES], int64), job[_COUNTED]
+    uses, counts = pointer(map_[probe.USES], int64), job[_COUNTS]
     stamp = (pointer(map_[probe.CLOCK], int64)[low * CLOCK_FIELDS + STEP] + 1) << COUNT_BITS
-    hits = stack_array(_CHUNK)  # row << 1 | counted
-    num_hits = num_misses = 0
+    hits, sightings = stack_array(_CHUNK), stack_array(_CHUNK)
+    lookups = found = num_misses = 0
     for at in range(map_[probe.BEGIN], map_[probe.END], _CHUNK):
         size = 0
         for i in range(at, min(at + _CHUNK, map_[probe.END])):
             partition, row = partitions[i], rows[i]
             mine = (partition >= low) & (partition < high)
-            weight = pointer(counted, np.uint8)[i] != 0 if counted else True
-            seen[np.uint32(partition)] += weight
-            hits[size], misses[np.uint64(num_misses)] = row << 1 | weight, i
+            count = probe.count_at(counts, i)
+            seen[np.uint32(partition)] += max(count, 0)
+            hits[size], sightings[size], misses[np.uint64(num_misses)] = row, max(count, 0), i
+            lookups += abs(count) * mine
+            found += abs(count) * (mine & (row >= 0))
             prefetch(uses, row & -int64(mine))
             size += mine & (row >= 0)
             num_misses += mine & (row < 0)
         for i in range(size):
-            row = hits[i] >> 1
-            uses[row] = stamp | min((uses[row] & MAX_COUNT) + (hits[i] & 1), MAX_COUNT)
-        num_hits += size
-    return num_hits, num_misses
+            row = hits[i]
+            uses[row] = stamp | min((uses[row] & MAX_COUNT) + sightings[i], MAX_COUNT)
+    counters = pointer(map_[probe.COUNTERS], int64)
+    atomic_add(counters, LOOKUPS, lookups)
+    atomic_add(counters, HITS, found)
+    return num_misses
 
 
 @compiled
@@ -82,7 +84,7 @@ def _admit(job: Pointer, map_: Pointer, misses: Array, count: int) -> None:
     admissions = evictions = fallback_reads = overflows = 0
     while done < count:
         done, admitted, fell_back, overflowed = place_misses(
-            map_, data(hashes), data(places), done, count, job[_COUNTED], rows, data(moves)
+            map_, data(hashes), data(places), done, count, job[_COUNTS], rows, data(moves)
         )
         column = map_[probe.BEGIN] + atomic_add(map_, probe.ADMITTED, admitted)
         log = advance(pointer(job[_LOG], int64), column)
@@ -112,25 +114,27 @@ def _remap_kernel(job: Pointer) -> None:
             continue
         seen = np.zeros(local, np.int64)
         misses = np.empty(map_[probe.END] - map_[probe.BEGIN] + 1, np.int64)
-        num_hits, num_misses = _mark_hits(job, map_, low, high, seen, misses)
+        num_misses = _mark_hits(job, map_, low, high, seen, misses)
         _advance_clocks(pointer(map_[probe.CLOCK], int64), low, high, seen)
-        counters = pointer(map_[probe.COUNTERS], int64)
-        atomic_add(counters, LOOKUPS, num_hits + num_misses)
-        atomic_add(counters, HITS, num_hits)
         if num_misses:
             _admit(job, map_, misses, num_misses)
 
 
 def remap(
-    maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int], counted: torch.Tensor | None
+    maps: Sequence[MapState],
+    ids: torch.Tensor,
+    bounds: Sequence[int],
+    counts: torch.Tensor | None,
+    log: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, list[Admissions], list[int]]:
     size, described = ids.numel(), probe.describe(maps, bounds)
-    partitions, log = torch.empty_like(ids, dtype=torch.int32), ids.new_empty((4, size))
+    partitions = torch.empty_like(ids, dtype=torch.int32)
+    log = ids.new_empty((4, size)) if log is None else log
     rows = find_rows(described, ids, fall_back=False, partitions=partitions)
     threads = threads_for(size)
     # Each piece of a map scans all of that map's ids, so there are no more than threads need.
     pieces = 1 if len(maps) >= 4 * threads else threads
-    addresses = [0 if t is None else t.data_ptr() for t in (ids, rows, partitions, counted, log)]
+    addresses = probe.addresses(ids, rows, partitions, counts, log)
     job = _remap_kernel((*addresses, size, pieces, *described), len(maps) * pieces, threads)
     admitted = job[_MAPS + probe.ADMITTED :: probe.MAP_FIELDS]
     admissions = [Admissions(log, at, at + n) for at, n in zip(bounds, admitted, strict=False)]

@@ -29,6 +29,21 @@ def count_of(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_counts(counts: tl.tensor, places: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """Entries of a call's `counts` as int64: 1 if it has none, and 0 in invalid lanes."""
+    entries = valid.to(tl.int64)
+    if counts is not None:
+        entries = tl.load(counts + places, valid, other=0).to(tl.int64)
+    return entries
+
+
+@triton.jit
+def lookups_in(entries: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    """How many lookups the flagged entries of `counts` stand for."""
+    return tl.sum(tl.where(flags, tl.abs(entries), 0), 0)
+
+
+@triton.jit
 def first_lane(flags: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     """The first true column in each line of `flags`, or LANES."""
     return tl.min(tl.where(flags, tl.arange(0, LANES)[None, :], LANES), 1)

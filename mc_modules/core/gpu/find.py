@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..state import MapState
-from .blocks import BLOCK, any_of, count_of
+from .blocks import BLOCK, any_of, load_counts, lookups_in
 from .constants import BUCKET_ROWS, FALLBACK_READS, HITS, LOOKUPS
 from .devices import launching_on
 from .job import COUNTERS, END, IDS, STARTS, TAGS, add_to, block_of, describe, tensor_at
@@ -91,9 +91,14 @@ def look_up(
     return row, partition, fallback
 
 
-@triton.jit(do_not_specialize=["maps", "batch"])
+@triton.jit(do_not_specialize=["maps", "batch", "counts"])
 def _find_kernel(
-    job: tl.tensor, maps: tl.int64, batch: tl.tensor, rows: tl.tensor, FALL_BACK: tl.constexpr
+    job: tl.tensor,
+    maps: tl.int64,
+    batch: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    FALL_BACK: tl.constexpr,
 ) -> None:
     """No race: a program writes its own ids' rows, and adds to the counters atomically."""
     map_, at = block_of(job, maps)
@@ -102,7 +107,8 @@ def _find_kernel(
     row, _, fallback = look_up(map_, tl.load(batch + places, valid, other=0), valid)
     if FALL_BACK:
         counters = tensor_at(map_ + COUNTERS, tl.int64)
-        lookups, hits = tl.minimum(tl.load(map_ + END) - at, BLOCK), count_of(row >= 0)
+        entries = load_counts(counts, places, valid)
+        lookups, hits = lookups_in(entries, valid), lookups_in(entries, row >= 0)
         add_to(counters + LOOKUPS, lookups)
         add_to(counters + HITS, hits)
         add_to(counters + FALLBACK_READS, lookups - hits)
@@ -111,19 +117,28 @@ def _find_kernel(
 
 
 def _find_rows(
-    maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int], fall_back: bool
+    maps: Sequence[MapState],
+    ids: torch.Tensor,
+    bounds: Sequence[int],
+    counts: torch.Tensor | None,
+    fall_back: bool,
 ) -> torch.Tensor:
     rows = torch.empty_like(ids)
     if ids.numel():
         with launching_on(ids.device):
             job = describe(maps, bounds, ids.device)
-            _find_kernel[(job.blocks,)](job.fields, job.maps, ids, rows, fall_back)
+            _find_kernel[(job.blocks,)](job.fields, job.maps, ids, counts, rows, fall_back)
     return rows
 
 
 def find(maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]) -> torch.Tensor:
-    return _find_rows(maps, ids, bounds, fall_back=False)
+    return _find_rows(maps, ids, bounds, None, fall_back=False)
 
 
-def read(maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]) -> torch.Tensor:
-    return _find_rows(maps, ids, bounds, fall_back=True)
+def read(
+    maps: Sequence[MapState],
+    ids: torch.Tensor,
+    bounds: Sequence[int],
+    counts: torch.Tensor | None = None,
+) -> torch.Tensor:
+    return _find_rows(maps, ids, bounds, counts, fall_back=True)

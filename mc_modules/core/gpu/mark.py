@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .blocks import BLOCK, count_of
+from .blocks import BLOCK, count_of, load_counts, lookups_in
 from .constants import COUNT_BITS, HITS, LOOKUPS, MAX_COUNT, STEP
 from .find import look_up
 from .job import (
@@ -24,7 +24,7 @@ SEEN_STRIDE = tl.constexpr(4)
 
 
 @triton.jit
-def _mark_used(uses: tl.tensor, step: tl.tensor, hit: tl.tensor, counts: tl.tensor) -> None:
+def _mark_used(uses: tl.tensor, step: tl.tensor, hit: tl.tensor, sightings: tl.tensor) -> None:
     """`uses = step << 24 | min(old count + sightings, MAX_COUNT)`, however sightings interleave.
 
     Each sighting stamps before it adds. Stamping is a maximum, so only the first has any effect:
@@ -35,17 +35,17 @@ def _mark_used(uses: tl.tensor, step: tl.tensor, hit: tl.tensor, counts: tl.tens
     old = tl.load(uses, hit, other=0, volatile=True)  # other programs are changing it
     tl.atomic_max(uses, stamp | (old & MAX_COUNT), mask=hit & (old < stamp), sem="relaxed")
     tl.debug_barrier()
-    before = tl.atomic_add(uses, 1, mask=hit & counts, sem="relaxed")
-    cap = stamp | MAX_COUNT
-    tl.atomic_min(uses, cap, mask=hit & counts & (before >= cap), sem="relaxed")
+    adds, added, cap = hit & (sightings > 0), tl.minimum(sightings, MAX_COUNT), stamp | MAX_COUNT
+    before = tl.atomic_add(uses, added, mask=adds, sem="relaxed")
+    tl.atomic_min(uses, cap, mask=adds & (before + added > cap), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["maps", "batch", "counted", "size"])
+@triton.jit(do_not_specialize=["maps", "batch", "counts", "size"])
 def mark_kernel(
     job: tl.tensor,
     maps: tl.int64,
     batch: tl.tensor,
-    counted: tl.tensor,
+    counts: tl.tensor,
     rows: tl.tensor,
     misses: tl.tensor,
     seen: tl.tensor,
@@ -67,18 +67,16 @@ def mark_kernel(
     for line in tl.static_range(4):
         tl.store(log + size.to(tl.int64) * line + places, -1 if line == 0 else 0, valid)
 
-    counts = valid
-    if counted is not None:
-        counts = valid & (tl.load(counted + places, valid, other=0) != 0)
+    entries = load_counts(counts, places, valid)
     task = tl.load(map_ + FIRST_TASK) + partition
-    tl.atomic_add(seen + task * SEEN_STRIDE, 1, mask=counts, sem="relaxed")
+    tl.atomic_add(seen + task * SEEN_STRIDE, entries, mask=entries > 0, sem="relaxed")
     step = tl.load(tensor_at(map_ + CLOCK, tl.int64) + STEP) + 1
-    _mark_used(tensor_at(map_ + USES, tl.int64) + row, step, hit, counts)
+    _mark_used(tensor_at(map_ + USES, tl.int64) + row, step, hit, entries)
 
     counters = tensor_at(map_ + COUNTERS, tl.int64)
-    lookups, num_misses = tl.minimum(tl.load(map_ + END) - at, BLOCK), count_of(miss)
-    add_to(counters + LOOKUPS, lookups)
-    add_to(counters + HITS, lookups - num_misses)
+    add_to(counters + LOOKUPS, lookups_in(entries, valid))
+    add_to(counters + HITS, lookups_in(entries, hit))
+    num_misses = count_of(miss)
     if num_misses > 0:
         first = tl.load(map_ + BEGIN) + tl.atomic_add(map_ + MISSES, num_misses, sem="relaxed")
         tl.store(misses + first + tl.cumsum(miss.to(tl.int32), 0) - 1, places, miss)

@@ -10,7 +10,7 @@ Slots and links hold a place in the batch plus one, so that zeroed memory is emp
 import triton
 import triton.language as tl
 
-from .blocks import BLOCK, any_of
+from .blocks import BLOCK, any_of, load_counts
 from .job import BEGIN, END, FIRST_BIN, MISSES, PARTITION_BINS, block_of
 from .probe import draws, id_hash, position_in, scale
 
@@ -57,12 +57,12 @@ def _elect(
     return leader
 
 
-@triton.jit(do_not_specialize=["maps", "batch", "counted"])
+@triton.jit(do_not_specialize=["maps", "batch", "counts"])
 def merge_kernel(
     job: tl.tensor,
     maps: tl.int64,
     batch: tl.tensor,
-    counted: tl.tensor,
+    counts: tl.tensor,
     misses: tl.tensor,
     slots: tl.tensor,
     leaders: tl.tensor,
@@ -86,10 +86,8 @@ def merge_kernel(
         id_ = tl.load(batch + place)
         leader = _elect(map_, slots, batch, place, id_)
         tl.store(leaders + index, leader, valid)
-        counts = valid
-        if counted is not None:
-            counts = valid & (tl.load(counted + place) != 0)
-        tl.atomic_add(sightings + leader, 1, mask=counts, sem="relaxed")
+        entries = load_counts(counts, place, valid)
+        tl.atomic_add(sightings + leader, entries, mask=entries > 0, sem="relaxed")
         leads, bin_ = valid & (leader == place), _bin_of(map_, id_hash(id_))
         tl.atomic_add(bin_sizes + bin_, 1, mask=leads, sem="relaxed")
         following = tl.atomic_xchg(heads + bin_, place + 1, mask=leads, sem="relaxed")

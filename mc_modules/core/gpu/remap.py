@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..state import Admissions, MapState
-from .blocks import BLOCK, count_of
+from .blocks import BLOCK, load_counts, lookups_in
 from .constants import FALLBACK_READS
 from .devices import launching_on
 from .job import COUNTERS, add_to, block_of, describe, tensor_at
@@ -18,10 +18,11 @@ from .overflow import arrived_overflows
 from .place import place_kernel
 
 
-@triton.jit(do_not_specialize=["maps"])
+@triton.jit(do_not_specialize=["maps", "counts"])
 def _answer_kernel(
     job: tl.tensor,
     maps: tl.int64,
+    counts: tl.tensor,
     misses: tl.tensor,
     leaders: tl.tensor,
     columns: tl.tensor,
@@ -39,8 +40,10 @@ def _answer_kernel(
         valid = index < end
         column = tl.load(columns + tl.load(leaders + index, valid, other=0), valid, other=0)
         row = tl.load(log + column, valid, other=-1)
-        tl.store(rows + tl.load(misses + index, valid, other=0), row, row >= 0)
-        add_to(tensor_at(map_ + COUNTERS, tl.int64) + FALLBACK_READS, count_of(valid & (row < 0)))
+        place = tl.load(misses + index, valid, other=0)
+        tl.store(rows + place, row, row >= 0)
+        fallback_reads = lookups_in(load_counts(counts, place, valid), row < 0)
+        add_to(tensor_at(map_ + COUNTERS, tl.int64) + FALLBACK_READS, fallback_reads)
 
 
 def _aligned(*sizes: int) -> list[int]:
@@ -49,28 +52,32 @@ def _aligned(*sizes: int) -> list[int]:
 
 
 def remap(
-    maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int], counted: torch.Tensor | None
+    maps: Sequence[MapState],
+    ids: torch.Tensor,
+    bounds: Sequence[int],
+    counts: torch.Tensor | None,
+    log: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, list[Admissions], list[int]]:
     size = ids.numel()
-    rows, log = torch.empty_like(ids), ids.new_empty((4, size))
+    rows, log = torch.empty_like(ids), ids.new_empty((4, size)) if log is None else log
     with launching_on(ids.device):
         job = describe(maps, bounds, ids.device)
         sizes = _aligned(
             job.tasks * SEEN_STRIDE.value, size * SLOTS_PER_ID.value, size, job.bins, job.bins
         )
         seen, slots, sightings, heads, bin_sizes = ids.new_zeros(sum(sizes)).split(sizes)
-        misses, leaders, links, columns, counts = ids.new_empty((5, *_aligned(size))).unbind()
+        misses, leaders, links, columns, totals = ids.new_empty((5, *_aligned(size))).unbind()
         blocks, call = (job.blocks,), (job.fields, job.maps)
 
-        mark_kernel[blocks](*call, ids, counted, rows, misses, seen, log, size)
+        mark_kernel[blocks](*call, ids, counts, rows, misses, seen, log, size)
         merge_kernel[blocks](
-            *call, ids, counted, misses, slots, leaders, sightings, heads, links, bin_sizes
+            *call, ids, counts, misses, slots, leaders, sightings, heads, links, bin_sizes
         )
         bin_ends = bin_sizes.cumsum(0)
         rank_kernel[blocks](
-            *call, ids, misses, leaders, sightings, heads, links, bin_ends, columns, log[1], counts
+            *call, ids, misses, leaders, sightings, heads, links, bin_ends, columns, log[1], totals
         )
-        place_kernel[(job.tasks,)](*call, seen, bin_ends, counts, log, size)
-        _answer_kernel[blocks](*call, misses, leaders, columns, log, rows)
+        place_kernel[(job.tasks,)](*call, seen, bin_ends, totals, log, size)
+        _answer_kernel[blocks](*call, counts, misses, leaders, columns, log, rows)
         overflows = arrived_overflows(maps, job)
     return rows, [Admissions(log, begin, end) for begin, end in pairwise(bounds)], overflows
