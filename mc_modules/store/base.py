@@ -74,3 +74,8 @@ def client_library(name: str) -> Any:
         if error.name != name:
             raise
         raise ImportError(f"This store needs {name}: pip install {name}") from error
+
+
+def place_of(store: Store) -> str | None:
+    """Where a store's rows are, if that can be told: the ranks of a table must agree on it."""
+    return store._place()
