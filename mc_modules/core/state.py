@@ -87,11 +87,16 @@ class Admissions:
         return self.log[1, self.start : self.stop]
 
     @property
-    def reused(self) -> torch.Tensor:
-        """1 where the row had an owner, else 0."""
+    def evicted_uses(self) -> torch.Tensor:
+        """The `uses` of the row's last owner, raised to at least 1; or 0 if the row was free."""
         return self.log[2, self.start : self.stop]
 
     @property
+    def reused(self) -> torch.Tensor:
+        """Not 0 where the row had an owner."""
+        return self.evicted_uses
+
+    @property
     def evicted_ids(self) -> torch.Tensor:
-        """That owner, where `reused` is 1."""
+        """That owner, where `reused` is not 0."""
         return self.log[3, self.start : self.stop]

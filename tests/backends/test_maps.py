@@ -122,14 +122,16 @@ def test_counts_of_any_size_saturate_and_are_summed_in_64_bits(target):
 def test_a_callers_log_lists_the_rows_that_changed_hands(target):
     twins = Twins(target).add(30).add(60, hold_steps=1).prepare([random_ids(55)])
     ids, bounds = random_ids(40, seed=1).repeat_interleave(2).to(target.device), (0, 70, 80)
-    before = [id_map.ids.clone() for id_map in twins.tested]
+    before = [(id_map.ids.clone(), id_map.uses.clone()) for id_map in twins.tested]
     log = torch.full((4, 80), -1, device=target.device)
     target.kernels.remap([id_map._state() for id_map in twins.tested], ids, bounds, None, log)
-    for id_map, old, columns in zip(twins.tested, before, log.split([70, 10], 1), strict=True):
-        rows, owners, reused, evicted = columns[:, columns[0] >= 0]
+    shares = log.split([70, 10], dim=1)
+    for id_map, (old, uses), columns in zip(twins.tested, before, shares, strict=True):
+        rows, owners, evicted_uses, evicted = columns[:, columns[0] >= 0]
         assert sorted(rows.tolist()) == (id_map.ids != old).nonzero().flatten().tolist()
         assert torch.equal(owners, id_map.ids[rows])
-        assert torch.equal(evicted * reused, old[rows])
+        assert torch.equal(evicted, old[rows])
+        assert torch.equal(evicted_uses, uses[rows])
 
 
 def test_a_shard_counts_rows_from_its_first_and_survives_other_ranks_ids(target):

@@ -1,20 +1,37 @@
 """The kernels beside forks, other threads and other processes."""
 
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import mc_modules as mc
+from mc_modules.core.cpu.launch import ARGS, Kernel
 
 IDS = torch.arange(100_000)
 FIND = "import torch, mc_modules as mc; print(mc.IdMap(9).eval()(torch.arange(2)).tolist())"
+LOADED = "[8, 8]"
+COMPILED = (
+    "mc_modules is compiling its CPU kernels. This takes some seconds, and they are cached.\n"
+    + LOADED
+)
+FORK = """
+import os, signal, torch, mc_modules as mc
+torch.set_num_threads(2)
+id_map, ids = mc.IdMap(1_000_000), torch.arange(20_000)
+if not os.fork():
+    signal.alarm(150)
+    os._exit(len(set(id_map(ids).tolist())) != len(ids))
+assert os.wait()[1] == 0
+"""
 
 
 @pytest.fixture
@@ -44,18 +61,43 @@ def test_threads_can_look_up_at_once(id_map):
     assert id_map.stats().lookups - before == 20 * len(IDS)
 
 
+def test_a_child_can_train_a_map_that_its_parent_built_and_never_used():
+    assert subprocess.run([sys.executable, "-c", FORK], timeout=200).returncode == 0
+
+
 def run_at_once(count, folder, **variables):
+    """What each of `count` processes printed, to either stream."""
     environment = {k: v for k, v in os.environ.items() if k != "NUMBA_CACHE_DIR"} | variables
     command = [sys.executable, "-c", FIND]
     options = {"cwd": folder, "env": environment, "stdout": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen(command, **options) for _ in range(count)]
+    processes = [
+        subprocess.Popen(command, stderr=subprocess.STDOUT, **options) for _ in range(count)
+    ]
     return [process.communicate(timeout=200)[0].strip() for process in processes]
 
 
 def test_ranks_can_compile_into_one_cache_at_the_same_moment(tmp_path):
-    assert run_at_once(2, tmp_path, NUMBA_CACHE_DIR=str(tmp_path)) == ["[8, 8]"] * 2
-    assert list(tmp_path.rglob("*.nbc"))
-    assert run_at_once(1, tmp_path, NUMBA_CACHE_DIR=str(tmp_path)) == ["[8, 8]"]
+    outputs = run_at_once(2, tmp_path, NUMBA_CACHE_DIR=str(tmp_path))
+    assert COMPILED in outputs
+    assert set(outputs) <= {COMPILED, LOADED}
+    assert run_at_once(1, tmp_path, NUMBA_CACHE_DIR=str(tmp_path)) == [LOADED]
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_truncated_cache_mends_itself(tmp_path, monkeypatch, suffix, share):
+    def answer(job):
+        job[ARGS] = 42
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    Kernel(answer)([0])
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    os.truncate(path, int(path.stat().st_size * share))
+    assert Kernel(answer)([0])[ARGS] == 42
+    mended = path.stat()
+    assert Kernel(answer)([0])[ARGS] == 42
+    assert path.stat().st_mtime_ns == mended.st_mtime_ns
+    assert pickle.loads(path.read_bytes())
 
 
 def test_kernels_run_where_no_folder_can_take_their_cache(tmp_path):
@@ -64,5 +106,5 @@ def test_kernels_run_where_no_folder_can_take_their_cache(tmp_path):
     # Files in the place of the cache folders, since permissions do not stop root.
     (tmp_path / "mc_modules/core/cpu/__pycache__").touch()
     (home := tmp_path / "home").touch()
-    assert run_at_once(1, tmp_path, HOME=str(home), XDG_CACHE_HOME=str(home)) == ["[8, 8]"]
+    assert run_at_once(1, tmp_path, HOME=str(home), XDG_CACHE_HOME=str(home)) == [COMPILED]
     assert not list(tmp_path.rglob("*.nbc"))

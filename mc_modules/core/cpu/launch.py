@@ -4,21 +4,28 @@ A kernel is a C function of one argument, its job: an int64 array of the next ta
 of tasks, and the kernel's arguments. Each thread calls it and takes tasks until none is left, so
 results never depend on how many threads came. A pool of our own would compete for the cores with
 PyTorch's OpenMP threads, which keep spinning after each of its ops.
+
+A C function cannot raise, so a kernel must not allocate: its launcher passes scratch memory in.
 """
 
 import ctypes
 import hashlib
+import logging
 import os
 import threading
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numba
 import torch
+from numba.core.caching import FunctionCache
+from numba.core.compiler import Compiler
+from numba.core.errors import NumbaError
 
+from .. import IMPORTING_PROCESS
 from .intrinsics import atomic_add
 
 Pointer = Any
@@ -31,14 +38,12 @@ _WORK_PER_THREAD = 4096
 inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
 compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True)
 
-_forked = False
 _compiling = threading.Lock()
 
 
 def _after_fork() -> None:
-    # OpenMP's threads do not survive a fork, and a child that asks for them hangs.
-    global _forked, _compiling
-    _forked, _compiling = True, threading.Lock()
+    global _compiling
+    _compiling = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -61,7 +66,9 @@ def _openmp_parallel() -> Callable[..., None] | None:
 
 def threads_for(work: int) -> int:
     """How many threads to give `work` ids."""
-    if work < 2 * _WORK_PER_THREAD or _forked or _openmp_parallel() is None:
+    if work < 2 * _WORK_PER_THREAD or _openmp_parallel() is None:
+        return 1
+    if os.getpid() != IMPORTING_PROCESS:  # a forked child that asks for OpenMP's threads hangs
         return 1
     return min(torch.get_num_threads(), work // _WORK_PER_THREAD)
 
@@ -82,6 +89,37 @@ def next_task(job: Pointer) -> int:
     return task if task < job[1] else -1
 
 
+@cache
+def _say_compiling() -> None:
+    logging.getLogger("mc_modules").warning(
+        "mc_modules is compiling its CPU kernels. This takes some seconds, and they are cached."
+    )
+
+
+class _AnnouncedCompiler(Compiler):
+    """Numba turns to its compiler only for a function that is not in the cache."""
+
+    def define_pipelines(self) -> Any:
+        _say_compiling()
+        return super().define_pipelines()
+
+
+def _build(function: Callable[[Pointer], None]) -> Any:
+    """The C function, by way of Numba's cache if that is sound or can be written afresh."""
+    signature = numba.void(numba.types.CPointer(numba.int64))
+    cfunc = partial(numba.cfunc, signature, error_model="numpy", pipeline_class=_AnnouncedCompiler)
+    try:
+        return cfunc(cache=True)(function)
+    except (NumbaError, MemoryError):
+        raise
+    except Exception:  # unpickling a damaged file can raise anything
+        try:
+            FunctionCache(function).flush()
+            return cfunc(cache=True)(function)
+        except (RuntimeError, OSError):  # no folder can take the cache
+            return cfunc()(function)
+
+
 class Kernel:
     """Decorates `function(job)`, which is compiled, or loaded from the cache, at first use."""
 
@@ -92,11 +130,7 @@ class Kernel:
     def _compile(self) -> None:
         # Numba's cache notices edits to the kernel's own file only. Its name covers the rest.
         self._function.__qualname__ = f"{self._function.__name__}_{_source_digest()}"
-        signature = numba.void(numba.types.CPointer(numba.int64))
-        try:
-            result = numba.cfunc(signature, cache=True, error_model="numpy")(self._function)
-        except (RuntimeError, OSError):  # no folder can take the cache
-            result = numba.cfunc(signature, error_model="numpy")(self._function)
+        result = _build(self._function)
         self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(result.address)
         self._compiled = result
 

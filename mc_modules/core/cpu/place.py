@@ -74,7 +74,7 @@ def place_misses(
 ) -> tuple[int, int, int, int]:
     """Admit what can be of the misses from `end` on, and write their rows, for whole partitions.
 
-    `moves` gets each admission's row, its place in the batch, and the evicted id's count or -1.
+    `moves` gets each admission's row, its place in the batch, and the evicted id's uses or 0.
     Returns where it stopped, and the numbers of admissions, of fallback reads, and of ids for which
     no row was left. The clocks have been advanced.
     """
@@ -108,17 +108,17 @@ def place_misses(
             first, second = probe.buckets(h, start, size - 1)
             width = min(size - 1, BUCKET_ROWS)
             row = free_row(tags, first, second, width) if free else -1
-            evicted_count = -1
+            evicted_uses = 0
             if row >= 0:
                 clock[partition * CLOCK_FIELDS + OCCUPIED] += 1
             else:
                 row = weakest_row(map_, first, second, width, step, turnover)
-                evicted_count = uses[max(row, start)] & MAX_COUNT
+                evicted_uses = max(uses[max(row, start)], 1)
                 overflows += row < 0
             if row >= 0:
                 tags[row], uses[row] = probe.tag_of(h), step << COUNT_BITS | min(count, MAX_COUNT)
                 moves[3 * admitted], moves[3 * admitted + 1] = row, places[begin]
-                moves[3 * admitted + 2] = evicted_count
+                moves[3 * admitted + 2] = evicted_uses
                 prefetch(pointer(map_[probe.IDS], int64), row)
                 admitted += 1
         if row < 0:
@@ -139,14 +139,14 @@ def swap_ids(
     ids, counts = pointer(map_[probe.IDS], int64), pointer(map_[probe.HISTORY], int32)
     remembers, evictions = map_[probe.RANKING] == FREQUENCY, 0
     for i in range(count):
-        row, id_, reused = moves[3 * i], batch[moves[3 * i + 1]], moves[3 * i + 2] >= 0
+        row, id_, reused = moves[3 * i], batch[moves[3 * i + 1]], moves[3 * i + 2] != 0
         log[i], log[stride + i] = row, id_
-        log[2 * stride + i], log[3 * stride + i] = reused, ids[row] if reused else 0
+        log[2 * stride + i], log[3 * stride + i] = moves[3 * i + 2], ids[row] if reused else 0
         if reused and remembers:
             h = probe.id_hash(ids[row])
             _, start, size = locate(map_, h)
             prefetch(counts, history.set_of(h, start, size))
-            moves[3 * evictions], moves[3 * evictions + 2] = h, moves[3 * i + 2]
+            moves[3 * evictions], moves[3 * evictions + 2] = h, moves[3 * i + 2] & MAX_COUNT
         ids[row] = id_
         evictions += reused
     clock = pointer(map_[probe.CLOCK], int64)

@@ -88,7 +88,7 @@ def _place_wave(
     counts: tl.tensor,
     left: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Settle some of the `left` misses at `log`. An eviction leaves the old count in `counts`.
+    """Settle some of the `left` misses at `log`.
 
     Returns how many were settled, and the lanes that were admitted, evicted and overflowed.
     """
@@ -130,9 +130,8 @@ def _place_wave(
     tl.store(ids + row, id_, admitted)
     tl.store(uses + row, (step << COUNT_BITS) | tl.minimum(count, MAX_COUNT), admitted)
     tl.store(log + lanes, start + row, admitted)
-    tl.store(log + stride * 2 + lanes, 1, evicted)
+    tl.store(log + stride * 2 + lanes, tl.maximum(old_use, 1), evicted)
     tl.store(log + stride * 3 + lanes, old_id, evicted)
-    tl.store(counts + lanes, old_use & MAX_COUNT, evicted)
     tl.debug_barrier()
     return settled, admitted, evicted, keep & full & (row < 0)
 
@@ -144,14 +143,13 @@ def _remember_wave(
     step: tl.tensor,
     log: tl.tensor,
     stride: tl.tensor,
-    counts: tl.tensor,
     left: tl.tensor,
 ) -> tl.tensor:
     """Put the ids that some of the `left` columns at `log` evicted into the history."""
     lanes = tl.arange(0, _WAVE)
-    evicted = tl.load(log + stride * 2 + lanes, lanes < left, other=0) != 0
+    old_use = tl.load(log + stride * 2 + lanes, lanes < left, other=0)
+    evicted, count = old_use != 0, old_use & MAX_COUNT
     h = id_hash(tl.load(log + stride * 3 + lanes, lanes < left, other=0))
-    count = tl.load(counts + lanes, lanes < left, other=0)
     set_, old_entries = load_sets(history, h, size, evicted)
     entries = put(old_entries, h, size, count, step, evicted)
     settled = _undisturbed(_shares_set(set_, evicted, evicted))
@@ -207,7 +205,7 @@ def place_kernel(
         history = tensor_at(map_ + HISTORY, tl.int32) + start
         at = begin
         while at < end:
-            at += _remember_wave(history, size, step, log + at, stride, counts + at, end - at)
+            at += _remember_wave(history, size, step, log + at, stride, end - at)
 
     tl.debug_barrier()
     tl.store(clock + STEP, step)
