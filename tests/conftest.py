@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from .ranks import Ranks
+from .s3 import s3_link, s3_server, s3_settings, s3_url  # noqa: F401 (fixtures)
 
 settings.register_profile(
     "seeded",

@@ -1,0 +1,152 @@
+"""Every kind of folder behaves alike, and no URL becomes a local folder or shows its secret."""
+
+import errno
+import os
+import pickle
+import subprocess
+import sys
+import traceback
+import uuid
+from pathlib import Path
+
+import fsspec
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+
+from mc_modules.files import folder_at, local_path, shown
+
+from .s3 import SECRET, use_s3
+
+
+class Mounted(LocalFileSystem):
+    """A file system with real directories and a rename, behind a URL."""
+
+    protocol = "mounted"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("mounted://"))
+
+
+fsspec.register_implementation("mounted", Mounted)
+
+
+@pytest.fixture(params=["", "file://", "mounted://", "memory://", "s3"])
+def folder(request, tmp_path):
+    if request.param == "s3":
+        return folder_at(request.getfixturevalue("s3_url") + "/a[1]")
+    return folder_at(f"{request.param}{tmp_path}/{uuid.uuid4().hex}/a[1]/")
+
+
+def test_files_are_written_listed_read_and_deleted(folder):
+    assert (folder.files(), folder.folders()) == ({}, [])
+    folder.replace("small", b"old")
+    with folder.create("inner/large") as file:
+        file.write(b"....456789")
+        file.seek(0)
+        file.write(b"0123")
+    assert folder.read("small") == b"old"
+    folder.replace("small", b"newer")
+    folder = pickle.loads(pickle.dumps(folder))
+    assert (folder.files(), folder.folders()) == ({"small": 5}, ["inner"])
+    assert (folder / "inner").files() == {"large": 10}
+    with (folder / "inner").open("large") as file:
+        file.seek(2)
+        assert file.read(4) == b"2345"
+    for name in ("inner", "never"):
+        folder.delete(name)
+    assert ((folder / "inner").files(), folder.read("small")) == ({}, b"newer")
+    folder.delete("small")
+    with pytest.raises(FileNotFoundError) as caught:
+        folder.read("small")
+    assert caught.value.filename == folder.path_of("small")
+
+
+def test_a_failed_write_names_its_file_and_leaves_none(folder):
+    with pytest.raises(OSError, match=r"No space.*/part'"), folder.create("part") as file:
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    assert folder.files() == {}
+
+
+def test_an_upload_cut_short_names_its_file_and_leaves_none(s3_url, s3_link):
+    folder, s3_link.up_left = folder_at(s3_url), 100_000
+    with pytest.raises(OSError, match=f"{s3_url}/part"), folder.create("part") as file:
+        file.write(bytes(1 << 20))
+    with pytest.raises(OSError, match=s3_url) as caught:
+        folder.files()
+    assert not isinstance(caught.value, FileNotFoundError)
+    s3_link.mend()
+    assert folder.files() == {}
+
+
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [
+        ("nothing://me:hunter2@host/x", r"Nothing handles the URL nothing://\*\*\*@host/x"),
+        ("redis://127.0.0.1/0", "Nothing handles"),
+        ("://x", "Nothing handles"),
+        (" s3://bucket/x", "Nothing handles"),
+        ("needs-a-package://x", "Nothing that is installed handles.*Install it"),
+        ("simplecache::memory://x", "behind a cache"),
+        (Path("memory://bucket/x"), "memory:/bucket/x looks like a URL that has lost a slash"),
+        (str(Path("s3://me:hunter2@bucket/x")), "lost a slash"),
+    ],
+)
+def test_a_url_that_nothing_handles_is_refused(location, message, monkeypatch):
+    absent = {"class": "no_such_package.FileSystem", "err": "Install it"}
+    monkeypatch.setitem(
+        sys.modules["fsspec.registry"].known_implementations, "needs-a-package", absent
+    )
+    with pytest.raises(ValueError, match=message) as caught:
+        folder_at(location)
+    assert "hunter2" not in str(caught.value)
+    with pytest.raises(ValueError, match="A log must be a local path") as caught:
+        local_path(location, "A log")
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["12:30", "a:b/c", "./s3:/x", "/data/s3:/x", "what?"])
+def test_a_path_with_odd_characters_is_local(name):
+    assert folder_at(name).location == str(folder_at(name)) == os.path.abspath(name)
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("s3://bucket/team@corp/x", "s3://bucket/team@corp/x"),
+        ("sftp://me:hun/t@er2@host:22/x", "sftp://***@host:22/x"),
+        ("https://token@host/x", "https://***@host/x"),
+        ("az://box/x?sig=hunter2", "az://box/x?***"),
+        ("ftp://me:hun?ter2@host/x", "ftp://***"),
+        ("https://host:1/x?user=a@b&sig=hunter2", "https://***"),
+    ],
+)
+def test_secrets_are_left_out_of_a_url(url, expected):
+    assert shown(url) == expected
+
+
+def test_no_traceback_shows_a_secret(s3_url, s3_settings):
+    def traceback_of(url):
+        with pytest.raises(OSError) as caught:
+            folder_at(url).replace("x", b"")
+        return "".join(traceback.format_exception(caught.value))
+
+    text = traceback_of(s3_url.replace("//", f"//key:{SECRET}/more@"))
+    assert SECRET not in text and "s3://***@tests/" in text
+    use_s3(s3_settings | {"AWS_SECRET_ACCESS_KEY": f"wrong-{SECRET}"})
+    text = traceback_of(s3_url)
+    assert SECRET not in text and "PermissionError" in text and s3_url in text
+
+
+def test_local_folders_need_neither_torch_nor_fsspec(tmp_path):
+    program = f"""
+import sys
+sys.modules.update(torch=None, fsspec=None)
+from mc_modules.files import folder_at
+folder_at({str(tmp_path)!r}).replace("x", b"1")
+folder_at("memory://x")
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "ValueError: Nothing that is installed handles" in result.stderr
+    assert (tmp_path / "x").read_bytes() == b"1"
