@@ -12,11 +12,19 @@ _LIMIT = 1 << 39
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("log", metavar="LOG", help="CSV, TSV or Parquet, compressed or not")
+    parser.add_argument(
+        "log", metavar="LOG", nargs="+", help="CSV, TSV, JSON Lines or Parquet files, or folders"
+    )
     log = parser.add_argument_group("reading the log").add_argument
     log("--column", required=True, help="the ids: a name in the header, or a number from 1")
     log("--time-column", metavar="COLUMN", help="orders the events (default: the file's order)")
     log("--separator", type=_separator, help="between the cells (default: detected)")
+    log(
+        "--list-separator",
+        type=lambda text: "" if text == "none" else _separator(text),
+        metavar="SEPARATOR",
+        help="between the ids of a cell that holds a list, as space or '|'; none keeps cells whole",
+    )
     for flag, day_first, month in (("--day-first", True, "Feb"), ("--month-first", False, "Jan")):
         meaning = f"01/02/2024 is in {month}; needed only if no date settles it"
         log(flag, dest="day_first", action="store_const", const=day_first, help=meaning)
@@ -58,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require("pyarrow", "Reading a log")
     require("tqdm", "Showing progress")
     from .logs import read_log
     from .progress import progress_bar
@@ -71,6 +80,7 @@ def run(args: argparse.Namespace) -> int:
             [args.column],
             time_column=args.time_column,
             separator=args.separator,
+            list_separator=args.list_separator,
             day_first=args.day_first,
             progress=bar.update,
         )
@@ -111,7 +121,7 @@ def _check_plot(path: str) -> None:
 def _separator(text: str) -> str:
     if not text or set(text) & set('"\r\n'):
         raise argparse.ArgumentTypeError(f"{text!r} cannot separate cells")
-    return {"\\t": "\t", "tab": "\t"}.get(text, text)
+    return {"\\t": "\t", "tab": "\t", "space": " "}.get(text, text)
 
 
 def _hit_rate(text: str) -> float:

@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mc_modules import hash_ids
-from mc_modules.cli.logs import LogError, read_log, text
+from mc_modules.cli.logs import LogError, files, read_log
 from mc_modules.core.hashing import signed
 
 from .test_log_files import as_parquet
 
 
-@pytest.fixture(scope="module", params=[1, text.BLOCK_CHARACTERS], ids=["by row", "at once"])
+@pytest.fixture(scope="module", params=[1, files.BLOCK_CHARACTERS], ids=["by row", "at once"])
 def column(request, write):
     """Writes cells as column `x`, beside their positions `at`."""
 
@@ -24,7 +24,7 @@ def column(request, write):
         return write("at\tx\n" + "".join(f"{at}\t{cell}\n" for at, cell in enumerate(cells)))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "BLOCK_CHARACTERS", request.param)
+        patch.setattr(files, "BLOCK_CHARACTERS", request.param)
         yield column
 
 
@@ -169,7 +169,7 @@ def test_day_or_month_first_is_asked_only_where_it_changes_the_order(column):
 
 
 def test_a_short_year_is_never_placed_silently(column):
-    with pytest.raises(LogError, match="day, month or year first"):
+    with pytest.raises(LogError, match="several orders"):
         order(column(["24-02-13", "24-01-14"]))
     assert order(column(["24-02-13", "24-01-14"]), day_first=True) == [0, 1]
     assert order(column(["99-02-13", "99-01-14"])) == [1, 0]

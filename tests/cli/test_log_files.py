@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import re
+import tracemalloc
 import zipfile
 from unittest import mock
 
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from mc_modules import hash_ids
-from mc_modules.cli.logs import LogError, read_log, text
+from mc_modules.cli.logs import LogError, files, read_log
 
 HEADER = "user,item id,rating,time\n"
 ROWS = "1,Café,4.5,30\n2,b,1,10\n3,c,2,20\n1,b,3,20\n"
@@ -41,6 +42,12 @@ PARQUET = as_parquet(
     rating=[4.5, 1, 2, 3],
     time=pa.array([30, 10, 20, 20], pa.timestamp("ms", "UTC")),
 )
+JSON_LINES = """\
+{"user": 1, "item id": "Caf\\u00e9", "rating": 4.5, "time": 30}
+{"time": 10, "user": "2", "item id": "b", "rating": 1, "unused": {"a": [true]}}
+
+{"user": 3.0, "item id": "c", "rating": 2, "time": 2e1}
+{"user": 1, "item id": "b", "rating": 3, "time": 20}"""
 SAME = {
     "clean": CLEAN,
     "tabs": CLEAN.replace(",", "\t"),
@@ -75,6 +82,11 @@ SAME = {
     "xz": lzma.compress(CLEAN.encode()),
     "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
     "zip": zipped(log=CLEAN),
+    "json lines": JSON_LINES,
+    "json lines with remarks": f"```json\n// exported\n{JSON_LINES}\n```\n",
+    "gzipped json lines from Windows": gzip.compress(
+        JSON_LINES.replace("\n", "\r\n").encode("utf-16")
+    ),
     "parquet": PARQUET,
     "gzipped parquet": gzip.compress(PARQUET),
 }
@@ -148,7 +160,9 @@ def test_rows_with_an_empty_cell_are_skipped_and_counted(write):
 
 
 REFUSED = [
-    ("", "the file is empty"),
+    ("", "there are no rows"),
+    (",,\n", "the file is empty"),
+    ("1," * 100_001, "over 100,000 cells"),
     ("id,x\n", "no rows of data"),
     ("id,x\n,1\n", "each of its 1 rows has an empty cell"),
     ("a,b\n1,2\n", "no column 'id'. .* 'a', 'b'"),
@@ -160,13 +174,17 @@ REFUSED = [
     ('id,x\n1,a\n2,"b\n3,c\n', "never closed"),
     ('id,x\n1,a\n4,d\n"2,b\n3,c\n', "never closed"),
     ('id\tx\n1\t"red shoes\n2\tboots\n3\ttv 55"\n4\that\n', "would swallow the rows"),
-    ('{"id": 1}\n{"id": 2}\n', "this is JSON"),
+    ('[{"id": 1},\n{"id": 2}]\n', "not one whole JSON object"),
+    ('{"id": 1}\n{"id": 2', "the line '{.id.: 2' is not one whole JSON object"),
+    ('{"id": {"a": 1}}\n', "'id' holds more than numbers, text and their lists"),
+    ('{"id": true}\n', "holds more than"),
+    ('{"id": 1}\n' + "[" * 100_000, "not one whole JSON"),
     (bytes(range(256)), "neither text nor Parquet"),
     (zipped(**{"[Content_Types].xml": ""}), "spreadsheet"),
     (zipped(a="id\n1", b="id\n2"), "holds 2 files"),
     (gzip.compress(b"id\n" + b"1\n" * 10_000, mtime=0)[:-12], "cut short"),
     (PARQUET[:-20], "cut short"),
-    (as_parquet(id=[[1], [2]]), "holds list.*not one id a row"),
+    (as_parquet(id=[{"a": 1}]), "is struct.*not an id"),
 ]
 
 
@@ -180,12 +198,49 @@ def test_a_refusal_is_one_line_with_the_file_and_the_cause(write, content, cause
 
 def test_wrong_paths_and_column_numbers_are_named(write, tmp_path):
     for path, column, cause in [
-        (tmp_path, 1, "this is a folder"),
+        (tmp_path, 1, "it has no files"),
         (tmp_path / "absent", 1, "No such file"),
         (write(ROWS), 0, "numbered from 1 to 4"),
     ]:
         with pytest.raises(LogError, match=cause):
             read_log(path, [column])
+
+
+def test_json_ids_are_exact_and_a_missing_field_is_an_empty_cell(write):
+    log = read_log(
+        write(f'{{"x": 1}}\n{{"id": {2**64 - 2}}}\n{{"id": null}}\n{{"id": -3}}'), ["id"]
+    )
+    assert (log.ids[0].tolist(), log.skipped) == ([-2, -3], 2)
+
+
+@pytest.mark.parametrize("row", [0, 1, 300])
+@pytest.mark.parametrize(
+    "cell", ["a" * 140_000, '"' + "a line\n" * 20_000 + '"'], ids=["one line", "many lines"]
+)
+def test_a_long_cell_drops_no_row(write, monkeypatch, cell, row):
+    monkeypatch.setattr(files, "BLOCK_CHARACTERS", 10_000)
+    rows = "".join(f"{at},{cell if at == row else 'a'},1\n" for at in range(400))
+    for content, column in [("id,review,x\n" + rows, "id"), (rows, 1)]:
+        assert read_log(write(content), [column]).ids[0].tolist() == list(range(400))
+
+
+@pytest.mark.parametrize("start", ["", "id\n" + "1\n" * 300, '{"id": 1}\n', 'id\n"a\n'], ids=len)
+def test_a_line_beyond_the_limit_is_refused_without_being_read(write, start):
+    path = write(gzip.compress(start.encode()) + gzip.compress(b"a," * 5_000_000) * 100)
+    tracemalloc.start()
+    try:
+        with pytest.raises(LogError, match="is longer than 4,000,000 characters"):
+            read_log(path, ["id"])
+        assert tracemalloc.get_traced_memory()[1] < 50e6  # of a line of 1,000 MB
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_limit_on_a_line_is_exact(write):
+    longest = "5," + "a" * (files.LONGEST_LINE - 2)
+    assert read_log(write(f"id,x\n{longest}\n6,b\n"), ["id"]).ids[0].tolist() == [5, 6]
+    with pytest.raises(LogError, match=r"the line '5,aaa.* is longer"):
+        read_log(write(f"id,x\n{longest}a\n6,b\n"), ["id"])
 
 
 @settings(max_examples=60)
@@ -204,7 +259,7 @@ def test_what_csv_writes_is_read_back_in_blocks_of_any_size(
 ):
     writer = csv.writer(buffer := io.StringIO(), delimiter=delimiter, quoting=quoting)
     writer.writerows([("id", "remark", "time"), *rows])
-    with mock.patch.object(text, "BLOCK_CHARACTERS", block):
+    with mock.patch.object(files, "BLOCK_CHARACTERS", block):
         log = read_log(write(buffer.getvalue().encode(encoding)), ["id"], [], "time")
     assert log.ids[0].tolist() == [row[0] for row in sorted(rows, key=lambda row: row[2])]
 

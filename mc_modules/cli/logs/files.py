@@ -1,21 +1,23 @@
-"""Opens a log, whatever its compression and its encoding."""
+"""Finds a log's files and opens them, whatever their compression and their encoding."""
 
 import bz2
 import codecs
+import glob
 import gzip
 import io
 import lzma
 import os
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 import pyarrow as pa
 
-from .log import LogError
+from .columns import LogError, quoted
 
+LONGEST_LINE = BLOCK_CHARACTERS = 4_000_000
 _DECOMPRESSORS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY&SY": bz2.open,
@@ -33,14 +35,32 @@ _MARKS = {
 _WINDOWS_1252 = {
     0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)
 }
-_FORMATS = "Save the log as CSV, TSV or Parquet."
+FORMATS = "Save the log as CSV, TSV, JSON Lines or Parquet."
+
+
+def listed(paths: Sequence[str]) -> list[str]:
+    """The files at `paths`, each once. A folder's come in the order of their names."""
+    found = []
+    for path in paths:
+        parts = [path]
+        if os.path.isdir(path):  # Spark and its like keep their own files under . and _
+            names = glob.glob("**", root_dir=path, recursive=True)
+            parts = [os.path.join(path, name) for name in names if "/_" not in f"/{name}"]
+            parts = sorted((part for part in parts if not os.path.isdir(part)), key=_natural)
+        if not parts or not os.path.exists(path):
+            raise LogError(f"{path}: {'No such file or folder' if parts else 'it has no files'}.")
+        found += parts
+    return list({os.path.realpath(path): path for path in found}.values())
+
+
+def _natural(name: str) -> str:
+    """Sorts day_9 before day_10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 @contextmanager
 def open_bytes(path: str) -> Iterator[IO[bytes]]:
     """The file's content, decompressed."""
-    if os.path.isdir(path):
-        raise LogError("this is a folder. Name one file.")
     if os.path.exists(path) and not os.path.isfile(path):
         raise LogError("a pipe cannot be read twice. Save the log to a file first.")
     with ExitStack() as stack:
@@ -59,32 +79,44 @@ def open_bytes(path: str) -> Iterator[IO[bytes]]:
 def _only_member(archive: zipfile.ZipFile) -> str:
     names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]
     if "[Content_Types].xml" in names or "mimetype" in names:
-        raise LogError(f"this is a spreadsheet or a document. {_FORMATS}")
+        raise LogError(f"this is a spreadsheet or a document. {FORMATS}")
     if len(names) != 1:
-        raise LogError(f"this archive holds {len(names)} files. Unpack it and name one.")
+        raise LogError(f"this archive holds {len(names)} files. Unpack it first.")
     if archive.getinfo(names[0]).flag_bits & 1:
         raise LogError("this archive has a password. Unpack it first.")
     return names[0]
 
 
-def first_bytes(path: str) -> bytes:
+def blocks(path: str, size: int | None = None) -> Iterator[str]:
+    """The file's text, in whole lines that end outside a quoted cell, with line feeds for ends."""
     with open_bytes(path) as stream:
-        return stream.read(4096)
-
-
-@contextmanager
-def open_text(path: str) -> Iterator[IO[str]]:
-    """The file's text, with every line end as a line feed. Pass what is read to `repaired`."""
-    encoding = _encoding(first_bytes(path))
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
+        encoding = _encoding(stream.read(4096))
     with open_bytes(path) as stream:
-        yield io.TextIOWrapper(stream, encoding, errors)
+        errors = "surrogateescape" if encoding == "utf-8" else "strict"
+        text = io.TextIOWrapper(stream, encoding, errors)
+        while block := text.read(size or BLOCK_CHARACTERS):
+            head, end, line = block.rpartition("\n")
+            parts, room = [head + end + _whole(line, text)], LONGEST_LINE
+            quotes = parts[0].count('"')
+            while quotes % 2 and room > 0 and (line := _whole("", text)):
+                parts.append(line)
+                quotes, room = quotes + line.count('"'), room - len(line)
+            yield _repaired("".join(parts))
 
 
-def repaired(text: str) -> str:
-    """`text` without the marks of joined files, and with stray bytes read as Windows-1252."""
-    if text.isascii():
-        return text
+def _whole(start: str, text: IO[str]) -> str:
+    """The line that begins with `start`. Never reads beyond the limit."""
+    line = start + text.readline(LONGEST_LINE + 1 - len(start))
+    if len(line.removesuffix("\n")) > LONGEST_LINE:
+        raise LogError(
+            f"the line {quoted(line)} is longer than {LONGEST_LINE:,} characters. Put each event "
+            "on a line of its own."
+        )
+    return line
+
+
+def _repaired(text: str) -> str:
+    """`text` without byte-order marks, and with stray bytes read as Windows-1252."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -102,7 +134,5 @@ def _encoding(start: bytes) -> str:
             return encoding
     controls = len(re.findall(rb"[\x00\x02-\x08\x0e-\x1a]", start))
     if controls > max(len(start) // 16, 1) or start[257:262] == b"ustar":
-        raise LogError(f"this is neither text nor Parquet. {_FORMATS}")
-    if re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', start):
-        raise LogError(f"this is JSON. {_FORMATS}")
-    return "utf-8-sig"
+        raise LogError(f"this is neither text nor Parquet. {FORMATS}")
+    return "utf-8"

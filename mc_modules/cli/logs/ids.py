@@ -9,13 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...string_ids import hash_to_array
-from .cells import NO_TEXT, CellError, Parser, cast, first_where, plain_digits, without
-from .log import Column, LogError, quoted
+from . import lists
+from .cells import NO_TEXT, NO_VALUE, CellError, cast, plain_digits, refuse
+from .columns import LogError, quoted
 
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([ ,'])\d{3}(\1\d{3})*(\.00?)?|[1-9]\d{0,2}(\.\d{3}){2,}")
 _NUMBER = re.compile(r"[-+]?\d{1,40}([.,]\d{0,40})?(?P<exponent>[eE][-+]?\d{1,2})?", re.ASCII)
-_ZERO_DECIMALS = r"^(-?\d+)(\.0+|,00?|,0{4,})$"  # 17,000 is not 17
-_KEPT_AS_TEXT = r"""^(?:="(-?\d+)"|'(-?\d+))$"""  # how exports stop a spreadsheet from rounding
+# 17.0, 17,00 but not 17,000, and the two ways in which exports stop a spreadsheet from rounding.
+_DRESSED = r"""^(?:(-?\d+)(?:\.0+|,00?|,0{4,})|="(-?\d+)"|'(-?\d+))$"""
 # Spreadsheets write numbers of twelve digits and more with an exponent, and drop digits.
 _ROUNDED_FROM = 10**11
 _ROUNDED_TEXT = r"^\d[.,]\d+[eE]\+(1[1-9]|[2-9]\d)$"
@@ -26,50 +27,45 @@ _ROUNDED = (
     "is an id that a spreadsheet or a float has rounded, so different ids may have merged. "
     "Export the column again as text or as integers."
 )
+_FRACTION = f"and ids are whole numbers or text. Remove any thousands separators. {lists.ADVICE}"
+_THOUSANDS = f"were read as numbers with thousands separators. {lists.ADVICE}"
+_EXPONENT = "may have been rounded, since they have an exponent."
+_ALL_PADDED = "may have been rounded by a spreadsheet: all long ones end in zeros after 15 digits."
 
 
 class HoldsText(Exception):
-    """A column that was read as integers has to be read again, as text."""
-
-    def __init__(self, column: Column, example: str | bytes) -> None:
-        super().__init__(column, example)
-        self.column, self.example = column, example
+    """Raised with a column's label and one of its cells: it has to be read again, as text."""
 
 
-class IntegerIds(Parser):
+class IntegerIds:
     """Whole numbers from -2^63 to 2^64 - 1, as the int64 with the same 64 bits."""
 
-    def __init__(self, column: Column) -> None:
-        super().__init__(column)
-        self._column = column
+    empty = NO_VALUE
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.notes: list[str] = []
         self._chunks: list[np.ndarray] = []
-        self._fraction: str | None = None
+        self._examples: dict[str, str] = {}  # the first cell of each doubtful kind
         self._padded: set[str] | None = set()  # a few long ids, while all of them end in zeros
 
     def add(self, cells: pa.Array) -> None:
-        if pa.types.is_integer(cells.type):
-            self._chunks.append(cells.to_numpy().astype(np.int64))
-        elif pa.types.is_floating(cells.type):
-            self._chunks.append(_from_floats(cells.to_numpy()))
-        elif pa.types.is_string(cells.type):
+        cells = _checked(cells)
+        if pa.types.is_binary(cells.type):
+            raise HoldsText(self.label, cells[0].as_py())
+        if pa.types.is_string(cells.type):
             self._chunks.append(self._from_strings(cells))
             self._watch_for_padding(cells)
-        elif pa.types.is_binary(cells.type):
-            raise HoldsText(self._column, cells[0].as_py())
         else:
-            raise self.wrong_type(cells, "one id a row")
+            self._chunks.append(cells.to_numpy().astype(np.int64))
 
     def finish(self) -> np.ndarray:
-        if self._fraction:  # only now, since a later cell could have made the column text
-            raise LogError(
-                f"{self.label} holds {quoted(self._fraction)}, and ids are whole numbers or text. "
-                "Name another column, or remove the thousands separators."
-            )
+        if cell := self._examples.get(_FRACTION):  # at the end: a later cell could have been text
+            raise LogError(f"{self.label} holds {quoted(cell)}, {_FRACTION}")
         if self._padded and len(self._padded) >= _FEWEST_PADDED:
-            self.notes.append(
-                f"The ids of {self.label} may have been rounded by a spreadsheet: all the long "
-                f"ones end in zeros after 15 digits, like {min(self._padded)}."
-            )
+            self._examples[_ALL_PADDED] = min(self._padded)
+        for doubt, cell in self._examples.items():
+            self.notes.append(f"The ids of {self.label}, such as {quoted(cell)}, {doubt}")
         chunks, self._chunks = self._chunks, []
         return np.concatenate(chunks)
 
@@ -83,94 +79,86 @@ class IntegerIds(Parser):
             self._padded.update(long.unique()[:_FEWEST_PADDED].to_pylist())
 
     def _from_strings(self, cells: pa.Array) -> np.ndarray:
-        if (ids := _cast_digits(cells)) is not None:
-            return ids
-        cells = pc.replace_substring_regex(plain_digits(cells), _ZERO_DECIMALS, r"\1")
-        if (ids := _cast_digits(cells)) is not None:
-            return ids
-        cells = pc.replace_substring_regex(cells, _KEPT_AS_TEXT, r"\1\2")
-        if (ids := _cast_digits(cells)) is not None:
-            return ids
-        encoded = cells.dictionary_encode()
-        distinct = [self._exact(cell) % 2**64 for cell in encoded.dictionary.to_pylist()]
-        return np.array(distinct, np.uint64).view(np.int64)[encoded.indices.to_numpy()]
+        if (ids := _cast_digits(cells)) is None:
+            cells = pc.replace_substring_regex(plain_digits(cells), _DRESSED, r"\1\2\3")
+            ids = _cast_digits(cells)
+        if ids is None:
+            encoded = cells.dictionary_encode()
+            distinct = [self._exact(cell) % 2**64 for cell in encoded.dictionary.to_pylist()]
+            ids = np.array(distinct, np.uint64)[encoded.indices.to_numpy()]
+        return ids.view(np.int64)
 
     def _exact(self, cell: str) -> int:
-        digits = re.sub(r"\.00?$|[ ,'.]", "", cell) if _GROUPED.fullmatch(cell) else cell
-        if not (match := _NUMBER.fullmatch(digits)):
-            raise HoldsText(self._column, cell)
+        digits = cell
+        if _GROUPED.fullmatch(cell):
+            digits = re.sub(r"\.00?$|[ ,'.]", "", cell)
+            self._examples.setdefault(_THOUSANDS, cell)
+        match = _NUMBER.fullmatch(digits)
+        if not match or (match["exponent"] and cell.isalnum()):  # 12e45 is also a hexadecimal id
+            raise HoldsText(self.label, cell)
         number = Decimal(digits.replace(",", "."))
-        if match["exponent"]:
-            if not re.search("[-+.,]", cell):  # as 12e45, which is also a hexadecimal id
-                raise HoldsText(self._column, cell)
-            self._check_exponent(cell, number)
-        if number != int(number):
-            self._fraction = self._fraction or cell
+        lacks_digits = int(number.as_tuple().exponent) > 0
+        if match["exponent"] and abs(number) >= (_ROUNDED_FROM if lacks_digits else 2**53):
+            raise CellError(cell, _ROUNDED)
+        if lacks_digits or number != int(number):
+            self._examples.setdefault(_EXPONENT if lacks_digits else _FRACTION, cell)
         if not -(2**63) <= number < 2**64:
-            raise HoldsText(self._column, cell)
+            raise HoldsText(self.label, cell)
         return int(number)
 
-    def _check_exponent(self, cell: str, number: Decimal) -> None:
-        lacks_digits = int(number.as_tuple().exponent) > 0
-        if abs(number) >= (_ROUNDED_FROM if lacks_digits else 2**53):
-            raise CellError(cell, _ROUNDED)
-        if lacks_digits and not self.notes:
-            self.notes.append(
-                f"The ids of {self.label} may have been rounded: some are written like {cell}."
-            )
 
+class TextIds:
+    """Strings or bytes, through `hash_ids`. If `may_be_lists`, lists of ids are refused."""
 
-class TextIds(Parser):
-    """Strings or bytes, through `hash_ids`."""
+    empty = NO_TEXT
 
-    def __init__(self, column: Column, example: str | bytes) -> None:
-        super().__init__(column)
-        self._chunks: list[np.ndarray] = []
-        self.notes.append(
-            f"The ids of {self.label} are text, such as {quoted(example)}, and go through "
+    def __init__(self, label: str, example: str | bytes, may_be_lists: bool) -> None:
+        self.label, self._may_be_lists = label, may_be_lists
+        self.notes = [
+            f"The ids of {label} are text, such as {quoted(example)}, and go through "
             "mc_modules.hash_ids."
-        )
-
-    def clean(self, cells: pa.Array) -> pa.Array:
-        return without(cells, NO_TEXT)
+        ]
+        self._chunks: list[np.ndarray] = []
+        self._sample: list[str] = []
 
     def add(self, cells: pa.Array) -> None:
-        encoded = cells.dictionary_encode()
-        distinct = encoded.dictionary
-        strings = _spellings(distinct) if pa.types.is_string(cells.type) else distinct.to_pylist()
-        self._chunks.append(hash_to_array(strings)[encoded.indices.to_numpy()])
+        encoded = _checked(cells).dictionary_encode()
+        if pa.types.is_binary(cells.type):
+            distinct = encoded.dictionary.to_pylist()
+        else:
+            distinct = _spellings(encoded.dictionary.cast(pa.string()))
+            self._sample += lists.sample(distinct) if self._may_be_lists else []
+        self._chunks.append(hash_to_array(distinct)[encoded.indices.to_numpy()])
 
     def finish(self) -> np.ndarray:
+        self.notes += lists.check(self._sample, self.label)
         chunks, self._chunks = self._chunks, []
         return np.concatenate(chunks)
 
 
+def _checked(cells: pa.Array) -> pa.Array:
+    """`cells` as integers, strings or bytes. Floats have to be exact."""
+    if pa.types.is_floating(cells.type):
+        values = cells.to_numpy()
+        refuse(cells, np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1), _ROUNDED)
+        refuse(cells, values != np.floor(values), "is not a whole number. Name another column.")
+        return pa.array(values.astype(np.int64))
+    if not (pa.types.is_integer(cells.type) or cells.type in (pa.string(), pa.binary())):
+        raise CellError(cells[0].as_py(), f"is {cells.type}, not an id. Name another column.")
+    return cells
+
+
 def _spellings(cells: pa.Array) -> list[str]:
     """Each id as it was before a program saved it in its own way."""
-    if cell := first_where(cells, pc.match_substring_regex(cells, _ROUNDED_TEXT)):
-        raise CellError(cell, _ROUNDED)
+    refuse(cells, pc.match_substring_regex(cells, _ROUNDED_TEXT), _ROUNDED)
     strings = pc.replace_substring_regex(cells, r"^(\d+)\.0$", r"\1").to_pylist()
-    if pc.all(pc.string_is_ascii(cells)).as_py():
+    if not pc.string_is_ascii(cells).false_count:
         return strings
     return [unicodedata.normalize("NFC", string).replace("\xa0", " ") for string in strings]
 
 
 def _cast_digits(cells: pa.Array) -> np.ndarray | None:
     # Arrow would also take 0x1F, and make it the same id as 31.
-    if not pc.all(pc.ascii_is_decimal(pc.ascii_ltrim(cells, "-"))).as_py():
+    if pc.ascii_is_decimal(pc.ascii_ltrim(cells, "-")).false_count:
         return None
-    for type_ in (pa.uint64(), pa.int64()):
-        if (ids := cast(cells, type_)) is not None:
-            return ids.view(np.int64)
-    return None
-
-
-def _from_floats(values: np.ndarray) -> np.ndarray:
-    exact_below = 2.0 ** (np.finfo(values.dtype).nmant + 1)
-    for wrong, problem in (
-        (np.abs(values) >= exact_below, _ROUNDED),
-        (values != np.floor(values), "is not a whole number. Name another column."),
-    ):
-        if wrong.any():
-            raise CellError(values[wrong.argmax()].item(), problem)
-    return values.astype(np.int64)
+    return cast(cells, pa.uint64(), pa.int64())

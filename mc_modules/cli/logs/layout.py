@@ -3,26 +3,24 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
-from . import names
+from . import files
 from .cells import NO_VALUE
-from .log import Column, LogError, quoted
+from .columns import Columns, LogError, matches, quoted
 
 SPACES = " "  # any run of spaces and tabs
 # pyarrow and csv split at one character, so longer separators are replaced by this one.
 UNIT_SEPARATOR = "\x1f"
 # Where two fit equally well the first wins: cells hold commas more often than tabs.
 _SEPARATORS = ("::", "\t", "\x01", ";", "|", ",")
-_MOST_LINES_ABOVE = 50
+SAMPLE_ROWS, _MOST_LINES_ABOVE, _MOST_CELLS = 200, 50, 100_000
 # Numbers and dates, in any spelling.
-_FIGURE = re.compile(r"[-+]?[.,]?\d[\d\s.,:/'TZeE+-]*|.*\d:\d\d.*|\d+[ -][A-Za-z]{3,9}[ -]\d+")
+_FIGURE = re.compile(r"[-+]?[.,]?\d[\d\s.,;|:/'TZeE+-]*|.*\d:\d\d.*|\d+[ -][A-Za-z]{3,9}[ -]\d+")
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     separator: str
     width: int  # cells in a row
     header: list[str] | None
@@ -64,15 +62,13 @@ def is_footer(cells: list[str], width: int) -> bool:
     return width > 1 and (is_total or (len(cells) == 1 and " " in cells[0]))
 
 
-def detect(lines: list[str], columns: Sequence[Column], separator: str | None) -> Layout:
-    """The layout that best fits `lines`, among those that have the named columns if any does."""
-    if lines and (hint := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE)):
-        lines, separator = ["\n", *lines[1:]], separator or hint[1]
-    wanted = [str(column) for column in columns if not names.is_number(column)]
-    splits = {separator: _split(lines, separator)} if separator else _ranked(lines)
-    if not all(splits.values()):
-        raise LogError("the file is empty.")
-    if wanted:
+def detect(sample: str, columns: Columns, separator: str | None, in_lists: str | None) -> Layout:
+    """The layout that best fits `sample`, among those that have the named columns if any does."""
+    lines = sample.split("\n")
+    if hint := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE):
+        lines[0], separator = "", separator or hint[1]
+    splits = {separator: _split(lines, separator)} if separator else _ranked(lines, in_lists)
+    if wanted := columns.names or columns.known:
         for each, rows in splits.items():
             if (at := _named_row(rows, wanted)) is not None:
                 return _layout(lines, each, rows, at, [])
@@ -80,7 +76,7 @@ def detect(lines: list[str], columns: Sequence[Column], separator: str | None) -
     for each, rows in splits.items():
         if separator or each != SPACES or _figure_columns(rows, _width(rows)):
             break
-    header, notes = _guessed_header(rows, wanted), []
+    header, notes = _guessed_header(rows, columns.names), []
     if each == SPACES and not separator:
         notes.append("Spaces were taken to separate the cells.")
     if header is not None:
@@ -91,18 +87,18 @@ def detect(lines: list[str], columns: Sequence[Column], separator: str | None) -
 
 
 def _split(lines: list[str], separator: str) -> list[_Row]:
-    """The rows that are not blank."""
-    text = delimited("".join(lines), separator).replace("\0", "")
+    """The first rows that are not blank."""
+    csv.field_size_limit(max(csv.field_size_limit(), 4 * files.LONGEST_LINE))
+    text = delimited("\n".join(lines), separator).replace("\0", "")
     reader = csv.reader(text.split("\n"), delimiter=delimiter(separator))
     rows, line = [], 0
-    try:
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if any(cells) and not cells[0].startswith("```"):
-                rows.append(_Row(line, cells))
-            line = reader.line_num
-    except csv.Error:  # a cell beyond the module's limit: the rows so far have to do
-        return rows or [_Row(line, [""])]
+    for cells in islice(reader, SAMPLE_ROWS):
+        cells = [cell.strip() for cell in cells[: _MOST_CELLS + 1]]
+        if any(cells) and not cells[0].startswith("```"):
+            rows.append(_Row(line, cells))
+        line = reader.line_num
+    if not rows:
+        raise LogError("the file is empty.")
     return rows
 
 
@@ -111,7 +107,7 @@ def _width(rows: list[_Row]) -> int:
     return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
 
 
-def _ranked(lines: list[str]) -> dict[str, list[_Row]]:
+def _ranked(lines: list[str], in_lists: str | None) -> dict[str, list[_Row]]:
     """The rows under each separator that splits most of them, best first; then as one column."""
 
     def evenness(separator: str) -> float:
@@ -119,14 +115,12 @@ def _ranked(lines: list[str]) -> dict[str, list[_Row]]:
         return sum(len(row.cells) == width for row in rows) / len(rows)
 
     splits = {each: _split(lines, each) for each in (*_SEPARATORS, SPACES, UNIT_SEPARATOR)}
-    if not all(splits.values()):
-        raise LogError("the file is empty.")
-    fitting = [each for each in _SEPARATORS if _width(splits[each]) > 1]
-    order = sorted(fitting, key=evenness, reverse=True)
-    if _width(splits[SPACES]) > 1:
-        order.append(SPACES)
+    fitting = [each for each in (*_SEPARATORS, SPACES) if _width(splits[each]) > 1]
+    order = sorted(fitting, key=lambda each: (each == SPACES, each == in_lists, -evenness(each)))
+    if in_lists in order and evenness(in_lists) < 0.9:  # rows as long as the lists in them
+        order.remove(in_lists)
     # One column is read as CSV, so that a later row with more cells is refused.
-    order.append(UNIT_SEPARATOR if "," in fitting else ",")
+    order.append(UNIT_SEPARATOR if "," in (*fitting, in_lists) else ",")
     return {each: splits[each] for each in order}
 
 
@@ -135,7 +129,7 @@ def _named_row(rows: list[_Row], wanted: list[str]) -> int | None:
     found = [
         at
         for at, row in enumerate(rows[:_MOST_LINES_ABOVE])
-        if all(names.matches(name, row.cells) for name in wanted)
+        if all(matches(name, row.cells) for name in wanted)
     ]
     if not found:
         return None
@@ -198,7 +192,8 @@ def _guessed_header(rows: list[_Row], wanted: list[str]) -> int | None:
 def _layout(
     lines: list[str], separator: str, rows: list[_Row], header: int | None, notes: list[str]
 ) -> Layout:
-    width = _width(rows)
+    if (width := _width(rows)) > _MOST_CELLS:
+        raise LogError(f"its rows have over {_MOST_CELLS:,} cells. Put each event on its own line.")
     if header is None:
         first = next(at for at, row in enumerate(rows) if len(row.cells) == width)
     else:
@@ -209,7 +204,7 @@ def _layout(
     ignored = [lines[row.line].strip() for at, row in enumerate(rows[:first]) if at != header]
     if ignored:
         notes = [*notes, f"Ignored {len(ignored)} line(s) above the data: {quoted(ignored[0])}."]
-    start = rows[first].line if first < len(rows) else len(lines)
+    start = rows[first].line if first < len(rows) else rows[-1].line + 1
     if header is None:
         return Layout(separator, width, None, None, start, notes)
     line, cells = rows[header]
