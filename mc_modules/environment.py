@@ -8,9 +8,28 @@ import subprocess
 from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
+from typing import NamedTuple
 
-# torch, FBGEMM, TorchRec. The first is the default.
-TESTED_STACKS = (("2.13.0", "1.8.0", "1.8.0"), ("2.14.1", "1.9.0", "1.9.2"))
+
+class Stack(NamedTuple):
+    """Releases that belong together."""
+
+    torch: str
+    fbgemm_cpu: str
+    fbgemm_cuda: str
+    torchrec: str
+
+
+# By the minor number of TorchRec and FBGEMM.
+STACKS = {
+    4: Stack("2.9.1", "1.4.2", "1.4.0", "1.4.0"),
+    5: Stack("2.10.0", "1.5.0", "1.5.0", "1.5.1"),
+    6: Stack("2.11.0", "1.6.0", "1.6.0", "1.6.1"),
+    7: Stack("2.12.1", "1.7.0", "1.7.0", "1.7.0"),
+    8: Stack("2.13.0", "1.8.0", "1.8.0", "1.8.0"),
+    9: Stack("2.14.1", "1.9.0", "1.9.0", "1.9.2"),
+}
+_DEFAULT_STACK = 8
 PACKAGES = ("torch", "fbgemm-gpu", "fbgemm-gpu-cpu", "torchrec")
 SKIP_VARIABLE = "MC_MODULES_SKIP_VERSION_CHECK"
 # FBGEMM and TorchRec 1.n are built for torch 2.(n + 5).
@@ -54,24 +73,51 @@ def mismatch(versions: Mapping[str, str]) -> str | None:
     return None
 
 
-def mend_commands(versions: Mapping[str, str], driver: bool) -> list[str]:
-    """Commands that install a tested stack, keeping the installed torch where it has one."""
-    kept = [stack for stack in TESTED_STACKS if _minor(stack[0]) == _minor(versions.get("torch"))]
-    torch, fbgemm, torchrec = (kept or TESTED_STACKS)[0]
-    commands = [] if kept else [f"pip install torch=={torch}"]
+def torch_build() -> str | None:
+    """What the installed torch was built for, as `cu128` or `cpu`. Does not import it."""
+    try:
+        source = metadata.distribution("torch").locate_file("torch/version.py").read_text()
+    except (metadata.PackageNotFoundError, OSError):
+        return None
+    match = re.search(r"__version__ = '.*\+(cpu|cu\d+|rocm[\d.]+)'", source)
+    return match[1] if match else None
+
+
+def mend_commands(
+    versions: Mapping[str, str], driver: bool, build: str | None = None, reinstall: bool = False
+) -> list[str]:
+    """Commands that complete a supported stack around the installed TorchRec, or else torch.
+
+    Whatever they install is for `build`, as `torch_build` gives it. With `reinstall`, torch is
+    installed again even if its release is the right one.
+    """
+    torchrec_minor = _minor(versions.get("torchrec")) or 0
+    fitting_torch = (_minor(versions.get("torch")) or 0) - _MINOR_GAP
+    minor = next(each for each in (torchrec_minor, fitting_torch, _DEFAULT_STACK) if each in STACKS)
+    stack, has_torch = STACKS[minor], minor == fitting_torch
+    torch = versions["torch"].split("+")[0] if has_torch else stack.torch
+    torchrec = versions["torchrec"].split("+")[0] if minor == torchrec_minor else stack.torchrec
+    # PyPI has one build of each release. A torch from there, which has no "+", suits its FBGEMM.
+    on_pypi = build is None or (has_torch and "+" not in versions["torch"])
+    index = "" if on_pypi else f" --index-url https://download.pytorch.org/whl/{build}"
+    commands = []
+    if reinstall or not has_torch:
+        commands.append(f"pip install {'--force-reinstall ' * has_torch}torch=={torch}{index}")
     if builds := [name for name in ("fbgemm-gpu", "fbgemm-gpu-cpu") if name in versions]:
         commands.append(f"pip uninstall -y {' '.join(builds)}")  # they share one folder
-    if driver and not (kept and versions["torch"].endswith("+cpu")):
-        return [*commands, f"pip install fbgemm-gpu=={fbgemm} torchrec=={torchrec}"]
-    return [
-        *commands,
-        f"pip install fbgemm-gpu-cpu=={fbgemm} pyre-extensions tensordict torchmetrics==1.0.3 tqdm",
-        f"pip install --no-deps torchrec=={torchrec}",
-    ]
+    if not driver or build == "cpu":
+        needs = "pyre-extensions tensordict torchmetrics==1.0.3 tqdm"
+        commands.append(f"pip install fbgemm-gpu-cpu=={stack.fbgemm_cpu} {needs}")
+        return [*commands, f"pip install --no-deps torchrec=={torchrec}"]
+    fbgemm = f"pip install fbgemm-gpu=={stack.fbgemm_cuda}"
+    if on_pypi:
+        return [*commands, f"{fbgemm} torchrec=={torchrec}"]
+    return [*commands, fbgemm + index, f"pip install torchrec=={torchrec}"]
 
 
 def _refusal(cause: str, versions: Mapping[str, str]) -> ImportError:
-    commands = "".join(f"\n    {line}" for line in mend_commands(versions, has_nvidia_driver()))
+    mending = mend_commands(versions, has_nvidia_driver(), torch_build())
+    commands = "".join(f"\n    {line}" for line in mending)
     return ImportError(f"mc-modules needs a working TorchRec here, but {cause}. Run:{commands}")
 
 

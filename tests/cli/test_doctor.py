@@ -1,11 +1,13 @@
 import json
 
 import pytest
+import torch
 
 from mc_modules import environment
 from mc_modules.cli import doctor
-from mc_modules.cli.doctor import FAILED, OK, SKIPPED, Check
-from mc_modules.cli.probe import STEPS
+from mc_modules.cli.doctor import FAILED, OK, SKIPPED, Check, trials
+from mc_modules.cli.doctor.probe import Unusable, steps
+from mc_modules.core.backends import backend_for
 
 CPU = {"torch": "2.13.0+cpu", "fbgemm-gpu-cpu": "1.8.0", "torchrec": "1.8.0"}
 CUDA = {"torch": "2.13.0", "fbgemm-gpu": "1.8.0", "torchrec": "1.8.0"}
@@ -16,7 +18,10 @@ def diagnose(command, monkeypatch):
     """Runs `doctor` on a made-up machine, where the steps named in `failing` fail."""
 
     def diagnose(versions, driver, failing, *args):
-        probed = {name: Check(FAILED if name in failing else OK, "detail") for name in STEPS}
+        names = steps([] if "GPU" in failing else ["cuda:0", "cuda:1"])
+        probed = {name: Check(FAILED if name in failing else OK, "detail") for name in names}
+        build = versions.get("torch", "").partition("+")[2] or "cu130"
+        monkeypatch.setattr(environment, "torch_build", lambda: build if versions else None)
         monkeypatch.delenv(environment.SKIP_VARIABLE, raising=False)
         monkeypatch.setattr(doctor, "probe", lambda: probed)
         monkeypatch.setattr(environment, "installed_versions", lambda: versions)
@@ -31,6 +36,55 @@ def test_the_stack_that_runs_these_tests_is_healthy(command):
     checks = json.loads(output)["checks"]
     assert status == 0, output
     assert {checks[name]["status"] for name in ("torch", "Numba", "FBGEMM", "TorchRec")} == {OK}
+    assert "kernels work" in checks["Numba"]["detail"] and "trains" in checks["FBGEMM"]["detail"]
+
+
+@pytest.mark.gpu
+def test_the_kernels_run_on_every_gpu():
+    results = doctor.probe()
+    for index in range(torch.cuda.device_count()):
+        assert results[f"Triton on cuda:{index}"].status == OK, results
+        assert results[f"FBGEMM on cuda:{index}"].status == OK, results
+
+
+def test_each_gpu_gets_both_trials_with_the_interpreter_standing_in(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(doctor, "gpus", lambda detail: ["cpu"])
+    run_steps = doctor._run_steps
+
+    def with_a_gpu(names, devices):
+        if devices:
+            return run_steps(names, devices)
+        return "\n".join(doctor.MARK + json.dumps([name, True, "1 x"]) for name in names), ""
+
+    monkeypatch.setattr(doctor, "_run_steps", with_a_gpu)
+    results = doctor.probe()
+    assert results["Triton on cpu"] == (OK, "our kernels give the CPU's results")
+    assert results["FBGEMM on cpu"] == (OK, "a table trains on the CPU")
+
+
+def test_a_kernel_that_is_wrong_is_named(monkeypatch):
+    results, numba = trials._results, backend_for("numba", torch.device("cpu"))
+
+    class Faulty:
+        def __getattr__(self, name):
+            return (lambda *args: None) if name == "scatter_rows" else getattr(numba, name)
+
+    def on_numba(backend, *args):
+        kernels = Faulty() if backend == "triton" else numba
+        monkeypatch.setattr(trials, "backend_for", lambda *_: kernels)
+        return [(name, result.clone()) for name, result in results("numba", *args)]
+
+    monkeypatch.setattr(trials, "_results", on_numba)
+    with pytest.raises(Unusable, match="'scatter_rows' gave other results"):
+        trials.try_triton("cpu")
+
+
+@pytest.mark.parametrize("step", ["Triton on cuda:1", "FBGEMM on cuda:0"])
+def test_a_kernel_that_fails_on_one_gpu_is_not_called_ready(diagnose, step):
+    status, output = diagnose(CUDA, True, {step})
+    assert status == 1 and "Not ready" in output and "Ready" not in output
 
 
 def test_an_import_that_kills_python_is_reported_and_the_rest_is_checked(tmp_path, monkeypatch):
@@ -62,13 +116,21 @@ def test_a_gpu_that_torch_cannot_use_is_not_called_ready(diagnose):
 @pytest.mark.parametrize(
     "versions, driver, failing, status, remedy",
     [
-        ({**CPU, "torch": "2.14.1"}, False, {"GPU"}, 1, "fbgemm-gpu-cpu==1.9.0"),
+        ({**CPU, "torch": "2.14.1"}, False, {"GPU"}, 1, "pip install torch==2.13.0 "),
+        ({**CPU, "torch": "2.14.1"}, False, {"GPU"}, 1, "--no-deps torchrec==1.9.2"),
+        ({**CUDA, "torch": "2.13.0+cu126"}, True, {"torch"}, 1, "reinstall torch==2.13.0 --index"),
         (CUDA, False, {"FBGEMM", "GPU"}, 1, "pip uninstall -y fbgemm-gpu"),
         ({"torch": "2.13.0"}, False, {"FBGEMM", "GPU"}, 1, "--no-deps torchrec==1.8.0"),
         ({}, False, {"torch"}, 1, "pip install torch==2.13.0"),
         (CPU, False, {"Numba", "GPU"}, 1, "--force-reinstall numba"),
         (CUDA, True, {"Triton"}, 1, "--force-reinstall 'triton"),
-        ({**CPU, "torch": "2.13.0"}, True, set(), 0, "pip install fbgemm-gpu==1.8.0"),
+        (
+            {**CPU, "torch": "2.13.0"},
+            True,
+            {"FBGEMM on cuda:0"},
+            0,
+            "pip install fbgemm-gpu==1.8.0",
+        ),
         (CPU, True, {"GPU"}, 0, "--force-reinstall torch==2.13.0\n"),
     ],
 )
@@ -78,3 +140,19 @@ def test_a_fault_comes_with_its_remedy(diagnose, versions, driver, failing, stat
     result = json.loads(diagnose(versions, driver, failing, "--json")[1])
     assert result["ok"] == (status == 0)
     assert all(line in output for line in result["commands"])
+
+
+@pytest.mark.parametrize("minor", range(4, 10))
+def test_mending_keeps_the_torchrec_release_and_the_cuda_version(minor):
+    index = "--index-url https://download.pytorch.org/whl/cu126"
+    versions = {"torch": "2.15.0+cu126", "torchrec": f"1.{minor}.7+cu126", "fbgemm-gpu": "1.3.0"}
+    torch_, _, fbgemm, torchrec = environment.mend_commands(versions, True, "cu126")
+    assert torch_.startswith(f"pip install torch==2.{minor + 5}.") and torch_.endswith(index)
+    assert fbgemm == f"pip install fbgemm-gpu==1.{minor}.0 {index}"
+    assert torchrec == f"pip install torchrec==1.{minor}.7"
+    versions["torch"] = f"2.{minor + 5}.0+cu126"
+    assert environment.mend_commands(versions, True, "cu126")[1:] == [fbgemm, torchrec]
+
+
+def test_the_build_is_read_without_importing_torch():
+    assert environment.torch_build() == (torch.__version__.partition("+")[2] or None)

@@ -1,4 +1,4 @@
-"""Check torch, FBGEMM, TorchRec, Triton and the GPU, and say how to mend them."""
+"""Try torch, FBGEMM, TorchRec and our kernels on each device, and say how to mend them."""
 
 import argparse
 import json
@@ -6,17 +6,21 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import environment
-from .probe import MARK, STEPS
+from ... import environment
+from .probe import MARK, gpus, steps
 
-_TIMEOUT_SECONDS = 300
+_TIMEOUT_SECONDS = 600
 OK, ABSENT, WARNING, FAILED, SKIPPED = "ok", "absent", "warning", "FAILED", "skipped"
 _STACK = ("torch", "FBGEMM", "TorchRec")
+_GPU_NEEDS = (
+    "Triton needs a GPU of sm_80 or later, a C compiler and Python's headers.\n"
+    "FBGEMM needs a build for this GPU and for torch's CUDA version."
+)
 
 
 class Check(NamedTuple):
@@ -31,29 +35,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     versions, driver = environment.installed_versions(), environment.has_nvidia_driver()
     checks = judge(probe(), versions, driver)
-    commands = remedies(checks, versions, driver)
+    commands = remedies(checks, versions, driver, environment.torch_build())
     healthy = all(check.status != FAILED for check in checks.values())
     if args.json:
         listed = {name: check._asdict() for name, check in checks.items()}
         print(json.dumps({"ok": healthy, "checks": listed, "commands": commands}, indent=2))
         return 0 if healthy else 1
+    width = max(map(len, checks)) + 2
     for name, check in checks.items():
-        print(f"{name:<10}{check.status:<9}{check.detail}")
+        print(f"{name:<{width}}{check.status:<9}{check.detail}")
     if commands:
         print("\nTo mend this, run:", *commands, sep="\n    ")
-    elif healthy:
+        if environment.mismatch(versions):
+            _offer_to_keep_torch(versions, driver, commands)
+    elif not healthy:
+        print(f"\nNot ready to train. {_GPU_NEEDS}")
+    else:
         print(f"\nReady to train{', on the CPU only' if checks['GPU'].status == WARNING else ''}.")
     return 0 if healthy else 1
 
 
+def _offer_to_keep_torch(versions: Mapping[str, str], driver: bool, commands: list[str]) -> None:
+    others = {name: version for name, version in versions.items() if name != "torchrec"}
+    instead = environment.mend_commands(others, driver, environment.torch_build())
+    if " torch==" in commands[0] and " torch==" not in instead[0]:
+        print("\nOr, to keep torch and change TorchRec:", *instead, sep="\n    ")
+
+
 def probe() -> dict[str, Check]:
     """Try each step in another process: an FBGEMM built for another torch can abort on import."""
-    results: dict[str, Check] = {}
-    while pending := [name for name in STEPS if name not in results]:
-        if blocked := [name for name in pending if _is_blocked(name, results)]:
-            results[blocked[0]] = Check(SKIPPED, f"needs {STEPS[blocked[0]].needs}")
+    results = _probe({}, [])
+    return _probe(results, gpus(results["GPU"].detail) if results["GPU"].status == OK else [])
+
+
+def _probe(done: Mapping[str, Check], devices: Sequence[str]) -> dict[str, Check]:
+    results, wanted = dict(done), steps(devices)
+    while pending := [name for name in wanted if name not in results]:
+        broken = {name for name, check in results.items() if check.status != OK}
+        if blocked := [(name, n) for name in pending for n in wanted[name].needs if n in broken]:
+            results[blocked[0][0]] = Check(SKIPPED, f"needs {blocked[0][1]}")
             continue
-        output, ending = _run_steps(pending)
+        output, ending = _run_steps(pending, devices)
         for line in output.splitlines():
             if line.startswith(MARK):
                 name, worked, detail = json.loads(line.removeprefix(MARK))
@@ -62,20 +84,15 @@ def probe() -> dict[str, Check]:
         left = [name for name in pending if name not in results]
         if left and all(results[name].status == OK for name in pending if name in results):
             results[left[0]] = Check(FAILED, ending)
-    return {name: results[name] for name in STEPS}
+    return {name: results[name] for name in wanted}
 
 
-def _is_blocked(name: str, results: Mapping[str, Check]) -> bool:
-    needed = results.get(STEPS[name].needs)
-    return needed is not None and needed.status != OK
-
-
-def _run_steps(names: list[str]) -> tuple[str, str]:
+def _run_steps(names: list[str], devices: Sequence[str]) -> tuple[str, str]:
     """The probe's output, and how it ended."""
     # The probe sees the packages that this process sees, this very copy of ours included.
     start = (
-        f"import sys; sys.path[:] = {[*sys.path, str(Path(__file__).parents[2])]!r}; "
-        f"from mc_modules.cli.probe import main; main({names!r})"
+        f"import sys; sys.path[:] = {[*sys.path, str(Path(__file__).parents[3])]!r}; "
+        f"from mc_modules.cli.doctor.probe import main; main({names!r}, {devices!r})"
     )
     try:
         done = subprocess.run(
@@ -99,6 +116,10 @@ def judge(
         checks["GPU"] = Check(WARNING, f"the driver lists a GPU, but {probed['GPU'].detail}")
     if checks["Triton"].status == FAILED and checks["GPU"].status != OK:
         checks["Triton"] = Check(ABSENT, f"only a GPU needs it ({probed['Triton'].detail})")
+    if "fbgemm-gpu-cpu" in versions:  # which the check of versions reports, with its remedy
+        for name in [name for name in checks if name.startswith("FBGEMM on")]:
+            if checks[name].status == FAILED:
+                checks[name] = Check(WARNING, checks[name].detail)
     checks["versions"] = _version_check(versions, checks["GPU"].status == OK)
     return checks
 
@@ -113,17 +134,18 @@ def _version_check(versions: Mapping[str, str], gpu: bool) -> Check:
     return Check(OK, ", ".join(f"{name} {version}" for name, version in versions.items()))
 
 
-def remedies(checks: Mapping[str, Check], versions: Mapping[str, str], driver: bool) -> list[str]:
-    """The commands that mend what `judge` found."""
+def remedies(
+    checks: Mapping[str, Check], versions: Mapping[str, str], driver: bool, build: str | None
+) -> list[str]:
+    """The commands that mend what `judge` found. `build` is what torch was built for."""
     failed = {name for name, check in checks.items() if check.status == FAILED}
     commands = []
-    cpu_torch = driver and versions.get("torch", "").endswith("+cpu")
-    if "torch" in versions and ("torch" in failed or cpu_torch):
-        release = versions["torch"].split("+")[0]
-        commands.append(f"pip install --force-reinstall torch=={release}")
-        versions = {**versions, "torch": release}
+    cpu_torch = driver and build == "cpu"
     if cpu_torch or failed & set(_STACK) or checks["versions"].status != OK:
-        commands += environment.mend_commands(versions, driver)
+        reinstall = cpu_torch or "torch" in failed
+        commands += environment.mend_commands(
+            versions, driver, None if cpu_torch else build, reinstall
+        )
     if "Numba" in failed:
         commands.append("pip install --upgrade --force-reinstall numba")
     if "Triton" in failed:
