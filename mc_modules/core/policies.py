@@ -21,6 +21,11 @@ AGE_SHIFT = 4
 MAX_TURNOVER = 1 << 25
 # An admission threshold that every 32-bit draw is under.
 ALWAYS = 1 << 32
+# Under "contested", an id evicts only once it has been seen this often, and if its frequency score
+# at age 0 is over 2^CONTEST_DOUBLINGS times the victim's.
+CONTEST_SIGHTINGS, CONTEST_DOUBLINGS = 2, 2
+# Contenders are placed by falling strength: the floor of log2(min(count, MAX_REMEMBERED)).
+STRENGTHS = MAX_REMEMBERED.bit_length()
 
 
 @dataclass(frozen=True)
@@ -55,19 +60,20 @@ class WithProbability:
 
 
 Eviction = Literal["frequency", "lru", "lfu", "none"] | TimeToLive
-Admission = Literal["always"] | AfterSightings | WithProbability
+Admission = Literal["always", "contested"] | AfterSightings | WithProbability
 
 _RANKINGS = {"frequency": FREQUENCY, "lru": LRU, "lfu": LFU, "none": LRU}
 
 
 class Rules(NamedTuple):
-    """Every policy, reduced to five integers."""
+    """Every policy, reduced to six integers."""
 
     ranking: int
     hold: int  # a row can be evicted once it is this many steps old
     sightings: int  # an id is admitted once it has been seen this often ...
     threshold: int  # ... and its 32-bit draw for the step is under this
     key: int  # seeds the draws
+    contested: int = 0  # 1 if an id must beat its victim; a pickle may lack it
 
     @classmethod
     def of(cls, eviction: Eviction, admission: Admission, hold_steps: int, seed: int) -> "Rules":
@@ -87,13 +93,14 @@ class Rules(NamedTuple):
             sightings = int(admission.count)
         elif isinstance(admission, WithProbability):
             threshold = round(admission.probability * ALWAYS)
-        elif admission != "always":
+        elif admission not in ("always", "contested"):
             raise ValueError(
-                "admission must be 'always', AfterSightings(count) or "
+                "admission must be 'always', 'contested', AfterSightings(count) or "
                 f"WithProbability(probability), not {admission!r}."
             )
         seed = whole_number("seed", seed, -(2**63), 2**64 - 1)
-        return cls(ranking, hold, sightings, threshold, derive_key(seed, "admission"))
+        key = derive_key(seed, "admission")
+        return cls(ranking, hold, sightings, threshold, key, int(admission == "contested"))
 
 
 def best_first(uses: torch.Tensor, ranking: int, step: int, turnover: float) -> torch.Tensor:

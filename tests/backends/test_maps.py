@@ -44,6 +44,19 @@ def test_partitions_narrower_than_two_buckets_fill_evict_and_overflow(target, ro
     assert twins.stats().overflows > 0
 
 
+@pytest.mark.parametrize(
+    ("eviction", "rows", "partitions"), [("frequency", 300, 2), ("lru", 100, 1), ("lfu", 36, 3)]
+)
+def test_contests_end_alike(target, eviction, rows, partitions):
+    batches = skewed_batches(4 * rows, 40, 40)
+    twins = Twins(target).add(rows, partitions, eviction=eviction, admission="contested")
+    twins.prepare(batches[:38]).add(40).add(30, admission="contested")
+    for step, batch in enumerate(batches[38:]):
+        burst = random_ids(8, seed=step + 1).repeat_interleave(torch.arange(8) ** 2 + 1)
+        twins.step(torch.cat([batch, burst]), batch[:9], batch[:20])
+    assert 3 < twins.stats().evictions < twins.stats().fallback_reads
+
+
 def test_an_empty_table_fills_from_several_blocks_of_repeated_ids(target):
     twins = Twins(target).add(4200, 2)
     for batch in skewed_batches(150, 300, 2):
@@ -92,7 +105,9 @@ def test_uncounted_ids_hold_their_rows_and_are_not_admitted(target):
     assert twins.stats().admissions == 10
 
 
-@pytest.mark.parametrize(("eviction", "admission"), POLICIES[:2] + POLICIES[-2:], ids=str)
+@pytest.mark.parametrize(
+    ("eviction", "admission"), [*POLICIES[:2], ("frequency", "contested"), *POLICIES[-2:]], ids=str
+)
 def test_an_entry_with_a_count_is_that_many_entries(target, eviction, admission):
     batches, generator = skewed_batches(900, 24, 46), torch.Generator().manual_seed(1)
     twins = Twins(target).add(40).add(150, 2, eviction=eviction, admission=admission)

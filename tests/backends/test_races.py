@@ -84,6 +84,14 @@ def test_no_kernel_stores_where_another_program_or_unsynchronised_thread_looks(t
     assert trace.hazards == set()
 
 
+def test_nor_does_any_in_a_contest(trace):
+    id_map = mc.IdMap(40, num_partitions=2, hold_steps=1, admission="contested", backend="triton")
+    id_map(random_ids(40))
+    id_map(torch.cat([random_ids(20, seed=1).repeat(7), random_ids(9, seed=2)]))
+    assert id_map.stats().evictions > 0
+    assert trace.hazards == set()
+
+
 def test_the_trace_notices_missing_barriers(trace, monkeypatch):
     monkeypatch.setattr(trace.builder, "create_barrier", lambda: None)
     evicting_step(15)

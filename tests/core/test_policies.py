@@ -119,3 +119,42 @@ def test_admission_by_chance_follows_from_seed_id_and_step():
     assert admitted(ids[:500].repeat(3), rows=999) == {id_ for id_ in first if id_ < 500}
     assert len(first & admitted(ids, seed=1)) == pytest.approx(1250, rel=0.1)
     assert len(admitted(ids, steps=2)) == pytest.approx(20_000 * (1 - 0.75**2), rel=0.05)
+
+
+def contested(rows, **options):
+    return mc.IdMap(rows + 1, admission="contested", hold_steps=1, **options)
+
+
+def test_a_contender_takes_a_free_row_at_once_and_evicts_only_when_four_times_as_strong():
+    id_map = contested(20)
+    step(id_map, *range(20), *range(20))
+    assert all(has(id_map, *range(20)))
+    assert step(id_map, *[99] * 4) == []
+    assert len(step(id_map, *[99] * 5)) == 1
+    assert id_map.uses[id_map.find(torch.tensor(99))] & MAX_COUNT == 9
+    assert (id_map.stats().fallback_reads, id_map.stats().overflows) == (4, 0)
+
+
+@pytest.mark.parametrize("eviction", ["frequency", "lru", "lfu", mc.TimeToLive(1)], ids=str)
+def test_an_idle_id_loses_a_contest_but_never_to_an_id_seen_once(eviction):
+    id_map = contested(1, eviction=eviction)
+    step(id_map, *[1] * 100)
+    assert [step(id_map, id_) for id_ in range(1000, 1500)] == [[]] * 500
+    assert [step(id_map, 2), step(id_map, 2)] == [[], [1]]
+    assert step(id_map, 1) == [2]  # its count of 100 was remembered
+
+
+def test_the_strongest_contenders_are_placed_first():
+    for first in range(0, 400, 40):
+        id_map, ids = contested(3), torch.arange(first, first + 40)
+        id_map(torch.cat([ids, ids[:3].repeat(3), ids[3:9]]))
+        assert sorted(id_map.items()[0].tolist()) == ids[:3].tolist()
+
+
+def test_a_contested_table_follows_a_shift_of_popularity():
+    id_map, before, after = contested(1000), torch.arange(950), torch.arange(800) + 10**6
+    for ids in (before, after):
+        for _ in range(60):
+            for batch in ids.split(100):
+                id_map(batch)
+    assert (id_map.find(after) >= 0).float().mean() > 0.99

@@ -23,6 +23,26 @@ COMPILED = (
     "mc_modules is compiling its CPU kernels. This takes some seconds, and they are cached.\n"
     + LOADED
 )
+CAPPED = """
+import resource, torch, mc_modules as mc
+torch.set_num_threads(1)
+mc.IdMap(1_000_000)(ids := torch.arange(500_000))
+for megabytes in range(0, 150, 10):
+    id_map = mc.IdMap(1_000_000)
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    _, most = limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20), most))
+    try:
+        rows = id_map(ids)
+    except (MemoryError, RuntimeError):
+        rows = None
+    resource.setrlimit(resource.RLIMIT_AS, limits)
+    if rows is None:
+        assert not (id_map.uses.any() or id_map.clock.any() or id_map.stats().lookups)
+    else:
+        assert rows.min() >= 0 and torch.equal(rows, id_map.find(ids))
+    print("raised" if rows is None else "ran")
+"""
 FORK = """
 import os, signal, torch, mc_modules as mc
 torch.set_num_threads(2)
@@ -108,3 +128,9 @@ def test_kernels_run_where_no_folder_can_take_their_cache(tmp_path):
     (home := tmp_path / "home").touch()
     assert run_at_once(1, tmp_path, HOME=str(home), XDG_CACHE_HOME=str(home)) == [COMPILED]
     assert not list(tmp_path.rglob("*.nbc"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_step_that_runs_out_of_memory_raises_and_leaves_the_map_whole():
+    output = subprocess.check_output([sys.executable, "-c", CAPPED], text=True, timeout=200)
+    assert set(output.split()) == {"raised", "ran"}

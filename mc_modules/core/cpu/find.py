@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from numba import int16, int32, int64
+from numba import int16, int64
 
 from ..layout import BUCKET_ROWS
 from ..state import FALLBACK_READS, HITS, LOOKUPS, MapState
@@ -19,22 +19,27 @@ from .intrinsics import (
 )
 from .launch import ARGS, Kernel, Pointer, compiled, next_task, threads_for
 
-_CHUNK = 512
+CHUNK = 512
 # Loads in flight: how many ids ahead of its use a cache line is asked for.
 _AHEAD = 16
-_PADDED_CHUNK = _CHUNK + _AHEAD
-_BATCH, _ROWS, _PARTITIONS, _COUNTS, _FALL_BACK, _PIECES, _MAPS = range(ARGS, ARGS + 7)
+_PADDED_CHUNK = CHUNK + _AHEAD
+_BATCH, _ROWS, _COUNTS, _FALL_BACK, _PIECES, _MAPS = range(ARGS, ARGS + 6)
 
 
 @compiled
-def _find_chunk(map_: Pointer, batch: Pointer, size: int, rows: Pointer, parts: Pointer) -> int:
-    """Write each id's row or -1, and its partition. Returns the number found."""
+def find_chunk(
+    map_: Pointer, batch: Pointer, size: int, rows: Pointer, parts: Pointer, wanted: int
+) -> int:
+    """Write the row or -1, and the partition, of up to CHUNK ids. Returns the number found.
+
+    The rows found are prefetched from the int64 tensor at the address `wanted`, unless that is 0.
+    """
     tags, ids = pointer(map_[probe.TAGS], int16), pointer(map_[probe.IDS], int64)
     starts = pointer(map_[probe.STARTS], int64)
     total, offset = map_[probe.PARTITIONS], map_[probe.FIRST_PARTITION]
     local = map_[probe.LOCAL_PARTITIONS]
     first, second = stack_array(_PADDED_CHUNK), stack_array(_PADDED_CHUNK)
-    hashes, widths, masks = stack_array(_CHUNK), stack_array(_CHUNK), stack_array(_CHUNK)
+    hashes, widths, masks = stack_array(CHUNK), stack_array(CHUNK), stack_array(CHUNK)
 
     for i in range(size):
         hashes[i] = probe.id_hash(batch[i])
@@ -60,6 +65,8 @@ def _find_chunk(map_: Pointer, batch: Pointer, size: int, rows: Pointer, parts: 
         row = probe.row_of(lane, first[i], second[i]) | -(lane >> 6)
         rows[i] = row
         prefetch(ids, row)
+        if wanted:
+            prefetch(pointer(wanted, int64), row)
 
     found = 0
     for i in range(size):
@@ -79,7 +86,7 @@ def _find_chunk(map_: Pointer, batch: Pointer, size: int, rows: Pointer, parts: 
 
 @Kernel
 def _find_kernel(job: Pointer) -> None:
-    parts = stack_array(_CHUNK)
+    parts = stack_array(CHUNK)
     pieces = job[_PIECES]
     while True:
         task = next_task(job)
@@ -91,20 +98,17 @@ def _find_kernel(job: Pointer) -> None:
         begin = map_[probe.BEGIN] + count * (task % pieces) // pieces
         end = map_[probe.BEGIN] + count * (task % pieces + 1) // pieces
         lookups, hits = end - begin, 0
-        for at in range(begin, end, _CHUNK):
-            size = min(_CHUNK, end - at)
+        for at in range(begin, end, CHUNK):
+            size = min(CHUNK, end - at)
             rows = advance(pointer(job[_ROWS], int64), at)
-            found = _find_chunk(map_, advance(pointer(job[_BATCH], int64), at), size, rows, parts)
+            batch = advance(pointer(job[_BATCH], int64), at)
+            found = find_chunk(map_, batch, size, rows, parts, int64(0))
             if job[_COUNTS]:
                 for i in range(size):
                     repeats = abs(probe.count_at(job[_COUNTS], at + i)) - 1
                     lookups += repeats
                     found += repeats if rows[i] >= 0 else 0
             hits += found
-            if job[_PARTITIONS]:
-                partitions = advance(pointer(job[_PARTITIONS], int32), at)
-                for i in range(size):
-                    partitions[i] = parts[i]
             if job[_FALL_BACK]:
                 for i in range(size):
                     fallback = starts[parts[i] + 1] - 1
@@ -116,24 +120,22 @@ def _find_kernel(job: Pointer) -> None:
             atomic_add(counters, FALLBACK_READS, lookups - hits)
 
 
-def find_rows(
-    described: list[int],
+def _find_rows(
+    maps: Sequence[MapState],
     ids: torch.Tensor,
+    bounds: Sequence[int],
+    counts: torch.Tensor | None,
     fall_back: bool,
-    partitions: torch.Tensor | None = None,
-    counts: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Rows in the described maps. Fills the int32 `partitions` with each id's local partition."""
-    rows = torch.empty_like(ids)
-    maps, threads = len(described) // probe.MAP_FIELDS, threads_for(ids.numel())
-    pieces = 1 if threads == 1 else -(-8 * threads // maps)
-    args = (*probe.addresses(ids, rows, partitions, counts), fall_back, pieces, *described)
-    _find_kernel(args, maps * pieces, threads)
+    rows, threads = torch.empty_like(ids), threads_for(ids.numel())
+    pieces = 1 if threads == 1 else -(-8 * threads // len(maps))
+    args = (*probe.addresses(ids, rows, counts), fall_back, pieces, *probe.describe(maps, bounds))
+    _find_kernel(args, len(maps) * pieces, threads)
     return rows
 
 
 def find(maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]) -> torch.Tensor:
-    return find_rows(probe.describe(maps, bounds), ids, fall_back=False)
+    return _find_rows(maps, ids, bounds, None, fall_back=False)
 
 
 def read(
@@ -142,4 +144,4 @@ def read(
     bounds: Sequence[int],
     counts: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    return find_rows(probe.describe(maps, bounds), ids, fall_back=True, counts=counts)
+    return _find_rows(maps, ids, bounds, counts, fall_back=True)

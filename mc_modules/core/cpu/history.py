@@ -8,6 +8,9 @@ from .intrinsics import lowest_bit, shift_right
 from .launch import Pointer, inlined
 from .vectors import search_history
 
+# An id's set: its first entry, and masks of those with the id's fingerprint and of the empty ones.
+Search = tuple[int, int, int]
+
 
 @inlined
 def set_of(h: int, start: int, size: int) -> int:
@@ -22,35 +25,38 @@ def _fingerprint(h: int) -> int:
 
 
 @inlined
-def _search(history: Pointer, first: int, size: int, fingerprint: int) -> tuple[int, int]:
-    """Masks of a set's entries that have this fingerprint, and of its empty ones."""
+def search(history: Pointer, h: int, start: int, size: int) -> Search:
+    first, fingerprint = set_of(h, start, size), _fingerprint(h)
     if size >= HISTORY_WAYS:
-        return search_history(history, first, fingerprint)
+        same, empty = search_history(history, first, fingerprint)
+        return first, same, empty
     same = empty = 0
     for way in range(size):
         entry = history[first + way]
         same |= (entry != 0 and entry >> 8 == fingerprint) << way
         empty |= (entry == 0) << way
-    return same, empty
+    return first, same, empty
 
 
 @inlined
-def take(history: Pointer, h: int, start: int, size: int) -> int:
-    """Remove an id's entry, and return its count, or 0."""
-    first = set_of(h, start, size)
-    same, _ = _search(history, first, size, _fingerprint(h))
-    # Whether there is one is unpredictable, so nothing branches on it.
-    entry, present = first + lowest_bit(same) % HISTORY_WAYS, -int64(same != 0)
-    count = history[entry] & MAX_REMEMBERED & present
-    history[entry] &= ~present
-    return count
+def count_in(history: Pointer, found: Search) -> int:
+    """The id's count, or 0. Whether it has one is unpredictable, so nothing branches on that."""
+    first, same, _ = found
+    return history[first + lowest_bit(same) % HISTORY_WAYS] & MAX_REMEMBERED & -int64(same != 0)
 
 
 @inlined
-def put(history: Pointer, h: int, start: int, size: int, count: int, step: int) -> None:
+def remove(history: Pointer, found: Search) -> Search:
+    """Clear the id's entry, if it has one. Returns what a new search would."""
+    first, same, empty = found
+    history[first + lowest_bit(same) % HISTORY_WAYS] &= -int64(same == 0)
+    return first, same & (same - 1), empty | (same & -same)
+
+
+@inlined
+def put(history: Pointer, found: Search, h: int, size: int, count: int, step: int) -> None:
     """Write a count over the id's own entry, else the first empty one, else one drawn by hash."""
-    first, width = set_of(h, start, size), min(size, HISTORY_WAYS)
-    same, empty = _search(history, first, size, _fingerprint(h))
-    drawn = 1 << probe.scale(probe.mix(h ^ step), width)
+    first, same, empty = found
+    drawn = 1 << probe.scale(probe.mix(h ^ step), min(size, HISTORY_WAYS))
     way = lowest_bit(same | empty << HISTORY_WAYS | drawn << 2 * HISTORY_WAYS) % HISTORY_WAYS
     history[first + way] = _fingerprint(h) << 8 | min(max(count, 1), MAX_REMEMBERED)

@@ -1,62 +1,77 @@
-"""Sorts a batch's misses by hash, so that the ids alone decide the order of their placing."""
+"""Sorts a group's misses, so that the ids alone decide the order of their placing."""
 
-import numpy as np
-from numba import int64
+from numba import int32, int64
 
-from . import probe
-from .intrinsics import data, shift_right
-from .launch import Array, Pointer, compiled
+from ..policies import STRENGTHS
+from ..state import MAX_REMEMBERED
+from . import history, probe
+from .group import Work
+from .intrinsics import pointer, shift_right, stack_array
+from .launch import Pointer, compiled
+from .vectors import MANTISSA_BITS
+from .victims import logarithm
 
 _SIGN = -(2**63)
-# With this many bins for each miss, few share one, and the last pass seldom mispredicts.
-_BINS_PER_MISS = 2
+# With up to this many bins for each miss, few share one, and the last pass seldom mispredicts.
+_BINS_PER_MISS = 4
 
 
 @compiled
-def _insertion_sort(keys: Pointer, places: Pointer, begin: int, end: int, gap: int) -> None:
-    for i in range(begin + gap, end):
-        key, place, j = keys[i], places[i], i
-        while j - gap >= begin and keys[j - gap] ^ _SIGN > key ^ _SIGN:
-            keys[j], places[j] = keys[j - gap], places[j - gap]
-            j -= gap
-        keys[j], places[j] = key, place
-
-
-@compiled
-def sort_by_hash(batch: Pointer, misses: Array, count: int) -> tuple[Array, Array]:
-    """The hashes of `batch[misses[:count]]` in unsigned order, and the misses in that order.
+def sort_by_hash(work: Work, count: int) -> None:
+    """Sort the spare lines' `count` misses into `misses` and `hashes`, by unsigned hash.
 
     Hashes are uniform, so a counting sort on their top bits leaves little to an insertion sort.
     """
-    unsorted = np.empty(count, np.int64)
-    for i in range(count):
-        unsorted[i] = batch[misses[i]]
+    unsorted, hashes, misses, ends = work.spare_hashes, work.hashes, work.misses, work.slots
     low, high = 1 << 32, 0
     for i in range(count):
-        unsorted[i] = probe.id_hash(unsorted[i])
         low, high = min(low, shift_right(unsorted[i], 32)), max(high, shift_right(unsorted[i], 32))
     shift = 0
-    while (high - low) >> shift > _BINS_PER_MISS * count:
+    while (high - low) >> shift >= _BINS_PER_MISS * count:
         shift += 1
-    ends = np.zeros(((high - low) >> shift) + 2, np.int64)
+    bins = ((high - low) >> shift) + 1
+    for i in range(bins):
+        ends[i] = 0
     for i in range(count):
-        ends[np.uint64(((shift_right(unsorted[i], 32) - low) >> shift) + 1)] += 1
-    fullest = total = 0
-    for i in range(len(ends)):
-        fullest, total = max(fullest, ends[i]), total + ends[i]
-        ends[i] = total
-    hashes, places = np.empty(count, np.int64), np.empty(count, np.int64)
+        ends[(shift_right(unsorted[i], 32) - low) >> shift] += 1
+    total = 0
+    for i in range(bins):
+        ends[i], total = total, total + ends[i]
     for i in range(count):
-        bin_ = np.uint64((shift_right(unsorted[i], 32) - low) >> shift)
-        at = ends[bin_]
-        data(hashes)[at], data(places)[at], ends[bin_] = unsorted[i], misses[i], at + 1
-    if fullest > 64:  # Much-repeated ids can share a bin: Shell's passes keep that from squaring.
-        begin = 0
-        for end in ends:
-            gap = (end - begin) // 3
-            while gap > 4:
-                _insertion_sort(data(hashes), data(places), begin, int64(end), gap | 1)
-                gap //= 3
-            begin = int64(end)
-    _insertion_sort(data(hashes), data(places), int64(0), count, int64(1))
-    return hashes, places
+        bin_ = (shift_right(unsorted[i], 32) - low) >> shift
+        at = int64(ends[bin_])
+        hashes[at], misses[at], ends[bin_] = unsorted[i], work.spare_misses[i], at + 1
+    for i in range(1, count):
+        h, miss, j = hashes[i], misses[i], i
+        while j > 0 and hashes[j - 1] ^ _SIGN > h ^ _SIGN:
+            hashes[j], misses[j] = hashes[j - 1], misses[j - 1]
+            j -= 1
+        hashes[j], misses[j] = h, miss
+
+
+@compiled
+def sort_by_strength(map_: Pointer, work: Work, count: int) -> None:
+    """Put the strongest misses first, by their counts with the history's. Ties keep their order."""
+    remembered, ranks, ends = (
+        pointer(map_[probe.HISTORY], int32),
+        work.slots,
+        stack_array(STRENGTHS),
+    )
+    for rank in range(STRENGTHS):
+        ends[rank] = 0
+    for i in range(count):
+        h, miss = work.hashes[i], work.misses[i]
+        work.spare_hashes[i], work.spare_misses[i] = h, miss
+        _, start, size = probe.locate(map_, h)
+        found = history.search(remembered, h, start, size)
+        seen = min(work.sightings[miss] + history.count_in(remembered, found), MAX_REMEMBERED)
+        ranks[i] = STRENGTHS - 1 - (logarithm(seen) >> MANTISSA_BITS)
+    for i in range(count):
+        ends[ranks[i]] += 1
+    total = 0
+    for rank in range(STRENGTHS):
+        ends[rank], total = total, total + ends[rank]
+    for i in range(count):
+        at = ends[ranks[i]]
+        work.hashes[at], work.misses[at] = work.spare_hashes[i], work.spare_misses[i]
+        ends[ranks[i]] = at + 1

@@ -8,7 +8,6 @@ from ..state import CLOCK_FIELDS, OCCUPIED, MapState
 from . import probe
 from .intrinsics import advance, pointer
 from .launch import ARGS, Kernel, Pointer, compiled
-from .place import locate
 from .victims import free_row
 
 _BATCH, _USES, _MAP = range(ARGS, ARGS + 3)
@@ -36,7 +35,7 @@ def _pack_kernel(job: Pointer) -> None:
     uses, clock = pointer(map_[probe.USES], int64), pointer(map_[probe.CLOCK], int64)
     for i in range(map_[probe.END]):
         h = probe.id_hash(batch[i])
-        partition, start, size = locate(map_, h)
+        partition, start, size = probe.locate(map_, h)
         if clock[partition * CLOCK_FIELDS + OCCUPIED] == size - 1:
             continue
         first, second = probe.buckets(h, start, size - 1)

@@ -1,52 +1,25 @@
-"""Gives rows to a batch's misses in the order of their hashes, so the ids alone decide."""
+"""Gives rows to a group's sorted misses, one after the other."""
 
 from numba import int16, int32, int64
 
 from ..layout import BUCKET_ROWS
-from ..policies import (
-    AGE_SHIFT,
-    ALWAYS,
-    FREQUENCY,
-    MAX_TURNOVER,
-)
-from ..state import (
-    CLOCK_FIELDS,
-    COUNT_BITS,
-    MAX_COUNT,
-    OCCUPIED,
-    RATE,
-    RATE_SHIFT,
-    STEP,
-)
+from ..policies import AGE_SHIFT, ALWAYS, CONTEST_SIGHTINGS, FREQUENCY, MAX_TURNOVER
+from ..state import CLOCK_FIELDS, COUNT_BITS, MAX_COUNT, OCCUPIED, RATE, RATE_SHIFT, STEP
 from . import history, probe
-from .intrinsics import pointer, prefetch, shift_right, wrapping_add
+from .group import Work
+from .intrinsics import advance, pointer, prefetch, shift_right, wrapping_add
 from .launch import Pointer, compiled, inlined
-from .victims import free_row, weakest_row
+from .victims import beats, free_row, weakest_row
 
 _AHEAD = 3
-# Misses placed before their rows get owners: few enough for the cache, enough to hide its latency.
-_RUN = 64
 
 
 @inlined
-def locate(map_: Pointer, h: int) -> tuple[int, int, int]:
-    """An id's local partition, its first row and its size."""
-    starts = pointer(map_[probe.STARTS], int64)
-    partition = probe.local_partition(
-        h, map_[probe.PARTITIONS], map_[probe.FIRST_PARTITION], map_[probe.LOCAL_PARTITIONS]
-    )
-    return partition, starts[partition], starts[partition + 1] - starts[partition]
-
-
-@inlined
-def _prefetch_candidates(map_: Pointer, h: int, free: int) -> None:
+def _prefetch_candidates(map_: Pointer, h: int, free: int, ranks: bool) -> None:
     """Only what is likely to be read in a partition with about `free` rows left."""
-    _, start, size = locate(map_, h)
-    prefetch(pointer(map_[probe.HISTORY], int32), history.set_of(h, start, size))
+    _, start, size = probe.locate(map_, h)
     for bucket in probe.buckets(h, start, size - 1):
-        if free:
-            prefetch(pointer(map_[probe.TAGS], int16), bucket)
-        if free < size >> 4:
+        if ranks and free < size >> 4:
             for line in range(0, BUCKET_ROWS, 8):
                 prefetch(pointer(map_[probe.USES], int64), bucket + line)
 
@@ -61,97 +34,86 @@ def _admissible(map_: Pointer, h: int, count: int, step: int) -> bool:
     return shift_right(draw, 32) < map_[probe.THRESHOLD]
 
 
-@compiled
-def place_misses(
-    map_: Pointer,
-    hashes: Pointer,
-    places: Pointer,
-    end: int,
-    total: int,
-    batch_counts: int,
-    rows: Pointer,
-    moves: Pointer,
-) -> tuple[int, int, int, int]:
-    """Admit what can be of the misses from `end` on, and write their rows, for whole partitions.
+@inlined
+def _remembers_evicted(map_: Pointer) -> bool:
+    return map_[probe.RANKING] == FREQUENCY or map_[probe.CONTESTED] != 0
 
-    `moves` gets each admission's row, its place in the batch, and the evicted id's uses or 0.
-    Returns where it stopped, and the numbers of admissions, of fallback reads, and of ids for which
-    no row was left. The clocks have been advanced.
+
+@compiled
+def place_misses(map_: Pointer, work: Work, total: int) -> tuple[int, int, int]:
+    """Give rows to the misses that can have one, once the clocks have advanced.
+
+    Lists the admissions' indices in `spare_misses`, and their victims' uses or 0 in `spare_hashes`.
+    Returns the numbers of admissions, of their lookups, and of ids for which no row was left.
     """
     tags, uses = pointer(map_[probe.TAGS], int16), pointer(map_[probe.USES], int64)
-    counts, clock = pointer(map_[probe.HISTORY], int32), pointer(map_[probe.CLOCK], int64)
-    remembers = map_[probe.RANKING] == FREQUENCY or map_[probe.SIGHTINGS] > 1
-    admitted = fallback_reads = overflows = 0
-    current, step, turnover = -1, 0, 1
-    while end < total:
-        begin, h, count, lookups = end, hashes[end], 0, 0
-        partition, start, size = locate(map_, h)
+    remembered, clocks = pointer(map_[probe.HISTORY], int32), pointer(map_[probe.CLOCK], int64)
+    remembers = _remembers_evicted(map_) or map_[probe.SIGHTINGS] > 1
+    contested = map_[probe.CONTESTED] != 0
+    admitted = lookups = overflows = 0
+    current, step, turnover, ranks = -1, 0, 1, True
+    for i in range(total):
+        h, miss = work.hashes[i], work.misses[i]
+        partition, start, size = probe.locate(map_, h)
+        clock = advance(clocks, partition * CLOCK_FIELDS)
         if partition != current:
-            if admitted >= _RUN:
-                break
-            current, step = partition, clock[partition * CLOCK_FIELDS + STEP]
-            rate = max(clock[partition * CLOCK_FIELDS + RATE], 1)
+            current, step, rate = partition, clock[STEP], max(clock[RATE], 1)
             turnover = min(max((size << (AGE_SHIFT + RATE_SHIFT)) // rate, 1), MAX_TURNOVER)
-        while end < total and hashes[end] == h:
-            entry = probe.count_at(batch_counts, places[end])
-            count, lookups = count + max(entry, 0), lookups + abs(entry)
-            end += 1
-        free = size - 1 - clock[partition * CLOCK_FIELDS + OCCUPIED]
-        later = min(end + _AHEAD, total - 1)
-        _prefetch_candidates(map_, hashes[later], free)
-        prefetch(rows, places[later])
+        free = size - 1 - clock[OCCUPIED]
+        if ranks:
+            _prefetch_candidates(map_, work.hashes[min(i + _AHEAD, total - 1)], free, ranks)
 
-        row = -1
-        if count and remembers:
-            count += history.take(counts, h, start, size)
-        if count and _admissible(map_, h, count, step):
+        count, found, row, evicted_uses = work.sightings[miss], (0, 0, 0), -1, 0
+        if remembers:
+            found = history.search(remembered, h, start, size)
+            count += history.count_in(remembered, found)
+            found = history.remove(remembered, found)
+        ranks = not contested or count >= CONTEST_SIGHTINGS
+        if (ranks or free) and _admissible(map_, h, count, step):
             first, second = probe.buckets(h, start, size - 1)
             width = min(size - 1, BUCKET_ROWS)
             row = free_row(tags, first, second, width) if free else -1
-            evicted_uses = 0
             if row >= 0:
-                clock[partition * CLOCK_FIELDS + OCCUPIED] += 1
-            else:
+                clock[OCCUPIED] += 1
+            elif ranks:
                 row = weakest_row(map_, first, second, width, step, turnover)
                 evicted_uses = max(uses[max(row, start)], 1)
                 overflows += row < 0
-            if row >= 0:
-                tags[row], uses[row] = probe.tag_of(h), step << COUNT_BITS | min(count, MAX_COUNT)
-                moves[3 * admitted], moves[3 * admitted + 1] = row, places[begin]
-                moves[3 * admitted + 2] = evicted_uses
-                prefetch(pointer(map_[probe.IDS], int64), row)
-                admitted += 1
-        if row < 0:
-            row = start + size - 1
-            fallback_reads += lookups
-            if count and remembers:
-                history.put(counts, h, start, size, count, step)
-        for i in range(begin, end):
-            rows[places[i]] = row
-    return end, admitted, fallback_reads, overflows
+                if contested and row >= 0 and not beats(count, uses[row], step, turnover):
+                    row = -1
+        if row >= 0:
+            tags[row], uses[row] = probe.tag_of(h), step << COUNT_BITS | min(count, MAX_COUNT)
+            prefetch(pointer(map_[probe.IDS], int64), row)
+            work.rows[miss] = row
+            work.spare_misses[admitted], work.spare_hashes[admitted] = miss, evicted_uses
+            admitted += 1
+            lookups += work.sightings[miss] + work.reads[miss]
+        elif remembers:
+            history.put(remembered, found, h, size, count, step)
+    return admitted, lookups, overflows
 
 
 @compiled
-def swap_ids(
-    map_: Pointer, batch: Pointer, moves: Pointer, count: int, log: Pointer, stride: int
-) -> int:
+def swap_ids(map_: Pointer, work: Work, admitted: int, log: Pointer, stride: int) -> int:
     """Write the new owners, log each move and remember the evicted ids. Returns their number."""
-    ids, counts = pointer(map_[probe.IDS], int64), pointer(map_[probe.HISTORY], int32)
-    remembers, evictions = map_[probe.RANKING] == FREQUENCY, 0
-    for i in range(count):
-        row, id_, reused = moves[3 * i], batch[moves[3 * i + 1]], moves[3 * i + 2] != 0
+    ids, remembered = pointer(map_[probe.IDS], int64), pointer(map_[probe.HISTORY], int32)
+    remembers, evictions = _remembers_evicted(map_), 0
+    for i in range(admitted):
+        miss, evicted_uses = work.spare_misses[i], work.spare_hashes[i]
+        row, id_ = work.rows[miss], work.ids[miss]
         log[i], log[stride + i] = row, id_
-        log[2 * stride + i], log[3 * stride + i] = moves[3 * i + 2], ids[row] if reused else 0
-        if reused and remembers:
+        log[2 * stride + i], log[3 * stride + i] = evicted_uses, ids[row] if evicted_uses else 0
+        if evicted_uses and remembers:
             h = probe.id_hash(ids[row])
-            _, start, size = locate(map_, h)
-            prefetch(counts, history.set_of(h, start, size))
-            moves[3 * evictions], moves[3 * evictions + 2] = h, moves[3 * i + 2] & MAX_COUNT
+            _, start, size = probe.locate(map_, h)
+            prefetch(remembered, history.set_of(h, start, size))
+            work.hashes[evictions], work.misses[evictions] = h, evicted_uses & MAX_COUNT
         ids[row] = id_
-        evictions += reused
-    clock = pointer(map_[probe.CLOCK], int64)
+        evictions += evicted_uses != 0
+    clocks = pointer(map_[probe.CLOCK], int64)
     for i in range(evictions if remembers else 0):
-        partition, start, size = locate(map_, moves[3 * i])
-        step = clock[partition * CLOCK_FIELDS + STEP]
-        history.put(counts, moves[3 * i], start, size, moves[3 * i + 2], step)
+        h, count = work.hashes[i], work.misses[i]
+        partition, start, size = probe.locate(map_, h)
+        found = history.search(remembered, h, start, size)
+        history.put(remembered, found, h, size, count, clocks[partition * CLOCK_FIELDS + STEP])
     return evictions

@@ -19,9 +19,9 @@ GOLDEN, _MIX_1, _MIX_2, _SPREAD = map(
 # A map in a job: addresses, layout, rules, its share of the batch, and two results.
 TAGS, IDS, USES, HISTORY, CLOCK, COUNTERS, STARTS = range(7)
 PARTITIONS, FIRST_PARTITION, LOCAL_PARTITIONS = range(7, 10)
-RANKING, HOLD, SIGHTINGS, THRESHOLD, KEY = range(10, 15)
-BEGIN, END, ADMITTED, OVERFLOWED = range(15, 19)
-MAP_FIELDS = 19
+RANKING, HOLD, SIGHTINGS, THRESHOLD, KEY, CONTESTED = range(10, 16)
+BEGIN, END, ADMITTED, OVERFLOWED = range(16, 20)
+MAP_FIELDS = 20
 
 
 def describe(maps: Sequence[MapState], bounds: Sequence[int]) -> list[int]:
@@ -82,6 +82,14 @@ def scale(draw: int, size: int) -> int:
 def local_partition(h: int, partitions: int, first: int, count: int) -> int:
     """Clamped, so that another rank's id is merely not found."""
     return min(max(scale(shift_right(h, 32), partitions) - first, 0), count - 1)
+
+
+@inlined
+def locate(map_: Pointer, h: int) -> tuple[int, int, int]:
+    """An id's local partition, its first row and its size."""
+    starts = pointer(map_[STARTS], int64)
+    partition = local_partition(h, map_[PARTITIONS], map_[FIRST_PARTITION], map_[LOCAL_PARTITIONS])
+    return partition, starts[partition], starts[partition + 1] - starts[partition]
 
 
 @inlined

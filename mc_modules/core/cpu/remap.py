@@ -1,11 +1,11 @@
-"""A training step: find, mark the hits, place the misses.
+"""A training step. For each group of partitions: merge repeats, mark the hits, place the misses.
 
-After the find, each task owns whole partitions and touches only their rows and their ids' outputs.
+A task owns whole partitions, and touches only their rows and their entries of the grouped batch.
 """
 
+from array import array
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from numba import int32, int64
 
@@ -18,6 +18,7 @@ from ..state import (
     HITS,
     LOOKUPS,
     MAX_COUNT,
+    NUM_COUNTERS,
     OVERFLOWS,
     RATE,
     RATE_SHIFT,
@@ -26,98 +27,122 @@ from ..state import (
     Admissions,
     MapState,
 )
-from . import probe
-from .find import find_rows
-from .intrinsics import advance, atomic_add, data, pointer, prefetch, stack_array
-from .launch import ARGS, Array, Kernel, Pointer, compiled, next_task, threads_for
-from .order import sort_by_hash
+from . import group, history, probe
+from .find import CHUNK, find_chunk
+from .group import WORK_LINES, Work
+from .intrinsics import advance, atomic_add, pointer, prefetch, stack_array
+from .launch import Kernel, Pointer, compiled, inlined, next_task, threads_for
+from .order import sort_by_hash, sort_by_strength
 from .place import place_misses, swap_ids
 
-_CHUNK = 512
-_BATCH, _ROWS, _PARTITIONS, _COUNTS, _LOG, _SIZE, _PIECES, _MAPS = range(ARGS, ARGS + 8)
+_SORT, _STEP, _UNSORT = _PHASES = range(3)
+
+
+@inlined
+def _window(clock: Pointer) -> int:
+    return min(max(clock[STEP], 1), RATE_WINDOW)
 
 
 @compiled
-def _mark_hits(job: Pointer, map_: Pointer, low: int, high: int, seen: Array, misses: Array) -> int:
-    """Stamp and count the hits in partitions [low, high). Lists their misses, and says how many."""
-    rows, partitions = pointer(job[_ROWS], int64), pointer(job[_PARTITIONS], int32)
-    uses, counts = pointer(map_[probe.USES], int64), job[_COUNTS]
-    stamp = (pointer(map_[probe.CLOCK], int64)[low * CLOCK_FIELDS + STEP] + 1) << COUNT_BITS
-    hits, sightings = stack_array(_CHUNK), stack_array(_CHUNK)
+def _mark_hits(map_: Pointer, work: Work, distinct: int, step: int, sums: Pointer) -> int:
+    """Stamp and count the hits, give the others fallback rows, and add sightings to the rates.
+
+    Lists the misses that have sightings in `spare_misses`, and returns their number.
+    """
+    uses, clocks = pointer(map_[probe.USES], int64), pointer(map_[probe.CLOCK], int64)
+    starts, parts, hits = pointer(map_[probe.STARTS], int64), stack_array(CHUNK), stack_array(CHUNK)
     lookups = found = num_misses = 0
-    for at in range(map_[probe.BEGIN], map_[probe.END], _CHUNK):
-        size = 0
-        for i in range(at, min(at + _CHUNK, map_[probe.END])):
-            partition, row = partitions[i], rows[i]
-            mine = (partition >= low) & (partition < high)
-            count = probe.count_at(counts, i)
-            seen[np.uint32(partition)] += max(count, 0)
-            hits[size], sightings[size], misses[np.uint64(num_misses)] = row, max(count, 0), i
-            lookups += abs(count) * mine
-            found += abs(count) * (mine & (row >= 0))
-            prefetch(uses, row & -int64(mine))
-            size += mine & (row >= 0)
-            num_misses += mine & (row < 0)
+    for at in range(0, distinct, CHUNK):
+        size, rows, num_hits = min(CHUNK, distinct - at), advance(work.rows, at), 0
+        find_chunk(map_, advance(work.ids, at), size, rows, parts, map_[probe.USES])
         for i in range(size):
-            row = hits[i]
-            uses[row] = stamp | min((uses[row] & MAX_COUNT) + sightings[i], MAX_COUNT)
-    counters = pointer(map_[probe.COUNTERS], int64)
-    atomic_add(counters, LOOKUPS, lookups)
-    atomic_add(counters, HITS, found)
+            sightings, missed = work.sightings[at + i], rows[i] >> 63
+            clocks[parts[i] * CLOCK_FIELDS + RATE] += sightings << RATE_SHIFT
+            lookups += sightings + work.reads[at + i]
+            found += (sightings + work.reads[at + i]) & ~missed
+            rows[i] += starts[parts[i] + 1] & missed
+            hits[num_hits] = work.spare_misses[num_misses] = at + i
+            num_hits += 1 + missed
+            num_misses += (sightings > 0) & missed
+        for i in range(num_hits):
+            row, sightings = work.rows[hits[i]], work.sightings[hits[i]]
+            uses[row] = step << COUNT_BITS | min((uses[row] & MAX_COUNT) + sightings, MAX_COUNT)
+    sums[LOOKUPS] += lookups
+    sums[HITS] += found
+    sums[FALLBACK_READS] += lookups - found
     return num_misses
 
 
 @compiled
-def _advance_clocks(clock: Pointer, low: int, high: int, seen: Array) -> None:
+def _admit(job: Pointer, map_: Pointer, work: Work, count: int, sums: Pointer) -> None:
+    for i in range(count):
+        h = work.spare_hashes[i] = probe.id_hash(work.ids[work.spare_misses[i]])
+        _, start, size = probe.locate(map_, h)
+        prefetch(pointer(map_[probe.HISTORY], int32), history.set_of(h, start, size))
+    sort_by_hash(work, count)
+    if map_[probe.CONTESTED]:
+        sort_by_strength(map_, work, count)
+    admitted, lookups, overflows = place_misses(map_, work, count)
+    column = map_[probe.BEGIN] + atomic_add(map_, probe.ADMITTED, admitted)
+    log = advance(pointer(job[group.LOG], int64), column)
+    sums[EVICTIONS] += swap_ids(map_, work, admitted, log, job[group.SIZE])
+    sums[ADMISSIONS] += admitted
+    sums[FALLBACK_READS] -= lookups
+    sums[OVERFLOWS] += overflows
+
+
+@inlined
+def _step_group(job: Pointer, map_: Pointer, index: int, scratch: int, sums: Pointer) -> None:
+    (_, shift), clocks = group.groups_of(map_), pointer(map_[probe.CLOCK], int64)
+    low, high = index << shift, min((index + 1) << shift, map_[probe.LOCAL_PARTITIONS])
+    size = group.size_of(job, map_, index, index + 1)
+    work = group.work_at(scratch, size)
+    distinct = group.merge_repeats(job, map_, index, size, work) if size else 0
+    # A rate is a moving mean: it is a sum while the sightings are added.
     for partition in range(low, high):
-        fields = advance(clock, partition * CLOCK_FIELDS)
-        fields[STEP] += 1
-        window = min(max(fields[STEP], 1), RATE_WINDOW)
-        fields[RATE] = (fields[RATE] * (window - 1) + (seen[partition] << RATE_SHIFT)) // window
+        clock = advance(clocks, partition * CLOCK_FIELDS)
+        clock[STEP] += 1
+        clock[RATE] *= _window(clock) - 1
+    num_misses = _mark_hits(map_, work, distinct, clocks[low * CLOCK_FIELDS + STEP], sums)
+    for partition in range(low, high):
+        clock = advance(clocks, partition * CLOCK_FIELDS)
+        clock[RATE] //= _window(clock)
+    if num_misses:
+        _admit(job, map_, work, num_misses, sums)
+    group.hand_out_rows(job, map_, index, work.rows)
 
 
 @compiled
-def _admit(job: Pointer, map_: Pointer, misses: Array, count: int) -> None:
-    batch, rows = pointer(job[_BATCH], int64), pointer(job[_ROWS], int64)
-    hashes, places = sort_by_hash(batch, misses, count)
-    moves, done = np.empty(3 * count, np.int64), int64(0)
-    admissions = evictions = fallback_reads = overflows = 0
-    while done < count:
-        done, admitted, fell_back, overflowed = place_misses(
-            map_, data(hashes), data(places), done, count, job[_COUNTS], rows, data(moves)
-        )
-        column = map_[probe.BEGIN] + atomic_add(map_, probe.ADMITTED, admitted)
-        log = advance(pointer(job[_LOG], int64), column)
-        evictions += swap_ids(map_, batch, data(moves), admitted, log, job[_SIZE])
-        admissions += admitted
-        fallback_reads += fell_back
-        overflows += overflowed
-    counters = pointer(map_[probe.COUNTERS], int64)
-    atomic_add(counters, ADMISSIONS, admissions)
-    atomic_add(counters, EVICTIONS, evictions)
-    atomic_add(counters, FALLBACK_READS, fallback_reads)
-    atomic_add(counters, OVERFLOWS, overflows)
-    atomic_add(map_, probe.OVERFLOWED, overflows)
+def _step_groups(job: Pointer, map_: Pointer, low: int, high: int) -> None:
+    sums = stack_array(NUM_COUNTERS)
+    for counter in range(NUM_COUNTERS):
+        sums[counter] = 0
+    # These groups take turns in the scratch memory that goes with all of their entries.
+    before = map_[probe.BEGIN] + group.size_of(job, map_, int64(0), low)
+    for index in range(low, high):
+        _step_group(job, map_, index, job[group.WORK] + 8 * WORK_LINES * before, sums)
+    for counter in range(NUM_COUNTERS):
+        atomic_add(pointer(map_[probe.COUNTERS], int64), counter, sums[counter])
+    atomic_add(map_, probe.OVERFLOWED, sums[OVERFLOWS])
 
 
 @Kernel
 def _remap_kernel(job: Pointer) -> None:
-    pieces = job[_PIECES]
+    """One kernel for all phases, so that nothing is left to compile once the map has changed."""
+    phase, pieces = job[group.PHASE], job[group.PIECES]
     while True:
         task = next_task(job)
         if task < 0:
             return
-        map_ = advance(job, _MAPS + task // pieces * probe.MAP_FIELDS)
-        local = map_[probe.LOCAL_PARTITIONS]
-        low, high = local * (task % pieces) // pieces, local * (task % pieces + 1) // pieces
-        if low == high:
-            continue
-        seen = np.zeros(local, np.int64)
-        misses = np.empty(map_[probe.END] - map_[probe.BEGIN] + 1, np.int64)
-        num_misses = _mark_hits(job, map_, low, high, seen, misses)
-        _advance_clocks(pointer(map_[probe.CLOCK], int64), low, high, seen)
-        if num_misses:
-            _admit(job, map_, misses, num_misses)
+        map_ = advance(pointer(job[group.MAPS], int64), task // pieces * probe.MAP_FIELDS)
+        count = group.groups_of(map_)[0] if phase == _STEP else group.slices_of(map_)
+        low, high = count * (task % pieces) // pieces, count * (task % pieces + 1) // pieces
+        if phase == _SORT:
+            group.sort_slices(job, map_, low, high)
+        elif phase == _STEP:
+            _step_groups(job, map_, low, high)
+        else:
+            group.unsort_slices(job, map_, low, high)
 
 
 def remap(
@@ -127,15 +152,21 @@ def remap(
     counts: torch.Tensor | None,
     log: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, list[Admissions], list[int]]:
-    size, described = ids.numel(), probe.describe(maps, bounds)
-    partitions = torch.empty_like(ids, dtype=torch.int32)
+    size, described = ids.numel(), array("q", probe.describe(maps, bounds))
+    rows, scratch = torch.empty_like(ids), ids.new_empty((3 + WORK_LINES, size))
     log = ids.new_empty((4, size)) if log is None else log
-    rows = find_rows(described, ids, fall_back=False, partitions=partitions)
     threads = threads_for(size)
-    # Each piece of a map scans all of that map's ids, so there are no more than threads need.
-    pieces = 1 if len(maps) >= 4 * threads else threads
-    addresses = probe.addresses(ids, rows, partitions, counts, log)
-    job = _remap_kernel((*addresses, size, pieces, *described), len(maps) * pieces, threads)
-    admitted = job[_MAPS + probe.ADMITTED :: probe.MAP_FIELDS]
+    pieces = 1 if threads == 1 else -(-4 * threads // len(maps))
+    lines = [scratch.data_ptr() + 8 * size * line for line in range(4)]
+    args = (
+        *probe.addresses(ids, counts, rows, log),
+        *lines,
+        size,
+        pieces,
+        described.buffer_info()[0],
+    )
+    for phase in _PHASES:
+        _remap_kernel((*args, phase), len(maps) * pieces, threads)
+    admitted = described[probe.ADMITTED :: probe.MAP_FIELDS]
     admissions = [Admissions(log, at, at + n) for at, n in zip(bounds, admitted, strict=False)]
-    return rows, admissions, job[_MAPS + probe.OVERFLOWED :: probe.MAP_FIELDS].tolist()
+    return rows, admissions, described[probe.OVERFLOWED :: probe.MAP_FIELDS].tolist()

@@ -15,7 +15,8 @@ from ..state import COUNT_BITS, HISTORY_WAYS, MAX_COUNT, MAX_REMEMBERED
 from .intrinsics import I8, I16, I32, I64, call_llvm, splat
 
 INT32_MAX = 2**31 - 1
-FLOAT_ONE = 127 << 23
+MANTISSA_BITS = 23
+FLOAT_ONE = 127 << MANTISSA_BITS
 # The order in which one AVX2 shuffle takes the low halves of eight int64.
 _SHUFFLED = [8 * (i // 8) + (0, 1, 4, 5, 2, 3, 6, 7)[i % 8] for i in range(2 * BUCKET_ROWS)]
 

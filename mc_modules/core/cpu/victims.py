@@ -4,12 +4,21 @@ import numpy as np
 from numba import int64
 
 from ..layout import BUCKET_ROWS
-from ..policies import AGE_SHIFT, FAR_TURNOVERS, FREQUENCY, LFU, LRU, MAX_AGE, NEAR_TURNOVERS
+from ..policies import (
+    AGE_SHIFT,
+    CONTEST_DOUBLINGS,
+    FAR_TURNOVERS,
+    FREQUENCY,
+    LFU,
+    LRU,
+    MAX_AGE,
+    NEAR_TURNOVERS,
+)
 from ..state import COUNT_BITS, MAX_COUNT, MAX_REMEMBERED
 from . import probe
 from .intrinsics import count_bits, lowest_bit, pointer
 from .launch import Pointer, compiled, inlined
-from .vectors import FLOAT_ONE, INT32_MAX, weakest_lane
+from .vectors import FLOAT_ONE, INT32_MAX, MANTISSA_BITS, weakest_lane
 
 
 @inlined
@@ -25,9 +34,25 @@ def free_row(tags: Pointer, first: int, second: int, width: int) -> int:
 
 
 @inlined
-def _logarithm(value: int) -> int:
+def logarithm(value: int) -> int:
     """The bits of a float32 are a piecewise linear logarithm, and the same on every back end."""
     return int64(np.float32(value).view(np.int32)) - FLOAT_ONE
+
+
+@inlined
+def _frequency_score(count: int, age: int, turnover: int) -> int:
+    fine_age = min(age, MAX_AGE) << AGE_SHIFT
+    near, far = fine_age + NEAR_TURNOVERS * turnover, fine_age + FAR_TURNOVERS * turnover
+    return logarithm(min(count, MAX_REMEMBERED)) - logarithm(near) - logarithm(far)
+
+
+@inlined
+def beats(count: int, victims_use: int, step: int, turnover: int) -> bool:
+    """Whether an id seen `count` times wins a contest for a row whose `uses` are `victims_use`."""
+    victims = _frequency_score(
+        victims_use & MAX_COUNT, step - (victims_use >> COUNT_BITS), turnover
+    )
+    return _frequency_score(count, 0, turnover) > victims + (CONTEST_DOUBLINGS << MANTISSA_BITS)
 
 
 @compiled
@@ -43,9 +68,7 @@ def _weakest_one_by_one(
                 continue
             age = min(age, MAX_AGE)
             if map_[probe.RANKING] == FREQUENCY:
-                score = _logarithm(min(score, MAX_REMEMBERED))
-                for turnovers in (NEAR_TURNOVERS, FAR_TURNOVERS):
-                    score -= _logarithm((age << AGE_SHIFT) + turnovers * turnover)
+                score = _frequency_score(score, age, turnover)
             key = (0 if map_[probe.RANKING] == LRU else score, -age)
             if weakest < 0 or key < lowest:
                 weakest, lowest = row, key

@@ -7,6 +7,7 @@ from .blocks import first_lane
 from .constants import (
     AGE_SHIFT,
     BUCKET_ROWS,
+    CONTEST_DOUBLINGS,
     COUNT_BITS,
     FAR_TURNOVERS,
     FREQUENCY,
@@ -60,6 +61,24 @@ def _frequency_score(count: tl.tensor, age: tl.tensor, turnover: tl.tensor) -> t
     near = _logarithm((age << AGE_SHIFT) + (turnover * NEAR_TURNOVERS).to(tl.int32)) - (127 << 23)
     far = _logarithm((age << AGE_SHIFT) + (turnover * FAR_TURNOVERS).to(tl.int32)) - (127 << 23)
     return _logarithm(tl.minimum(count, MAX_REMEMBERED)) - near - far
+
+
+@triton.jit
+def strength(count: tl.tensor) -> tl.tensor:
+    """The floor of log2 of a count, taken between 1 and MAX_REMEMBERED."""
+    return (_logarithm(tl.minimum(tl.maximum(count, 1), MAX_REMEMBERED)) >> 23) - 127
+
+
+@triton.jit
+def beats(
+    count: tl.tensor, victims_use: tl.tensor, step: tl.tensor, turnover: tl.tensor
+) -> tl.tensor:
+    """Whether an id seen `count` times wins a contest for a row whose `uses` are `victims_use`."""
+    age = tl.minimum(step - (victims_use >> COUNT_BITS), MAX_AGE).to(tl.int32)
+    victims = _frequency_score(victims_use & MAX_COUNT, age, turnover)
+    return _frequency_score(count, tl.zeros_like(age), turnover) > victims + (
+        CONTEST_DOUBLINGS << 23
+    )
 
 
 @triton.jit

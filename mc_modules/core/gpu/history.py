@@ -12,11 +12,16 @@ from .probe import draws, mix, scale
 def load_sets(
     history: tl.tensor, h: tl.tensor, size: tl.tensor, wanted: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where each id's set starts in a partition of `size` rows, and its entries."""
+    """Where each id's set starts in a partition of `size` rows, and its entries.
+
+    `history` and `size` are those of one partition, or of each id's.
+    """
     first = scale(draws(h) >> 32, size) & -HISTORY_WAYS
     first = tl.minimum(first, tl.maximum(size - HISTORY_WAYS, 0))
     ways = tl.arange(0, HISTORY_WAYS)[None, :]
-    return first, tl.load(history + first[:, None] + ways, wanted[:, None] & (ways < size), other=0)
+    return first, tl.load(
+        history + first[:, None] + ways, wanted[:, None] & (ways < (size - first)[:, None]), other=0
+    )
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..policies import STRENGTHS
 from ..state import MapState
 from .blocks import BLOCK, blocks_for, last_at_most, widen
 from .devices import keep_for_stream, upload
@@ -14,10 +15,10 @@ from .devices import keep_for_stream, upload
 # A map in a job: addresses, layout, rules, its share of the batch and of the grids, and two sums.
 TAGS, IDS, USES, HISTORY, CLOCK, COUNTERS, STARTS = map(tl.constexpr, range(7))
 PARTITIONS, FIRST_PARTITION, LOCAL_PARTITIONS = map(tl.constexpr, range(7, 10))
-RANKING, HOLD, SIGHTINGS, THRESHOLD, KEY = map(tl.constexpr, range(10, 15))
-BEGIN, END, FIRST_BLOCK, FIRST_TASK, FIRST_BIN, PARTITION_BINS = map(tl.constexpr, range(15, 21))
-MISSES, OVERFLOWED = map(tl.constexpr, range(21, 23))
-MAP_FIELDS = tl.constexpr(23)
+RANKING, HOLD, SIGHTINGS, THRESHOLD, KEY, CONTESTED = map(tl.constexpr, range(10, 16))
+BEGIN, END, FIRST_BLOCK, FIRST_TASK, FIRST_BIN, PARTITION_BINS = map(tl.constexpr, range(16, 22))
+MISSES, OVERFLOWED = map(tl.constexpr, range(22, 24))
+MAP_FIELDS = tl.constexpr(24)
 
 _IDS_PER_BIN = 4
 
@@ -29,7 +30,7 @@ class Job(NamedTuple):
     maps: int
     blocks: int  # of ids; a block has one map's ids only
     tasks: int  # one for each partition
-    bins: int  # ranges of hashes, by which misses are sorted; bin 0 stays empty
+    bins: int  # ranges of strengths and hashes, by which misses are sorted; bin 0 stays empty
 
 
 def describe(maps: Sequence[MapState], bounds: Sequence[int], device: torch.device) -> Job:
@@ -39,6 +40,7 @@ def describe(maps: Sequence[MapState], bounds: Sequence[int], device: torch.devi
     for state, begin, end in zip(maps, bounds, bounds[1:], strict=False):
         local = state.starts.numel() - 1
         partition_bins = (end - begin) // (local * _IDS_PER_BIN) + 1
+        partition_bins *= STRENGTHS if state.rules.contested else 1
         fields += (
             state.tags.data_ptr(),
             state.ids.data_ptr(),

@@ -4,6 +4,9 @@ One occurrence of each id, its leader, stands for all. Hashes are uniform, so a 
 bins of a few leaders each leaves little to compare. Unlike a sort of the whole batch, this costs
 in proportion to the misses, whose number the host does not know: programs beyond them do nothing.
 
+Under "contested", a partition has a run of bins for each strength, the strongest first. A strength
+is known only once all sightings are summed, so a call with such a map takes one more launch.
+
 Slots and links hold a place in the batch plus one, so that zeroed memory is empty.
 """
 
@@ -11,7 +14,21 @@ import triton
 import triton.language as tl
 
 from .blocks import BLOCK, any_of, load_counts
-from .job import BEGIN, END, FIRST_BIN, MISSES, PARTITION_BINS, block_of
+from .choose import strength
+from .constants import STRENGTHS
+from .history import load_sets, take
+from .job import (
+    BEGIN,
+    CONTESTED,
+    END,
+    FIRST_BIN,
+    HISTORY,
+    MISSES,
+    PARTITION_BINS,
+    STARTS,
+    block_of,
+    tensor_at,
+)
 from .probe import draws, id_hash, position_in, scale
 
 SLOTS_PER_ID = tl.constexpr(2)
@@ -30,9 +47,36 @@ def column_of_bin(map_: tl.tensor, bin_ends: tl.tensor, bin_: tl.tensor) -> tl.t
 
 
 @triton.jit
-def _bin_of(map_: tl.tensor, h: tl.tensor) -> tl.tensor:
+def _link(
+    map_: tl.tensor,
+    h: tl.tensor,
+    rank: tl.tensor,
+    place: tl.tensor,
+    leads: tl.tensor,
+    heads: tl.tensor,
+    links: tl.tensor,
+    bins_of: tl.tensor,
+    bin_sizes: tl.tensor,
+) -> None:
+    """Add leaders to their bins' lists. A `rank` is 0 for the strongest, or without contests."""
     position, bins = position_in(map_, h), tl.load(map_ + PARTITION_BINS)
-    return tl.load(map_ + FIRST_BIN) + (position >> 32) * bins + scale(position, bins)
+    run = tl.where(tl.load(map_ + CONTESTED) != 0, bins // STRENGTHS, bins)
+    bin_ = tl.load(map_ + FIRST_BIN) + (position >> 32) * bins + rank * run + scale(position, run)
+    tl.store(bins_of + place, bin_, leads)
+    tl.atomic_add(bin_sizes + bin_, 1, mask=leads, sem="relaxed")
+    following = tl.atomic_xchg(heads + bin_, place + 1, mask=leads, sem="relaxed")
+    tl.store(links + place, following, leads)
+
+
+@triton.jit
+def _leaders_from(
+    at: tl.tensor, end: tl.tensor, batch: tl.tensor, misses: tl.tensor, leaders: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For a block of the list of misses: their places, which of them lead, and those ids."""
+    index = at + tl.arange(0, BLOCK)
+    place = tl.load(misses + index, index < end, other=0)
+    leads = tl.load(leaders + index, index < end, other=-1) == place
+    return place, leads, tl.load(batch + place, leads, other=0)
 
 
 @triton.jit
@@ -69,6 +113,7 @@ def merge_kernel(
     sightings: tl.tensor,
     heads: tl.tensor,
     links: tl.tensor,
+    bins_of: tl.tensor,
     bin_sizes: tl.tensor,
 ) -> None:
     """Finds each miss's leader, sums its sightings there, and links the leaders of each bin.
@@ -88,10 +133,39 @@ def merge_kernel(
         tl.store(leaders + index, leader, valid)
         entries = load_counts(counts, place, valid)
         tl.atomic_add(sightings + leader, entries, mask=entries > 0, sem="relaxed")
-        leads, bin_ = valid & (leader == place), _bin_of(map_, id_hash(id_))
-        tl.atomic_add(bin_sizes + bin_, 1, mask=leads, sem="relaxed")
-        following = tl.atomic_xchg(heads + bin_, place + 1, mask=leads, sem="relaxed")
-        tl.store(links + place, following, leads)
+        leads = valid & (leader == place) & (tl.load(map_ + CONTESTED) == 0)
+        _link(map_, id_hash(id_), 0, place, leads, heads, links, bins_of, bin_sizes)
+
+
+@triton.jit(do_not_specialize=["maps", "batch"])
+def contend_kernel(
+    job: tl.tensor,
+    maps: tl.int64,
+    batch: tl.tensor,
+    misses: tl.tensor,
+    leaders: tl.tensor,
+    sightings: tl.tensor,
+    heads: tl.tensor,
+    links: tl.tensor,
+    bins_of: tl.tensor,
+    bin_sizes: tl.tensor,
+) -> None:
+    """Links the leaders of maps under "contested", by their sightings and remembered counts.
+
+    No race: the history is only read, and lists grow as in `merge_kernel`.
+    """
+    map_, at = block_of(job, maps)
+    end = end_of_misses(map_)
+    if (at < end) & (tl.load(map_ + CONTESTED) != 0):
+        place, leads, id_ = _leaders_from(at, end, batch, misses, leaders)
+        h = id_hash(id_)
+        starts = tensor_at(map_ + STARTS, tl.int64) + (position_in(map_, h) >> 32)
+        start = tl.load(starts)
+        history = tensor_at(map_ + HISTORY, tl.int32) + start[:, None]
+        _, entries = load_sets(history, h, tl.load(starts + 1) - start, leads)
+        _, remembered = take(entries, h)
+        rank = -strength(tl.load(sightings + place, leads, other=0) + remembered) + (STRENGTHS - 1)
+        _link(map_, h, rank.to(tl.int64), place, leads, heads, links, bins_of, bin_sizes)
 
 
 @triton.jit(do_not_specialize=["maps", "batch", "sorted_ids"])
@@ -104,6 +178,7 @@ def rank_kernel(
     sightings: tl.tensor,
     heads: tl.tensor,
     links: tl.tensor,
+    bins_of: tl.tensor,
     bin_ends: tl.tensor,
     columns: tl.tensor,
     sorted_ids: tl.tensor,
@@ -117,12 +192,8 @@ def rank_kernel(
     map_, at = block_of(job, maps)
     end = end_of_misses(map_)
     if at < end:
-        index = at + tl.arange(0, BLOCK)
-        place = tl.load(misses + index, index < end, other=0)
-        leads = tl.load(leaders + index, index < end, other=-1) == place
-        id_ = tl.load(batch + place, leads, other=0)
-        h = id_hash(id_)
-        bin_ = _bin_of(map_, h)
+        place, leads, id_ = _leaders_from(at, end, batch, misses, leaders)
+        h, bin_ = id_hash(id_), tl.load(bins_of + place, leads, other=1)
         column = column_of_bin(map_, bin_ends, bin_)
         link = tl.load(heads + bin_, leads, other=0)
         while any_of(link != 0):

@@ -9,12 +9,13 @@ import triton
 import triton.language as tl
 
 from .blocks import any_of, count_of
-from .choose import admissible, free_row, victim
+from .choose import admissible, beats, free_row, victim
 from .constants import (
     ADMISSIONS,
     AGE_SHIFT,
     BUCKET_ROWS,
     CLOCK_FIELDS,
+    CONTEST_SIGHTINGS,
     COUNT_BITS,
     EVICTIONS,
     FREQUENCY,
@@ -31,6 +32,7 @@ from .constants import (
 from .history import load_sets, put, store_sets, take
 from .job import (
     CLOCK,
+    CONTESTED,
     COUNTERS,
     FIRST_BIN,
     FIRST_TASK,
@@ -77,6 +79,11 @@ def _undisturbed(disturbs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _remembers_evicted(map_: tl.tensor) -> tl.tensor:
+    return (tl.load(map_ + RANKING) == FREQUENCY) | (tl.load(map_ + CONTESTED) != 0)
+
+
+@triton.jit
 def _place_wave(
     map_: tl.tensor,
     start: tl.tensor,
@@ -101,21 +108,23 @@ def _place_wave(
     count = tl.load(counts + lanes, lanes < left, other=0)
     h, counted = id_hash(id_), count > 0
 
-    remembers = (tl.load(map_ + RANKING) == FREQUENCY) | (tl.load(map_ + SIGHTINGS) > 1)
+    contested = tl.load(map_ + CONTESTED) != 0
+    remembers = _remembers_evicted(map_) | (tl.load(map_ + SIGHTINGS) > 1)
     set_, old_entries = load_sets(history, h, size, counted & remembers)
     first, second = buckets(h, size - 1)
     row = free_row(tags, first, second, size - 1, counted)
     entries, remembered = take(old_entries, h)
     count += remembered
     asks = counted & admissible(map_, h, count, step)
-    full = asks & (row < 0)
+    full = asks & (row < 0) & (~contested | (count >= CONTEST_SIGHTINGS))
     row = tl.where(asks, row, -1)
     if any_of(full):
         row = tl.where(full, victim(map_, uses, first, second, size - 1, step, turnover, full), row)
-    waits = counted & remembers & (row < 0)
-    entries = put(entries, h, size, count, step, waits)
-    reuses = full & (row >= 0)
+    reuses, overflows = full & (row >= 0), full & (row < 0)
     old_id, old_use = tl.load(ids + row, reuses, other=0), tl.load(uses + row, reuses, other=0)
+    loses = reuses & contested & ~beats(count, old_use, step, turnover)
+    row, reuses = tl.where(loses, -1, row), reuses & ~loses
+    entries = put(entries, h, size, count, step, counted & remembers & (row < 0))
 
     disturbs = _touches(first, row, BUCKET_ROWS) | _touches(second, row, BUCKET_ROWS)
     disturbs &= asks[:, None]
@@ -133,7 +142,7 @@ def _place_wave(
     tl.store(log + stride * 2 + lanes, tl.maximum(old_use, 1), evicted)
     tl.store(log + stride * 3 + lanes, old_id, evicted)
     tl.debug_barrier()
-    return settled, admitted, evicted, keep & full & (row < 0)
+    return settled, admitted, evicted, keep & overflows
 
 
 @triton.jit
@@ -201,7 +210,7 @@ def place_kernel(
         admissions += count_of(admitted)
         evictions += count_of(evicted)
         overflows += count_of(overflowed)
-    if (evictions > 0) & (tl.load(map_ + RANKING) == FREQUENCY):
+    if (evictions > 0) & _remembers_evicted(map_):
         history = tensor_at(map_ + HISTORY, tl.int32) + start
         at = begin
         while at < end:

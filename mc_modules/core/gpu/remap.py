@@ -13,7 +13,7 @@ from .constants import FALLBACK_READS
 from .devices import launching_on
 from .job import COUNTERS, add_to, block_of, describe, tensor_at
 from .mark import SEEN_STRIDE, mark_kernel
-from .order import SLOTS_PER_ID, end_of_misses, merge_kernel, rank_kernel
+from .order import SLOTS_PER_ID, contend_kernel, end_of_misses, merge_kernel, rank_kernel
 from .overflow import arrived_overflows
 from .place import place_kernel
 
@@ -66,17 +66,18 @@ def remap(
             job.tasks * SEEN_STRIDE.value, size * SLOTS_PER_ID.value, size, job.bins, job.bins
         )
         seen, slots, sightings, heads, bin_sizes = ids.new_zeros(sum(sizes)).split(sizes)
-        misses, leaders, links, columns, totals = ids.new_empty((5, *_aligned(size))).unbind()
+        misses, leaders, links, bins_of, columns, totals = ids.new_empty(
+            (6, *_aligned(size))
+        ).unbind()
         blocks, call = (job.blocks,), (job.fields, job.maps)
 
         mark_kernel[blocks](*call, ids, counts, rows, misses, seen, log, size)
-        merge_kernel[blocks](
-            *call, ids, counts, misses, slots, leaders, sightings, heads, links, bin_sizes
-        )
+        lists = (leaders, sightings, heads, links, bins_of)
+        merge_kernel[blocks](*call, ids, counts, misses, slots, *lists, bin_sizes)
+        if any(state.rules.contested for state in maps):
+            contend_kernel[blocks](*call, ids, misses, *lists, bin_sizes)
         bin_ends = bin_sizes.cumsum(0)
-        rank_kernel[blocks](
-            *call, ids, misses, leaders, sightings, heads, links, bin_ends, columns, log[1], totals
-        )
+        rank_kernel[blocks](*call, ids, misses, *lists, bin_ends, columns, log[1], totals)
         place_kernel[(job.tasks,)](*call, seen, bin_ends, totals, log, size)
         _answer_kernel[blocks](*call, counts, misses, leaders, columns, log, rows)
         overflows = arrived_overflows(maps, job)
