@@ -6,14 +6,24 @@ import sys
 
 from .measuring import machine
 
-NAMES = ("remap", "step", "growth", "footprint", "hit_rate", "store", "serving", "sizing")
+NAMES = (
+    "remap",
+    "step",
+    "growth",
+    "footprint",
+    "hit_rate",
+    "quality",
+    "store",
+    "serving",
+    "sizing",
+)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")
-    parser.add_argument("--traces", help="the folder of id streams that hit_rate replays")
-    parser.add_argument("--plots", help="a folder for the plots of growth and hit_rate")
+    parser.add_argument("--traces", help="the folder of id streams for hit_rate and quality")
+    parser.add_argument("--plots", help="a folder for the plots that some of them draw")
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in NAMES]:
         parser.error(f"there is no benchmark {unknown[0]}, only {', '.join(NAMES)}")
@@ -21,9 +31,9 @@ def main() -> None:
     failed = []
     for name in args.names or NAMES:
         command = [sys.executable, "-W", "ignore", "-m", f"benchmarks.{name}"]
-        if args.plots and name in ("growth", "hit_rate"):
+        if args.plots and name in ("growth", "hit_rate", "quality"):
             command += ["--plots", args.plots]
-        if args.traces and name == "hit_rate":
+        if args.traces and name in ("hit_rate", "quality"):
             command += ["--traces", args.traces]
         print(f"\n== {name}", flush=True)
         if subprocess.run(command).returncode:

@@ -6,47 +6,42 @@ Martens) and cache2k/{web07,orm-busy}.trace.xz (headissue GmbH).
 
 import argparse
 import heapq
-import lzma
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 
 import mc_modules as mc
-from mc_modules.cli.logs import read_log
 
+from . import streams
 from .measuring import report
-from .workloads import ids_of, jagged, mch, zipf
+from .workloads import MCH_POLICIES, jagged, mch, zipf
 
 BATCH = 256
 SHARES = (0.01, 0.1, 0.5)
-POLICIES = ("LFU", "LRU", "DistanceLFU")
-COLUMNS = (*(f"MCH {policy}" for policy in POLICIES), "ours", "clairvoyant")
+ADMISSIONS = ("always", "contested")
+COLUMNS = (*(f"MCH {policy}" for policy in MCH_POLICIES), *ADMISSIONS, "clairvoyant")
 AVERAGED = ("MovieTweetings items", "MovieTweetings users", "web07")
 
 
 def real_traces(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    items, users = read_log(folder / "movietweetings/ratings.dat", [2, 1], time_column=4).ids
-    yield from zip(AVERAGED, map(torch.tensor, (items, users)), strict=False)
+    ids = streams.movietweetings(folder).ids
+    yield "MovieTweetings items", ids["item"]
+    yield "MovieTweetings users", ids["user"]
     for name in ("web07", "orm-busy"):
-        data = lzma.decompress((folder / f"cache2k/{name}.trace.xz").read_bytes())
-        yield name, torch.from_numpy(np.frombuffer(data, ">u4").astype(np.int64))
+        yield name, streams.cache2k(folder, name)
 
 
 def made_up_traces(size: int = 200_000) -> Iterator[tuple[str, torch.Tensor]]:
     torch.manual_seed(0)
     yield "steady Zipf", zipf(size, 100_000, 0.9)
-    yield "new favourites five times", zipf(size, 100_000, 1.05) ^ torch.arange(size) * 5 // size
-    ages = torch.rand(size).pow(-1.5).long() * 40
-    yield (
-        "ids that fade with age",
-        ids_of(torch.arange(size) // 8 - ages + torch.randint(40, (size,))),
-    )
+    yield "new favourites five times", streams.shifting_ids(size, 100_000)
+    yield "ids that fade with age", streams.fading_ids(size)
 
 
-def ours(batches: list[torch.Tensor], rows: int) -> int:
-    id_map = mc.IdMap(rows)
+def ours(batches: list[torch.Tensor], rows: int, admission: Any) -> int:
+    id_map = mc.IdMap(rows, admission=admission)
     for batch in batches:
         id_map(batch)
     return id_map.stats().hits
@@ -87,8 +82,9 @@ def clairvoyant(batches: list[torch.Tensor], rows: int) -> int:
 
 def hit_rates(ids: torch.Tensor, share: float) -> list[float]:
     batches, rows = list(ids.split(BATCH)), round(len(ids.unique()) * share)
-    hits = [theirs(batches, rows, policy) for policy in POLICIES]
-    return [100 * n / len(ids) for n in (*hits, ours(batches, rows), clairvoyant(batches, rows))]
+    hits = [theirs(batches, rows, policy) for policy in MCH_POLICIES]
+    hits += [ours(batches, rows, admission) for admission in ADMISSIONS]
+    return [100 * n / len(ids) for n in (*hits, clairvoyant(batches, rows))]
 
 
 def plot(results: dict[str, dict[float, list[float]]], folder: Path) -> None:
@@ -97,7 +93,7 @@ def plot(results: dict[str, dict[float, list[float]]], folder: Path) -> None:
     figure = Figure(figsize=(8, 5.6), layout="constrained")
     for axes, (name, rates) in zip(figure.subplots(2, 2).flat, results.items(), strict=False):
         for index, column in enumerate(COLUMNS):
-            style = {"ours": "ko-", "clairvoyant": "k:"}.get(column, ".-")
+            style = {"contested": "ko-", "always": "ks--", "clairvoyant": "k:"}.get(column, ".-")
             axes.plot(SHARES, [rates[share][index] for share in SHARES], style, label=column)
         axes.set(title=name, xscale="log")
         axes.set_xticks(SHARES, [f"{share:.0%}" for share in SHARES])
@@ -125,8 +121,11 @@ def main() -> None:
         return
     leads = {name: results[name][0.1][3] - max(results[name][0.1][:3]) for name in real}
     for name, lead in leads.items():
-        report(f"ahead of MCH's best at 10%, {name}", lead, "points", least=0)
+        report(f"always, over MCH's best at 10%, {name}", lead, "points", least=0)
     report("the mean of the first three", sum(leads[n] for n in AVERAGED) / 3, "points", least=1)
+    for name in AVERAGED:
+        lead = results[name][0.01][4] - max(results[name][0.01][:3])
+        report(f"contested, over MCH's best at 1%, {name}", lead, "points", least=-3)
     if args.plots:
         plot(results, args.plots)
 

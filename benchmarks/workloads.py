@@ -13,6 +13,7 @@ from torchrec.streamable import Pipelineable
 from mc_modules.core.hashing import mix
 
 CPU = torch.device("cpu")
+MCH_POLICIES = ("LFU", "LRU", "DistanceLFU")
 
 
 @dataclass

@@ -22,8 +22,8 @@ MAX_TURNOVER = 1 << 25
 # An admission threshold that every 32-bit draw is under.
 ALWAYS = 1 << 32
 # Under "contested", an id evicts only once it has been seen this often, and if its frequency score
-# at age 0 is over 2^CONTEST_DOUBLINGS times the victim's.
-CONTEST_SIGHTINGS, CONTEST_DOUBLINGS = 2, 2
+# at age 0 is about 1.4 times the victim's: half a doubling, which is 2^23 in a float32's bits.
+CONTEST_SIGHTINGS, CONTEST_MARGIN = 2, 1 << 22
 # Contenders are placed by falling strength: the floor of log2(min(count, MAX_REMEMBERED)).
 STRENGTHS = MAX_REMEMBERED.bit_length()
 

@@ -54,7 +54,7 @@ def test_contests_end_alike(target, eviction, rows, partitions):
     for step, batch in enumerate(batches[38:]):
         burst = random_ids(8, seed=step + 1).repeat_interleave(torch.arange(8) ** 2 + 1)
         twins.step(torch.cat([batch, burst]), batch[:9], batch[:20])
-    assert 3 < twins.stats().evictions < twins.stats().fallback_reads
+    assert min(twins.stats().evictions, twins.stats().fallback_reads) > 10
 
 
 def test_an_empty_table_fills_from_several_blocks_of_repeated_ids(target):

@@ -125,14 +125,16 @@ def contested(rows, **options):
     return mc.IdMap(rows + 1, admission="contested", hold_steps=1, **options)
 
 
-def test_a_contender_takes_a_free_row_at_once_and_evicts_only_when_four_times_as_strong():
+def test_a_contender_takes_a_free_row_at_once_and_evicts_only_when_clearly_stronger():
     id_map = contested(20)
-    step(id_map, *range(20), *range(20))
+    id_map.clock[:, STEP] = 100  # so that the next step hardly speeds up the pace of ageing
+    step(id_map, *list(range(20)) * 10)
     assert all(has(id_map, *range(20)))
     assert step(id_map, *[99] * 4) == []
-    assert len(step(id_map, *[99] * 5)) == 1
-    assert id_map.uses[id_map.find(torch.tensor(99))] & MAX_COUNT == 9
-    assert (id_map.stats().fallback_reads, id_map.stats().overflows) == (4, 0)
+    assert step(id_map, *[99] * 5) == []
+    assert len(step(id_map, *[99] * 6)) == 1
+    assert id_map.uses[id_map.find(torch.tensor(99))] & MAX_COUNT == 15
+    assert (id_map.stats().fallback_reads, id_map.stats().overflows) == (9, 0)
 
 
 @pytest.mark.parametrize("eviction", ["frequency", "lru", "lfu", mc.TimeToLive(1)], ids=str)

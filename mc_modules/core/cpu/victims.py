@@ -6,7 +6,7 @@ from numba import int64
 from ..layout import BUCKET_ROWS
 from ..policies import (
     AGE_SHIFT,
-    CONTEST_DOUBLINGS,
+    CONTEST_MARGIN,
     FAR_TURNOVERS,
     FREQUENCY,
     LFU,
@@ -18,7 +18,7 @@ from ..state import COUNT_BITS, MAX_COUNT, MAX_REMEMBERED
 from . import probe
 from .intrinsics import count_bits, lowest_bit, pointer
 from .launch import Pointer, compiled, inlined
-from .vectors import FLOAT_ONE, INT32_MAX, MANTISSA_BITS, weakest_lane
+from .vectors import FLOAT_ONE, INT32_MAX, weakest_lane
 
 
 @inlined
@@ -52,7 +52,7 @@ def beats(count: int, victims_use: int, step: int, turnover: int) -> bool:
     victims = _frequency_score(
         victims_use & MAX_COUNT, step - (victims_use >> COUNT_BITS), turnover
     )
-    return _frequency_score(count, 0, turnover) > victims + (CONTEST_DOUBLINGS << MANTISSA_BITS)
+    return _frequency_score(count, 0, turnover) > victims + CONTEST_MARGIN
 
 
 @compiled

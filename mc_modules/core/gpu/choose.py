@@ -7,7 +7,7 @@ from .blocks import first_lane
 from .constants import (
     AGE_SHIFT,
     BUCKET_ROWS,
-    CONTEST_DOUBLINGS,
+    CONTEST_MARGIN,
     COUNT_BITS,
     FAR_TURNOVERS,
     FREQUENCY,
@@ -76,9 +76,7 @@ def beats(
     """Whether an id seen `count` times wins a contest for a row whose `uses` are `victims_use`."""
     age = tl.minimum(step - (victims_use >> COUNT_BITS), MAX_AGE).to(tl.int32)
     victims = _frequency_score(victims_use & MAX_COUNT, age, turnover)
-    return _frequency_score(count, tl.zeros_like(age), turnover) > victims + (
-        CONTEST_DOUBLINGS << 23
-    )
+    return _frequency_score(count, tl.zeros_like(age), turnover) > victims + CONTEST_MARGIN
 
 
 @triton.jit

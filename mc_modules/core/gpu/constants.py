@@ -19,7 +19,7 @@ NEAR_TURNOVERS = constexpr(policies.NEAR_TURNOVERS)
 FAR_TURNOVERS = constexpr(policies.FAR_TURNOVERS)
 MAX_TURNOVER = constexpr(policies.MAX_TURNOVER)
 CONTEST_SIGHTINGS = constexpr(policies.CONTEST_SIGHTINGS)
-CONTEST_DOUBLINGS = constexpr(policies.CONTEST_DOUBLINGS)
+CONTEST_MARGIN = constexpr(policies.CONTEST_MARGIN)
 STRENGTHS = constexpr(policies.STRENGTHS)
 
 COUNT_BITS = constexpr(state.COUNT_BITS)
