@@ -16,6 +16,8 @@ from .workloads import feeding, filled_mpzch, ids_of, jagged, keyed, mch, zipf
 
 ROWS, SIZE = 1 << 20, 1 << 16
 TURNS, CALLS = 7, 10
+# How many times faster than MCH each admission should train.
+BARS = {"always": 20, "contested": 25}
 
 
 def with_threads(contestants: dict[str, Callable[[], Any]]) -> dict[str, Callable[[], Any]]:
@@ -38,27 +40,33 @@ def training(vocabulary: int, exponent: float) -> None:
     print(
         f"Training: {ROWS:,} rows, full; Zipf {exponent} over {vocabulary:,} ids; {SIZE:,} a call"
     )
-    ours, peers = mc.ManagedCollisionModule(ROWS), {10: mch(ROWS, 10), 1: mch(ROWS, 1)}
+    ours = {name: mc.ManagedCollisionModule(ROWS, admission=name) for name in BARS}
+    peers = {f"MCH, interval {interval}": mch(ROWS, interval) for interval in (10, 1)}
     for batch in ids_of(torch.arange(20 * SIZE).flip(0)).split(SIZE):
-        for module in (ours, *peers.values()):
+        for module in (ours | peers).values():
             with_evict(module)(jagged(batch))
     for _ in range(300):
-        ours(jagged(zipf(SIZE, vocabulary, exponent)))
-    twin, before = mc.ManagedCollisionModule(ROWS), ours.stats()
-    twin.load_state_dict(ours.state_dict())
+        batch = jagged(zipf(SIZE, vocabulary, exponent))
+        for module in ours.values():
+            module(batch)
+    twins = {f"{name}, 2 threads": mc.ManagedCollisionModule(ROWS, admission=name) for name in ours}
+    for twin, module in zip(twins.values(), ours.values(), strict=True):
+        twin.load_state_dict(module.state_dict())
+    before = {name: module.stats() for name, module in ours.items()}
     batches = [jagged(zipf(SIZE, vocabulary, exponent)) for _ in range((TURNS + 1) * CALLS)]
-    contestants = {f"MCH, interval {n}": feeding(with_evict(m), batches) for n, m in peers.items()}
-    contestants["ours"] = feeding(ours, batches)
-    contestants["ours, 2 threads"] = feeding(twin, batches)
+    contestants = {name: feeding(with_evict(module), batches) for name, module in peers.items()}
+    contestants |= {name: feeding(module, batches) for name, module in (ours | twins).items()}
     times = seconds_per_call(with_threads(contestants), TURNS, CALLS)
-    torch.testing.assert_close(twin.state_dict(), ours.state_dict(), rtol=0, atol=0)
-    after = ours.stats()
-    report("hits", 100 * (after.hits - before.hits) / (after.lookups - before.lookups), "%")
     for name, seconds in times.items():
         report(name, seconds / SIZE * 1e9, "ns/id")
-    report("faster than MCH, interval 10", times["MCH, interval 10"] / times["ours"], "x", least=20)
-    report("faster than MCH, interval 1", times["MCH, interval 1"] / times["ours"], "x")
-    report("faster on 2 threads", times["ours"] / times["ours, 2 threads"], "x", least=1.5)
+    for name, module in ours.items():
+        pair = f"{name}, 2 threads"
+        torch.testing.assert_close(twins[pair].state_dict(), module.state_dict(), rtol=0, atol=0)
+        hits = module.stats().hits - before[name].hits
+        report(f"{name}: hits", 100 * hits / (SIZE * len(batches)), "%")
+        for peer, least in zip(peers, (BARS[name], None), strict=True):
+            report(f"{name}: faster than {peer}", times[peer] / times[name], "x", least=least)
+        report(f"{name}: faster on 2 threads", times[name] / times[pair], "x", least=1.5)
 
 
 def lookups() -> None:
