@@ -5,15 +5,21 @@ import json
 import os
 from collections.abc import Callable
 
+from ..files import is_url, shown
 from .errors import CommandError, require
 
 EVICTIONS = ("frequency", "lru", "lfu", "none")
+ADMISSIONS = ("always", "contested")
 _LIMIT = 1 << 39
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "log", metavar="LOG", nargs="+", help="CSV, TSV, JSON Lines or Parquet files, or folders"
+        "log",
+        metavar="LOG",
+        nargs="+",
+        type=_local,
+        help="CSV, TSV, JSON Lines or Parquet files, or folders",
     )
     log = parser.add_argument_group("reading the log").add_argument
     log("--column", required=True, help="the ids: a name in the header, or a number from 1")
@@ -58,10 +64,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="POLICY",
         help=f"any of {', '.join(EVICTIONS)} (default: the first three)",
     )
+    replay(
+        "--admission",
+        choices=ADMISSIONS,
+        default=ADMISSIONS[0],
+        help="as in IdMap; contested suits a table with fewer rows than ids (default: always)",
+    )
 
     output = parser.add_argument_group("output").add_argument
     output("--dim", type=_count(1), default=64, help="float32 weights in a row (default: 64)")
-    output("--plot", metavar="FILE", help="draw the curves to a .png, .svg or .pdf file")
+    output(
+        "--plot", type=_local, metavar="FILE", help="draw the curves to a .png, .svg or .pdf file"
+    )
     output("--json", action="store_true", help="print the result as JSON")
 
 
@@ -91,6 +105,7 @@ def run(args: argparse.Namespace) -> int:
         sizing = find_size(
             log.ids[0],
             evictions=list(dict.fromkeys(args.eviction)),
+            admission=args.admission,
             sizes=args.rows,
             target=args.target,
             batch_size=args.batch_size,
@@ -116,6 +131,12 @@ def _check_plot(path: str) -> None:
         raise CommandError(f"--plot {path}: the name must end in .png, .svg or .pdf.")
     if not os.path.isdir(folder := os.path.dirname(path) or "."):
         raise CommandError(f"--plot {path}: there is no folder {folder}.")
+
+
+def _local(path: str) -> str:
+    if is_url(path):
+        raise argparse.ArgumentTypeError(f"{shown(path)} is a URL. Give a local path")
+    return path
 
 
 def _separator(text: str) -> str:

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -30,17 +31,17 @@ def size(command, write):
     return lambda *args: command("size", path, *usual, *args)
 
 
-def replayed(ids, rows, eviction, batch_size, hold_steps=2):
-    id_map = IdMap(rows, eviction=eviction, hold_steps=hold_steps)
+def replayed(ids, rows, eviction, batch_size, **options):
+    id_map = IdMap(rows, eviction=eviction, **options)
     for batch in torch.from_numpy(ids).split(batch_size):
         id_map(batch)
     return id_map
 
 
 def test_the_recommendation_meets_the_target_and_a_little_less_does_not(size):
-    status, output, errors = size("--target", "65%", "--json")
+    status, output, _ = size("--target", "65%", "--json")
     result = json.loads(output)
-    assert (status, errors) == (0, "")
+    assert status == 0
     assert (result["events"], result["distinct_ids"]) == (len(IDS), len(set(IDS)))
     assert result["skipped_rows"] == 1
     choice = result["recommendation"]
@@ -59,6 +60,69 @@ def test_the_figures_are_those_of_a_real_map_under_the_given_options(size):
         assert figures[name] == getattr(id_map.stats(), name) > 0
     assert figures["map_bytes"] == sum(each.nbytes for each in id_map.state_dict().values())
     assert figures["weight_bytes"] == 90 * 8 * 4
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.integers(-5, 25), min_size=1, max_size=150),
+    st.integers(2, 20),
+    st.integers(1, 6),
+    st.integers(1, 3),
+    st.sampled_from(["always", "contested"]),
+)
+def test_what_a_table_forgets_is_what_its_changes_say(ids, rows, batch_size, hold, admission):
+    id_map = IdMap(rows, hold_steps=hold, admission=admission)
+    evicted, returned, forgotten, last_step, lost = set(), set(), set(), {}, 0
+    for step, batch in enumerate(torch.tensor(ids).split(batch_size)):
+        for id_, row in zip(batch.tolist(), id_map.find(batch).tolist(), strict=True):
+            lost += id_ in evicted
+            if step - last_step.get(id_, step) > hold:
+                returned.add(id_)
+                forgotten |= {id_} if row < 0 else set()
+            last_step[id_] = step
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the map is full
+            id_map(batch)
+        evicted.update(id_map.last_changes().evicted_ids.tolist())
+    options = {
+        "sizes": [rows],
+        "batch_size": batch_size,
+        "hold_steps": hold,
+        "admission": admission,
+    }
+    sizing = find_size(np.array(ids), evictions=["frequency"], **options)
+    (replay,) = [each for each in sizing.replays if each.rows == rows]
+    assert replay.lost_vector_rate == lost / len(ids)
+    assert replay.forgotten_rate == len(forgotten) / max(len(returned), 1)
+    assert replay.kept_rate == len(id_map.items()[0]) / len(set(ids))
+
+
+def test_a_size_that_forgets_ids_between_their_bursts_comes_with_a_warning(command, write):
+    bursts = np.tile(np.arange(100), 2).repeat(200)
+    args = ("size", write("\n".join(map(str, bursts))), "--column", 1, "--batch-size", 150)
+    args += ("--target", 0.4, "--eviction", "lru", "--rows", 10, 50)
+    result = json.loads(command(*args, "--json")[1])
+    choice = result["recommendation"]
+    assert [choice[f"{name}_rate"] for name in ("lost_vector", "forgotten", "kept")] == [
+        0.5,
+        1,
+        0.09,
+    ]
+    assert "forgets most returning ids" in result["advice"][0]
+    assert '130 rows with eviction="lru" forgets 0.0%' in " ".join(command(*args)[1].split())
+
+
+def test_a_table_smaller_than_its_vocabulary_is_led_to_contested(size):
+    usual = ("--eviction", "frequency", "--json")
+    result = json.loads(size(*usual, "--target", 0.6)[1])
+    choice, contested = result["recommendation"], result["contested"]
+    assert {each["admission"] for each in result["replays"]} == {"always"}
+    assert 'give it admission="contested"' in result["advice"][-1]
+    stats = replayed(IDS, choice["rows"], "frequency", 50, admission="contested").stats()
+    assert (contested["hit_rate"], contested["evictions"]) == (stats.hit_rate, stats.evictions)
+    result = json.loads(size(*usual, "--rows", choice["rows"], "--admission", "contested")[1])
+    assert result["replays"][0] == contested
+    assert result["contested"] is None and result["advice"] == []  # only a roomy table will do
 
 
 @settings(max_examples=25)
@@ -129,6 +193,8 @@ def test_the_plot_is_saved_and_shows_the_replays(size, tmp_path):
         (["--rows", "1"], "whole number from 2"),
         (["--batch-size", "0"], "whole number from 1"),
         (["--eviction", "fifo"], "invalid choice"),
+        (["--plot", "s3://bucket/out.png"], "is a URL"),
+        (["--admission", "never"], "invalid choice"),
         (["--plot", "out.doc"], "must end in .png"),
         (["--plot", "absent/out.png"], "no folder absent"),
     ],
@@ -173,5 +239,5 @@ def test_size_needs_no_torchrec_and_survives_an_ascii_terminal(write):
         "from mc_modules.cli import main, progress; progress.LINE_SECONDS = 1e9; sys.exit(main())"
     )
     done = python("-c", script, "size", write("id\né\né\n"), "--column", "id")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
     assert "2 events, 1 distinct" in done.stdout

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -14,30 +15,40 @@ _HEADINGS = (
     "eviction",
     "hit rate",
     "evictions",
-    "fallback reads",
+    "fallbacks",
+    "lost vector",
+    "ids kept",
     "map",
     "weights",
-    "hashing collides",
+    "hash collides",
 )
 _WIDTH = 96
 
 
 def as_dict(sizing: Sizing, log: Log) -> dict[str, Any]:
-    return {**asdict(sizing), "skipped_rows": log.skipped, "notes": log.notes}
+    return {
+        **asdict(sizing),
+        "skipped_rows": log.skipped,
+        "notes": log.notes,
+        "advice": list(_advice(sizing)),
+    }
 
 
 def as_text(sizing: Sizing, log: Log) -> str:
     opening = [
         f"{sizing.events:,} events, {sizing.distinct_ids:,} distinct ids, "
-        f"replayed in batches of {sizing.batch_size:,}.",
+        f"replayed in batches of {sizing.batch_size:,} "
+        f'with admission="{sizing.replays[0].admission}".',
         *([f"Skipped {log.skipped:,} row(s) with an empty cell."] if log.skipped else []),
         *log.notes,
     ]
     legend = (
-        f"Weights are {sizing.dim} float32 a row, without optimizer state. The last column is the "
-        "share of ids that would share a row if they were simply hashed into as many rows."
+        '"Lost vector" is the share of lookups whose id had been evicted before, and "ids kept" '
+        f"the share of ids with a row at the end. Weights are {sizing.dim} float32 a row, without "
+        "optimizer state. The last column is the share of ids that would share a row if they were "
+        "simply hashed into as many rows."
     )
-    closing = [textwrap.fill(paragraph, _WIDTH) for paragraph in (legend, _verdict(sizing))]
+    closing = [textwrap.fill(each, _WIDTH) for each in (legend, _verdict(sizing), *_advice(sizing))]
     return "\n\n".join(["\n".join(opening), _table(sizing), *closing])
 
 
@@ -59,14 +70,43 @@ def _verdict(sizing: Sizing) -> str:
             f"A hit rate of {target} is out of reach at any size: an id always misses in the batch "
             f"where it first appears. The best possible is {best}, which {enough.rows:,} rows get."
         )
+    admission = ' and admission="contested"' * (choice.admission == "contested")
     verdict = (
-        f'Recommended: {choice.rows:,} rows with eviction="{choice.eviction}". Its hit rate is '
-        f"{percent(choice.hit_rate)}, for a target of {target}. The best possible is {best}, since "
-        "first sightings always miss."
+        f'Recommended: {choice.rows:,} rows with eviction="{choice.eviction}"{admission}. Its hit '
+        f"rate is {percent(choice.hit_rate)}, for a target of {target}. The best possible is "
+        f"{best}, since first sightings always miss."
     )
+    if not choice.had_room:
+        verdict += (
+            f" At this size {choice.forgotten_rate:.1%} of the ids that return find no row, "
+            f"{choice.lost_vector_rate:.1%} of lookups are by an id that had lost its vector, and "
+            f"{choice.kept_rate:.1%} of the ids have a row at the end."
+        )
     if choice.fallback_reads:
-        verdict += f" At this size {choice.fallback_reads:,} lookups read a fallback row."
+        verdict += f" {choice.fallback_reads:,} lookups read a fallback row."
     return verdict
+
+
+def _advice(sizing: Sizing) -> Iterator[str]:
+    """What a user should know before taking the recommendation."""
+    if (choice := sizing.recommendation) is None:
+        return
+    if choice.forgets_most:
+        larger = next(e for e in sizing.replays if e.rows > choice.rows and not e.forgets_most)
+        yield (
+            "Warning: at this size the table forgets most returning ids, and they start again "
+            f"from a new vector. A table of {larger.rows:,} rows with "
+            f'eviction="{larger.eviction}" forgets {larger.forgotten_rate:.1%} of them. '
+            "A store keeps the vectors of evicted ids at any size."
+        )
+    if (contested := sizing.contested) and contested != choice:
+        yield (
+            'This table has too few rows for every id, so give it admission="contested", which '
+            "keeps rare ids from evicting trained ones. It then evicts "
+            f"{contested.evictions:,} times rather than {choice.evictions:,}, at a hit rate of "
+            f"{percent(contested.hit_rate)}. In a small table that usually gives a better model, "
+            "even at a lower hit rate. Add --admission contested to replay every size that way."
+        )
 
 
 def _table(sizing: Sizing) -> str:
@@ -83,6 +123,8 @@ def _cells(replay: Replay) -> tuple[str, ...]:
         percent(replay.hit_rate),
         f"{replay.evictions:,}",
         f"{replay.fallback_reads:,}",
+        f"{replay.lost_vector_rate:.1%}",
+        f"{replay.kept_rate:.1%}",
         byte_size(replay.map_bytes),
         byte_size(replay.weight_bytes),
         f"{replay.hashing_collision_rate:.1%}",

@@ -9,9 +9,13 @@ class Replay:
 
     rows: int
     eviction: str
+    admission: str
     hit_rate: float
     evictions: int
     fallback_reads: int
+    lost_vector_rate: float  # the share of lookups whose id had been evicted at any time before
+    forgotten_rate: float  # the share of returning ids that came back, at least once, to no row
+    kept_rate: float  # the share of ids that have a row at the end
     map_bytes: int
     weight_bytes: int
     hashing_collision_rate: float  # the share of ids that would share a row under plain hashing
@@ -20,6 +24,11 @@ class Replay:
     def had_room(self) -> bool:
         """Whether every id got a row and kept it."""
         return not (self.evictions or self.fallback_reads)
+
+    @property
+    def forgets_most(self) -> bool:
+        """Whether most of the ids that came back had to start again."""
+        return self.forgotten_rate > 0.5
 
 
 @dataclass(frozen=True)
@@ -33,3 +42,4 @@ class Sizing:
     target_hit_rate: float
     recommendation: Replay | None  # one of `replays`; None if no table can reach the target
     replays: list[Replay]  # by size
+    contested: Replay | None  # the recommendation under that admission, if it has too few rows

@@ -1,7 +1,11 @@
 """Chooses the sizes to replay, and narrows down the smallest that reaches a hit rate."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,12 +25,15 @@ _ROOMY = 1.25
 _PRECISION = 1.05
 # A lead in hit rate that is no reason to change the policy.
 _NOISE = 0.002
+# Tables that are replayed at once. Each takes its own memory.
+_THREADS = 2
 
 
 def find_size(
     ids: np.ndarray,
     *,
     evictions: Sequence[str],
+    admission: str = "always",
     sizes: Sequence[int] | None = None,
     target: float | None = None,
     batch_size: int | None = None,
@@ -42,19 +49,23 @@ def find_size(
         batch_size=batch_size or _default_batch_size(len(ids)),
         hold_steps=hold_steps,
         dim=dim,
+        admission=admission,
         progress=progress,
     )
     ladder = set(sizes or (_round(share * distinct) for share in _LADDER))
     if progress is not None:  # the search's length is a guess until it ends
         progress.total = len(ids) * (len(ladder) * len(evictions) + 1 + (0 if sizes else 5))
-    roomy = _roomy(replay, evictions[0])
-    replays = [replay(rows, each) for rows in ladder - {roomy.rows} for each in evictions]
-    replays.append(roomy)
-    target = target or _SHARE_OF_BEST * roomy.hit_rate
-    best = _smallest(replays, target) if roomy.hit_rate else None
-    if best is not None and not sizes:
-        replays += list(_narrow(replay, replays, best, target))
-        best = _smallest(replays, target)
+    with warnings.catch_warnings(), ThreadPoolExecutor(_THREADS) as pool:
+        warnings.filterwarnings("ignore", "IdMap is full")  # reported as fallback reads
+        roomy = _roomy(replay, evictions[0])
+        tables = product(ladder - {roomy.rows}, evictions)
+        replays = [*pool.map(lambda table: replay(*table), tables), roomy]
+        target = target or _SHARE_OF_BEST * roomy.hit_rate
+        best = _smallest(replays, target) if roomy.hit_rate else None
+        if best is not None and not sizes:
+            replays += list(_narrow(replay, replays, best, target))
+            best = _smallest(replays, target)
+        contested = best and _contested(replay, best)
     return Sizing(
         events=len(ids),
         distinct_ids=distinct,
@@ -65,7 +76,19 @@ def find_size(
         target_hit_rate=target,
         recommendation=best,
         replays=sorted(replays, key=lambda each: each.rows),
+        contested=contested,
     )
+
+
+def _contested(replay: Replayer, best: Replay) -> Replay | None:
+    """`best` under the admission that suits a table with fewer rows than there are ids."""
+    if best.rows > replay.distinct_ids or best.eviction == "none":
+        return None
+    if best.admission == "contested":
+        return best
+    if replay.progress is not None:
+        replay.progress.total = replay.progress.n + len(replay.ids)
+    return replace(replay, admission="contested")(best.rows, best.eviction)
 
 
 def _count_distinct(ids: np.ndarray) -> int:
