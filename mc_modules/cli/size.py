@@ -99,8 +99,11 @@ def run(args: argparse.Namespace) -> int:
             progress=bar.update,
         )
 
-    from .sizing.search import find_size  # after the log, whose errors need not wait for torch
+    # After the log, whose errors need not wait for torch.
+    from .sizing.replay import compile_kernels
+    from .sizing.search import find_size
 
+    compile_kernels()
     with progress_bar("Replaying") as bar:
         sizing = find_size(
             log.ids[0],

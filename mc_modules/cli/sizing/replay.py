@@ -67,6 +67,11 @@ class Replayer:
                 self.progress.update(len(rows))
 
 
+def compile_kernels() -> None:
+    """Do this before a progress bar starts, or it would take the wait for the replay's speed."""
+    IdMap(2, device="cpu")(torch.zeros(1, dtype=torch.int64))
+
+
 def collision_rate(ids: int, rows: int) -> float:
     """The expected share of ids that have company under a uniform hash: 1 - (1 - 1/m)^(n - 1)."""
     return abs(math.expm1((ids - 1) * math.log1p(-1 / rows)))
