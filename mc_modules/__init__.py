@@ -6,9 +6,10 @@ Names are imported at first use, so that the engine, serving and the command lin
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import old_names
+
 if TYPE_CHECKING:
     from .collection import ManagedCollisionCollection
-    from .conversion import convert
     from .core.checkpoint import CheckpointError
     from .core.id_map import IdMap
     from .core.policies import AfterSightings, TimeToLive, WithProbability
@@ -25,8 +26,9 @@ if TYPE_CHECKING:
         MCHManagedCollisionModule,
     )
     from .module import ManagedCollisionModule
-    from .resizing import resize
     from .string_ids import hash_ids
+    from .tables.convert import convert
+    from .tables.resize import resize
 
 __all__ = [
     "AfterSightings",
@@ -59,7 +61,7 @@ _WITHOUT_TORCHREC = {
     "TimeToLive": "core.policies",
     "WithProbability": "core.policies",
     "hash_ids": "string_ids",
-    "resize": "resizing",
+    "resize": "tables.resize",
 }
 _WITH_TORCHREC = {
     "DistanceLFU_EvictionPolicy": "mch",
@@ -70,9 +72,11 @@ _WITH_TORCHREC = {
     "ManagedCollisionEmbeddingBagCollection": "embedding",
     "ManagedCollisionEmbeddingCollection": "embedding",
     "ManagedCollisionModule": "module",
-    "convert": "conversion",
+    "convert": "tables.convert",
     "manage": "managing",
 }
+
+old_names.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,26 +1,59 @@
 """The maps of several tables: a KeyedJaggedTensor of ids to one of rows."""
 
 from collections.abc import Mapping, Sequence
-from typing import cast
+from dataclasses import astuple
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
+from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from .batch.features import Outline
+from .batch.outputs import remapped_features
+from .batch.select import select
+from .core.checkpoint import check_entries
+from .core.id_map import IdMap
 from .core.stats import Changes, Stats
-from .exporting import exported_remap
-from .features import lookups_of, remapped_features, select
-from .loading import LoadsWhole
 from .module import ManagedCollisionModule
-from .remapper import Remapper
+from .store.base import Store
+from .tables.table import Table
+from .tables.table_set import TableSet
+from .tables.weights import ModuleWeights
+from .tracing import eager_or_traced
 
 
-class MapsByTable(LoadsWhole):
+class HasTables(nn.Module):
+    """A collection, of maps or of embeddings. It refuses a state dict before loading any part."""
+
+    _tables: TableSet
+
+    @property
+    def table_set(self) -> TableSet:
+        """For this library's own use."""
+        return self._tables
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._tables.finish_step()
+        return super().__getstate__()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        # A state dict with none of the module's keys is left to `strict`, as for any module.
+        if any(key.startswith(prefix) for key in state_dict):
+            for name, child in self.named_modules():
+                if isinstance(child, IdMap):
+                    child.check_format(state_dict, f"{prefix}{name}.")
+            check_entries(state_dict, prefix, self.state_dict(), type(self).__name__)
+            self._tables.refuse_rivals()
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class MapsByTable(HasTables):
     """What sharded and unsharded collections of maps have in common."""
 
     _managed_collision_modules: nn.ModuleDict
-    _remapper: Remapper
     _embedding_configs: Sequence[BaseEmbeddingConfig]
 
     def embedding_configs(self) -> Sequence[BaseEmbeddingConfig]:
@@ -32,6 +65,7 @@ class MapsByTable(LoadsWhole):
         return cast(dict[str, ManagedCollisionModule], dict(self._managed_collision_modules))
 
     def evict(self) -> dict[str, torch.Tensor | None]:
+        self._tables.finish_step()
         return {name: module.evict() for name, module in self.managed_collision_modules.items()}
 
     def open_slots(self) -> dict[str, torch.Tensor]:
@@ -39,13 +73,17 @@ class MapsByTable(LoadsWhole):
 
     def stats(self, *, all_ranks: bool = False) -> dict[str, Stats]:
         """Each table's stats. Sharded, `all_ranks` sums them, and every rank must call it."""
-        return {name: module.stats() for name, module in self.managed_collision_modules.items()}
+        stats = {name: module.stats() for name, module in self.managed_collision_modules.items()}
+        if not all_ranks or not stats:
+            return stats
+        sums = self._tables.ranks.sum([astuple(own) for own in stats.values()])
+        return {name: Stats(*own) for name, own in zip(stats, sums, strict=True)}
 
     def last_changes(self) -> dict[str, Changes]:
         """What each table admitted and evicted in the latest training call, on this rank."""
         changes = {}
         for name, module in self.managed_collision_modules.items():
-            local, first = module.last_changes(), module.id_map._rows.start
+            local, first = module.last_changes(), module.id_map.rows.start
             changes[name] = local._replace(
                 admitted_rows=local.admitted_rows + first, evicted_rows=local.evicted_rows + first
             )
@@ -78,34 +116,73 @@ class ManagedCollisionCollection(MapsByTable):
             if (module := managed_collision_modules[config.name]) is not None
         }
         for name, module in modules.items():
-            module.id_map._label = f"Table '{name}'"
+            module.id_map.label = f"Table '{name}'"
         self._managed_collision_modules = nn.ModuleDict(modules)
         self._embedding_configs = embedding_configs
         self.need_preprocess = need_preprocess
-        self._remapper = Remapper(modules, lookups_of(embedding_configs), need_preprocess)
+        self._tables = self.tables_for(None, {})
 
     def forward(
         self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True
     ) -> KeyedJaggedTensor:
         """Lengths never change, whatever `mutate_miss_lengths` is."""
-        return _remap_features(self._remapper, self._managed_collision_modules, features)
+        return _remap_features(self._tables, self._managed_collision_modules, features)
+
+    def tables_for(self, embeddings: Any, stores: Mapping[str, Store]) -> TableSet:
+        """For this library's own use: these maps with the weights of `embeddings`, if any."""
+        parts = self._managed_collision_modules, self._embedding_configs, self.need_preprocess
+        return ManagedCollisionCollection.build_tables(*parts, embeddings, stores)
+
+    @staticmethod
+    def build_tables(
+        modules: Any,
+        configs: Sequence[BaseEmbeddingConfig],
+        hashes: bool,
+        embeddings: Any,
+        stores: Mapping[str, Store],
+    ) -> TableSet:
+        """What `tables_for` returns. Pickles call it, so its name and its arguments stay."""
+        recipe = partial(
+            ManagedCollisionCollection.build_tables, modules, configs, hashes, embeddings
+        )
+        if embeddings is None:
+            holders, outline = None, Outline.of(configs, pooled=False)
+        elif isinstance(embeddings, EmbeddingBagCollection):
+            holders, configs = embeddings.embedding_bags, embeddings.embedding_bag_configs()
+            outline = Outline.of(configs, pooled=True, is_weighted=embeddings.is_weighted())
+        else:
+            holders, configs = embeddings.embeddings, embeddings.embedding_configs()
+            outline = Outline.of(configs, pooled=False, need_indices=embeddings.need_indices())
+        tables = [
+            Table(
+                config,
+                modules[config.name].table_map(hashes) if config.name in modules else None,
+                None if holders is None else ModuleWeights(config.name, holders),
+            )
+            for config in configs
+        ]
+        return TableSet(tables, outline, stores, recipe)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_remapper" in state["_modules"]:  # the first release's name
+            state["_modules"]["_tables"] = state["_modules"].pop("_remapper")
+        super().__setstate__(state)
 
 
 @torch.fx.wrap
 def _remap_features(
-    remapper: Remapper, modules: nn.ModuleDict, features: KeyedJaggedTensor
+    tables: TableSet, modules: nn.ModuleDict, features: KeyedJaggedTensor
 ) -> KeyedJaggedTensor:
     """An fx leaf. Passing `modules` keeps them in a traced module, which then sets their mode."""
-    if torch.compiler.is_exporting():
-        return exported_remap(remapper, features)
-    return _remap_eagerly(remapper, features)
+    return _remap(tables, features)
 
 
-@torch.compiler.disable
-def _remap_eagerly(remapper: Remapper, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
-    batch = select(features, remapper.lookups)
-    rows = remapper.remap(remapper.preprocess(batch))
-    return remapped_features(remapper.lookups, [(batch, rows)])
+@eager_or_traced
+def _remap(tables: TableSet, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+    batch = select(features, tables.outline)
+    step = tables.remap(tables.preprocess(batch))
+    tables.refresh(step)
+    return remapped_features(batch, step.rows)
 
 
 def _check_tables(
@@ -134,7 +211,7 @@ def _check_tables(
                 "Make them equal."
             )
         features = config.feature_names or [config.name]
-        if unknown := sorted(module._read_only_features.difference(features)):
+        if unknown := sorted(module.read_only_features.difference(features)):
             raise ValueError(
                 f"{owner}: the read-only {unknown} are not among its features, {features}."
             )

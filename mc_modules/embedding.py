@@ -1,7 +1,7 @@
 """Unsharded embedding collections that take raw ids."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,15 +14,47 @@ from torchrec.modules.embedding_modules import (
 )
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from .batch.features import lookups_of
+from .batch.outputs import assemble, remapped_features
+from .batch.select import select
 from .collection import ManagedCollisionCollection
 from .core.guards import keeps_values
-from .features import lookups_of
-from .forward import UnshardedKeeper, embed
 from .interface import ManagedEmbeddings
 from .store.locations import StoreOption, stores_by_table
-from .table import UnshardedTable, plain_optimizers
+from .tables.lookup import look_up
+from .tables.table_set import TableSet, stage
+from .tables.weights import ModuleWeights, plain_optimizers
+from .tracing import eager_or_traced
 
-torch.fx.wrap("embed")
+
+@eager_or_traced
+def take_batch(
+    tables: TableSet, features: KeyedJaggedTensor, with_remapped: bool
+) -> tuple[Any, KeyedJaggedTensor | None]:
+    """The path of a batch in one process: the output, and the remapped features if asked for."""
+    with stage("route"):
+        batch = select(features, tables.outline)
+    with stage("remap"):
+        step = tables.remap(tables.preprocess(batch))
+    with stage("refresh"):
+        tables.refresh(step)
+    with stage("look_up"):
+        vectors = look_up(tables, step)
+    with stage("return"):
+        output = assemble(tables.outline, batch, vectors)
+    return output, remapped_features(batch, step.rows) if with_remapped else None
+
+
+@torch.fx.wrap
+def embed(
+    maps: nn.Module,
+    embeddings: nn.Module,
+    tables: TableSet,
+    features: KeyedJaggedTensor,
+    with_remapped: bool,
+) -> tuple[Any, KeyedJaggedTensor | None]:
+    """An fx leaf. Given the modules, a traced module keeps them and sets their mode."""
+    return take_batch(tables, features, with_remapped)
 
 
 def _outline(configs: Sequence[BaseEmbeddingConfig]) -> Any:
@@ -36,7 +68,6 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         self,
         embeddings: Any,
         configs: Sequence[BaseEmbeddingConfig],
-        holders: nn.ModuleDict,
         maps: ManagedCollisionCollection,
         return_remapped_features: bool,
         store: StoreOption,
@@ -52,12 +83,22 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
                 "The embedding collection and the ManagedCollisionCollection differ in their "
                 "tables, sizes or features. Build both from the same list of configs."
             )
-        id_maps = {name: module.id_map for name, module in maps.managed_collision_modules.items()}
-        tables = [UnshardedTable(c, id_maps.get(c.name), holders) for c in configs]
-        maps._remapper = UnshardedKeeper(maps._remapper, tables, stores_by_table(store, id_maps))
         self._managed_collision_collection = maps
         self._embedding_module = embeddings
         self._return_remapped_features = return_remapped_features
+        self._tables = maps.tables_for(
+            embeddings, stores_by_table(store, maps.managed_collision_modules)
+        )
+        for own in self._tables.stores.values():
+            own.open()
+        self._zero_fallback_rows()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_tables" not in self._modules:  # as the first release pickled it
+            maps: Any = self._managed_collision_collection
+            self._tables = maps.tables_for(self._embedding_module, maps.table_set.first_stores)
+            self.returns_pair = not vars(self).pop("_returns_bare_output", False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # DistributedModelParallel assigns what it made of the children of a module that it skips.
@@ -74,14 +115,18 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         emptied = not keeps_values(fn, self.device)
         super()._apply(fn, recurse)
         if emptied and recurse:
-            cast(UnshardedKeeper, self._keeper).zero_fallback_rows()
+            self._zero_fallback_rows()
         return self
+
+    def _zero_fallback_rows(self) -> None:
+        for table in self._tables.tables.values():
+            table.zero_fallback_rows()
 
     def forward(self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True) -> Any:
         """`(output, remapped features or None)`; for the result of `manage`, the output alone."""
         maps, wanted = self._managed_collision_collection, self._return_remapped_features
-        result = embed(maps, self._embedding_module, features, wanted)
-        if self._returns_bare_output:
+        result = embed(maps, self._embedding_module, self._tables, features, wanted)
+        if not self.returns_pair:
             return result[0]
         return result[0], result[1] if wanted else None
 
@@ -89,33 +134,30 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         """Have reused rows' state in `optimizer` reset. Attach again after copying the module."""
         if not hasattr(optimizer, "param_groups"):
             raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.")
-        tables = cast(list[UnshardedTable], list(self._keeper.tables.values()))
         trained = [
-            (table, inner)
+            (table.weights, inner)
             for inner in plain_optimizers(optimizer)
-            for table in tables
-            if any(p is table.parameter for group in inner.param_groups for p in group["params"])
+            for table in self._tables.tables.values()
+            if isinstance(table.weights, ModuleWeights) and table.weights.is_trained_by(inner)
         ]
         if not trained:
             raise ValueError(
-                f"This optimizer trains none of the tables {list(self._keeper.tables)}. "
+                f"This optimizer trains none of the tables {list(self._tables.tables)}. "
                 "Build it from this collection's parameters()."
             )
-        for table, inner in trained:
-            table.attached = [inner]
+        for weights, inner in trained:
+            weights.attached = [inner]
 
     @property
     def device(self) -> torch.device:
-        return next(iter(self._keeper.tables.values())).weight.device
+        return next(iter(self._tables.tables.values())).weight.device
 
     def reset_parameters(self) -> None:
         """Return to the untrained state: empty maps, and fresh weights. A store keeps its rows."""
-        for table in self._keeper.tables.values():
+        self._tables.refuse_rivals()
+        for table in self._tables.tables.values():
             if not table.weight.is_meta:
-                table.config.init_fn(table.weight)
-                if table.id_map is not None:
-                    table.id_map._allocate(table.id_map._partitions, table.id_map.device)
-                table.zero_fallback_rows()
+                table.reset()
 
 
 class ManagedCollisionEmbeddingBagCollection(_UnshardedEmbeddings, EmbeddingBagCollectionInterface):
@@ -143,7 +185,6 @@ class ManagedCollisionEmbeddingBagCollection(_UnshardedEmbeddings, EmbeddingBagC
         super().__init__(
             bags,
             bags.embedding_bag_configs(),
-            bags.embedding_bags,
             managed_collision_collection,
             return_remapped_features,
             store,
@@ -184,7 +225,6 @@ class ManagedCollisionEmbeddingCollection(_UnshardedEmbeddings, EmbeddingCollect
         super().__init__(
             sequences,
             sequences.embedding_configs(),
-            sequences.embeddings,
             managed_collision_collection,
             return_remapped_features,
             store,

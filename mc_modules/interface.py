@@ -1,26 +1,23 @@
 """The methods that all managed embedding collections have, pooled or sequence, sharded or not."""
 
 import warnings
-from typing import cast
 
 import torch
 from torch import nn
 
-from . import vectors as by_id
-from .collection import MapsByTable
+from .collection import HasTables, MapsByTable
 from .core.stats import Changes, Stats
-from .keeper import Keeper
-from .loading import LoadsWhole
+from .tables import by_id
 
 
-class ManagedEmbeddings(LoadsWhole):
+class ManagedEmbeddings(HasTables):
     """An embedding collection and the maps in front of it."""
 
     _embedding_module: nn.Module
     _managed_collision_collection: MapsByTable
     _return_remapped_features: bool
-    # Set by `manage`: the output is the embedding collection's own, not a pair.
-    _returns_bare_output = False
+    returns_pair = True  # false for the result of `manage`, which returns the output alone
+    sharded_at: int | None = None  # the maps' calls when a sharded copy was made
 
     @property
     def embedding_module(self) -> nn.Module:
@@ -32,8 +29,8 @@ class ManagedEmbeddings(LoadsWhole):
         return self._managed_collision_collection
 
     @property
-    def _keeper(self) -> Keeper:
-        return cast(Keeper, self._managed_collision_collection._remapper)
+    def returns_remapped_features(self) -> bool:
+        return self._return_remapped_features
 
     def stats(self, *, all_ranks: bool = False) -> dict[str, Stats]:
         """Each table's stats. Sharded, `all_ranks` sums them, and every rank must call it."""
@@ -51,7 +48,7 @@ class ManagedEmbeddings(LoadsWhole):
         each with any ids.
         """
         self._warn_if_replaced()
-        return by_id.read_vectors(self._keeper, table, ids)
+        return by_id.read_vectors(self._tables, table, ids)
 
     def write_vectors(self, table: str, ids: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
         """Give each id a row, whatever the admission rule, and set its vector.
@@ -62,25 +59,36 @@ class ManagedEmbeddings(LoadsWhole):
         Sharded, every rank must call it, each with any ids.
         """
         self._warn_if_replaced()
-        return by_id.write_vectors(self._keeper, table, ids, vectors)
+        return by_id.write_vectors(self._tables, table, ids, vectors)
+
+    def freeze(self, table: str) -> None:
+        """Stop a table from learning, and from admitting and counting ids, whatever the mode.
+
+        A gradient that has not been applied is dropped. Sharded, every rank must call it.
+        """
+        self._warn_if_replaced()
+        self._tables[table].set_frozen(True)
+
+    def unfreeze(self, table: str) -> None:
+        """Let a table learn and admit ids again. Sharded, every rank must call it."""
+        self._warn_if_replaced()
+        self._tables[table].set_frozen(False)
 
     def flush(self) -> None:
         """Return once the stores have every row that this rank evicted. `state_dict()` calls it."""
-        for store in self._keeper.stores.values():
-            store.flush()
+        self._tables.flush()
 
     def close(self) -> None:
         """Flush, and release the stores for good. A process that exits without it loses nothing."""
         self.flush()  # so that a failure leaves all of them open
-        for store in self._keeper.stores.values():
+        for store in self._tables.stores.values():
             store.close()
 
     def _warn_if_replaced(self) -> None:
-        keeper = self._keeper
-        if keeper.sharded_at == keeper.steps:
+        if self.sharded_at == self._tables.calls:
             warnings.warn(
-                f"This collection of the tables {list(keeper.tables)} was sharded, and it is the "
-                "sharded copy that trains. Reach that through the model's `module` attribute.",
+                f"This collection of the tables {list(self._tables.tables)} was sharded, and it is "
+                "the sharded copy that trains. Reach that through the model's `module` attribute.",
                 RuntimeWarning,
                 stacklevel=3,
             )

@@ -63,7 +63,7 @@ def manage(
         except (TypeError, ValueError) as error:
             raise type(error)(f"Table '{name}': {error}") from None
     result = kind(collection, ManagedCollisionCollection(modules, configs), store=store)
-    result._returns_bare_output = True
+    result.returns_pair = False
     return result.train(collection.training)
 
 

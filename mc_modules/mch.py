@@ -111,10 +111,9 @@ class MCHManagedCollisionModule(ManagedCollisionModule):
         }
         super().__init__(zch_size, device=device, **{**translated, **options})
         self._input_hash_size = input_hash_size
-        if input_hash_func is not None:
-            self._input_hash = partial(_call_with_size, input_hash_func, input_hash_size)
+        self.input_hash_func = input_hash_func
         if name is not None:
-            self.id_map._label = f"Module '{name}'"
+            self.id_map.label = f"Module '{name}'"
 
     def input_size(self) -> int:
         return self._input_hash_size
@@ -123,4 +122,5 @@ class MCHManagedCollisionModule(ManagedCollisionModule):
 def _call_with_size(
     function: Callable[..., torch.Tensor], size: int, ids: torch.Tensor
 ) -> torch.Tensor:
+    """Pickles of the first release name this function."""
     return function(ids, size)

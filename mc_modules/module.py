@@ -1,6 +1,6 @@
 """One table's map, behind the interface of TorchRec's managed-collision modules."""
 
-import copy
+import gc
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,7 +11,9 @@ from torchrec.sparse.jagged_tensor import JaggedTensor
 from .core.checks import as_ids
 from .core.id_map import IdMap, map_ids
 from .core.stats import Changes, Stats
-from .reused import ReusedRows
+from .tables.reused import ReusedRows
+from .tables.sharing import shared
+from .tables.table import TableMap
 
 
 class ManagedCollisionModule(nn.Module):
@@ -30,26 +32,26 @@ class ManagedCollisionModule(nn.Module):
         if isinstance(read_only_features, str):
             raise TypeError(f"read_only_features takes a list: [{read_only_features!r}].")
         self.id_map = IdMap(num_rows, **options)
-        self._read_only_features = frozenset(read_only_features)
-        self._input_hash: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self.read_only_features = frozenset(read_only_features)
+        self.input_hash_func: Callable[[torch.Tensor, int], torch.Tensor] | None = None
         self._reused = ReusedRows()
 
     def forward(
         self, features: dict[str, JaggedTensor], mutate_miss_lengths: bool = True
     ) -> dict[str, JaggedTensor]:
         """All features are one step. Lengths never change, whatever `mutate_miss_lengths` is."""
-        return _step(self, self.preprocess(features))
+        return self._step(self.preprocess(features))
 
     def preprocess(self, features: dict[str, JaggedTensor]) -> dict[str, JaggedTensor]:
         """Apply `MCHManagedCollisionModule`'s `input_hash_func`, if there is one."""
-        if self._input_hash is None:
+        if self.input_hash_func is None:
             return features
         return {k: _with_values(f, self._hashed(f.values())) for k, f in features.items()}
 
     def profile(self, features: dict[str, JaggedTensor]) -> dict[str, JaggedTensor]:
         """In training, admit and count preprocessed `features`. Returns them unchanged."""
         if self.id_map.training:
-            _step(self, features)
+            self._step(features)
         return features
 
     @torch.compiler.disable
@@ -58,7 +60,7 @@ class ManagedCollisionModule(nn.Module):
     ) -> dict[str, JaggedTensor]:
         """Remap preprocessed `features` without admitting, counting or changing anything."""
         return {
-            name: _with_values(feature, self.id_map._peek(feature.values()))
+            name: _with_values(feature, self.id_map.peek(feature.values()))
             for name, feature in features.items()
         }
 
@@ -94,54 +96,74 @@ class ManagedCollisionModule(nn.Module):
     def device(self) -> torch.device:
         return self.id_map.device
 
-    def _hashed(self, ids: torch.Tensor) -> torch.Tensor:
-        ids = as_ids(ids, self.id_map._label)
-        if self._input_hash is None:
-            return ids
-        hashed = as_ids(self._input_hash(ids), f"{self.id_map._label}'s input_hash_func")
-        if hashed.shape != ids.shape:
-            raise ValueError(f"{self.id_map._label}: input_hash_func must keep the ids' shape.")
-        return hashed
+    def table_map(self, hashes: bool) -> TableMap:
+        """This module as a table takes it. `hashes` says whether to apply `input_hash_func`."""
+        input_hash = self._hashed if hashes and self.input_hash_func is not None else None
+        return TableMap(
+            self.id_map, self._reused, self.read_only_features, input_hash, self.input_size()
+        )
 
-    def _log_reused_rows(self, id_map: IdMap) -> None:
-        """The caller passes this module's map, since nn.Module's attribute lookup is slow."""
-        if id_map.training and (admissions := id_map._activity.admissions) is not None:
-            self._reused.add(admissions, len(id_map._rows))
-
-    def _shard(self, partitions: range, device: torch.device) -> "ManagedCollisionModule":
-        shard = copy.copy(self)
-        shard.__dict__.update(vars(nn.Module()), training=self.training, _reused=ReusedRows())
-        shard.id_map = self.id_map._shard(partitions, device)
+    def shard(self, partitions: range, device: torch.device) -> "ManagedCollisionModule":
+        """A copy whose map holds only `partitions`."""
+        shard = object.__new__(type(self))
+        vars(shard).update(vars(self) | vars(nn.Module()), training=self.training)
+        shard.id_map, shard._reused = self.id_map.shard(partitions, device), ReusedRows()
         return shard
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "id_map" and (old := getattr(self, name, value)) is not value:
+            gc.collect()  # a collection that was dropped may linger in a cycle
+            if shared(old).tables():
+                raise RuntimeError(
+                    f"{old.label}: its id_map cannot be replaced once it is in a collection. Use "
+                    "load_state_dict() or mc_modules.resize(), or build a new collection."
+                )
+        super().__setattr__(name, value)
 
-def counted_ids(sizes: list[int], read_only: list[bool], like: torch.Tensor) -> torch.Tensor | None:
-    """int32[ids]: -1 for the read-only features of these sizes, else 1. None if none is."""
-    if not any(read_only):
-        return None
-    signs = zip(sizes, [-1 if flag else 1 for flag in read_only], strict=True)
-    return torch.cat([like.new_full((size,), sign, dtype=torch.int32) for size, sign in signs])
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_reused": self._reused.peek()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_input_hash" in state:  # as the first release pickled it
+            input_hash = state.pop("_input_hash")
+            state["input_hash_func"] = input_hash and input_hash.args[0]
+            state["read_only_features"] = state.pop("_read_only_features")
+            state["_reused"] = state["_reused"].peek()
+        super().__setstate__(state | {"_reused": ReusedRows(state["_reused"])})
+
+    def _hashed(self, ids: torch.Tensor) -> torch.Tensor:
+        label = self.id_map.label
+        ids = as_ids(ids, label)
+        if self.input_hash_func is None:
+            return ids
+        hashed = as_ids(self.input_hash_func(ids, self.input_size()), f"{label}'s input_hash_func")
+        if hashed.shape != ids.shape:
+            raise ValueError(f"{label}: input_hash_func must keep the ids' shape.")
+        return hashed
+
+    @torch.compiler.disable
+    def _step(self, features: dict[str, JaggedTensor]) -> dict[str, JaggedTensor]:
+        if not features:
+            return {}
+        id_map = self.id_map
+        id_map.refuse_part()
+        parts = [as_ids(feature.values(), id_map.label).view(-1) for feature in features.values()]
+        ids, sizes = parts[0] if len(parts) == 1 else torch.cat(parts), [len(p) for p in parts]
+        counts = None
+        if not self.read_only_features.isdisjoint(features):
+            signs = [-1 if name in self.read_only_features else 1 for name in features]
+            counts = torch.cat([p.new_full(p.shape, s) for p, s in zip(parts, signs, strict=True)])
+        rows, admissions = map_ids(
+            [id_map], ids, (0, len(ids)), None if counts is None else counts.int()
+        )
+        for admitted in admissions:
+            self._reused.add(admitted, len(id_map.rows))
+        id_map.warn_of_overflow()
+        pieces = zip(features.items(), rows.split(sizes), strict=True)
+        return {name: _with_values(feature, piece) for (name, feature), piece in pieces}
 
 
 def _with_values(feature: JaggedTensor, values: torch.Tensor) -> JaggedTensor:
     return JaggedTensor(
         values, feature.weights_or_none(), feature.lengths_or_none(), feature.offsets_or_none()
     )
-
-
-@torch.compiler.disable
-def _step(
-    module: ManagedCollisionModule, features: dict[str, JaggedTensor]
-) -> dict[str, JaggedTensor]:
-    if not features:
-        return {}
-    id_map = module.id_map
-    id_map._refuse_part()
-    parts = [id_map._flatten(feature.values()) for feature in features.values()]
-    ids, sizes = parts[0] if len(parts) == 1 else torch.cat(parts), [len(part) for part in parts]
-    counted = counted_ids(sizes, [name in module._read_only_features for name in features], ids)
-    rows = map_ids([id_map], ids, (0, len(ids)), counted)
-    module._log_reused_rows(id_map)
-    id_map._warn_of_overflow()
-    pieces = zip(features.items(), rows.split(sizes), strict=True)
-    return {name: _with_values(feature, piece) for (name, feature), piece in pieces}

@@ -1,129 +1,131 @@
 """Sharded embedding collections that take raw ids."""
 
-from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.embedding_types import KJTList
-from torchrec.distributed.types import NoWait, ParameterSharding, ShardingEnv
+from torchrec.distributed.types import CommOp, NoWait, ParameterSharding, ShardingEnv
 from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.optim.keyed import CombinedOptimizer
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 import mc_modules as mc
-from mc_modules.features import Batch
 from mc_modules.interface import ManagedEmbeddings
-from mc_modules.keeper import BackwardGuard, Keeper
-from mc_modules.lookup import mean_tables
-from mc_modules.outputs import pooled_output, pooling_weights, sequence_output
-from mc_modules.stand_ins import StandIns
+from mc_modules.store import StoreError
+from mc_modules.tables.ranks import Ranks
+from mc_modules.tables.table_set import TableSet, stage
 
 from . import torchrec_internals as internals
 from .collection import Context, OwnsItsState, ShardedManagedCollisionCollection
 from .deferred import Deferred
-from .optimizer import complete_optimizer
+from .exchange.exchange import Exchange
+from .exchange.parcel import Parcel
+from .fused.building import fused_tables
+from .fused.optimizer import fused_optimizer
 from .placement import align_plan
-from .pooled_sum import PooledSum
-from .routing import as_features
-from .stores import FetchingContext, ReadAhead, carry_over_stores
-from .tables import fused_tables
+from .stores import Arrival, carry_over_stores
 
 Plan = Mapping[str, ParameterSharding]
 
 
 class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
-    """TorchRec's sharded collection lends its kernels, output exchange, optimizer and state."""
+    """The path of a batch over ranks is `input_dist`, `compute` and `output_dist`.
+
+    TorchRec's sharded collection is a child that is never called. It lends FBGEMM's modules, their
+    optimizer and their state dict.
+    """
 
     _embedding_module: Any
     _managed_collision_collection: ShardedManagedCollisionCollection
+    _codec_names: tuple[str, ...]  # replies take the first of these that the registry has
 
     def __init__(
         self,
         module: ManagedEmbeddings,
         embeddings: nn.Module,
         plan: Plan,
-        embedding_sharder: Any,
-        mc_sharder: Any,
+        sharders: tuple[Any, Any],
         env: ShardingEnv,
         device: torch.device,
+        step_in_backward: bool,
     ) -> None:
+        embedding_sharder, mc_sharder = sharders
         super().__init__(embedding_sharder.qcomm_codecs_registry)
-        align_plan(module._managed_collision_collection, plan, env)
-        stores = carry_over_stores(module._keeper, env.process_group)
-        child = embedding_sharder.shard(embeddings, plan, env=env, device=device)
+        whole, ranks = module.table_set, Ranks(env.process_group, device)
+        align_plan(module.managed_collision_collection, plan, env)
+        whole.finish_step()
+        _warn_of_shared_weights(whole)
+        stores = carry_over_stores(whole, ranks)
+        with internals.taking_accumulators(embedding_sharder, embeddings) as (
+            sharder,
+            accumulators,
+        ):
+            child = sharder.shard(embeddings, plan, env=env, device=device)
         internals.retire_input_dist(child)
-        maps = mc_sharder.shard(
-            module._managed_collision_collection,
-            plan,
-            env=env,
-            embedding_shardings=internals.shardings_of(child),
-            device=device,
-        )
-        tables = fused_tables(child, maps, module._keeper.tables)
-        maps._remapper = Keeper(maps._remapper, tables, stores)
-        self._read_ahead = ReadAhead(maps, maps._remapper) if stores else None
+        maps = mc_sharder.shard(module.managed_collision_collection, plan, env=env, device=device)
+        internals.offer_for_fusion(maps, [])
         self._managed_collision_collection, self._embedding_module = maps, child
-        self._return_remapped_features = module._return_remapped_features
-        self._returns_bare_output = module._returns_bare_output
-        self._optimizer = complete_optimizer(child, env.process_group)
-        self._returns = list(internals.output_dists_of(child))
-        self._unsharded_type, self.training = type(module), module.training
-        module._keeper.sharded_at = module._keeper.steps
+        self._tables, self._look_up = fused_tables(
+            whole, maps.table_set, child, stores, accumulators, step_in_backward
+        )
+        self._optimizer = fused_optimizer(child, self._look_up, ranks)
 
-    def create_context(self) -> FetchingContext:
-        return FetchingContext()
+        registry, options = sharder.qcomm_codecs_registry or {}, sharder.fused_params or {}
+        self._return_remapped_features = module.returns_remapped_features
+        self._exchange = Exchange(
+            self._tables,
+            self._return_remapped_features,
+            next((registry[name] for name in self._codec_names if name in registry), None),
+            options["output_dtype"].as_dtype() if "output_dtype" in options else torch.float32,
+        )
+        internals.offer_for_fusion(self, [] if stores else [self._exchange.input_dist])
+        self.returns_pair, self.training = module.returns_pair, module.training
+        self._unsharded_type, module.sharded_at = type(module), whole.calls
 
-    def input_dist(
-        self, ctx: FetchingContext, features: KeyedJaggedTensor
-    ) -> KJTListSplitsAwaitable:
-        sent = self._managed_collision_collection.input_dist(ctx, features, self._weights_of)
-        return sent if self._read_ahead is None else self._read_ahead.on_arrival(ctx, sent)
+    def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
+        with stage("route"):
+            sending, ctx.sent = self._exchange.send(features)
+        if self._tables.stores:
+            sending = Arrival(sending, partial(self._fetch_early, ctx))
+        return KJTListSplitsAwaitable([sending], ctx)
 
-    def compute(self, ctx: FetchingContext, dist_input: KJTList) -> list[torch.Tensor]:
-        served: list[tuple[Batch, torch.Tensor, StandIns | None]]
-        if self._read_ahead is None:
-            remapped = self._managed_collision_collection.compute(ctx, dist_input)
-            served = [(batch, rows, None) for batch, rows in remapped]
-        else:
-            served = self._read_ahead.compute(ctx, dist_input)
-        kernels = internals.lookups_of(self._embedding_module)
-        return [self._look_up(kernel, *part) for kernel, part in zip(kernels, served, strict=True)]
+    def compute(self, ctx: Context, dist_input: KJTList) -> list[torch.Tensor]:
+        with stage("remap"):
+            ctx.received = self._exchange.receive(ctx.sent, dist_input[0])
+            ctx.step, ctx.fetches = self._tables.remap(ctx.received.batch, ctx.fetches), {}
+        with stage("refresh"):
+            self._tables.refresh(ctx.step)
+        with stage("look_up"):
+            return self._look_up(ctx.step, ctx.received)
 
     def output_dist(self, ctx: Context, output: list[torch.Tensor]) -> Any:
-        parts = zip(self._returns, output, ctx.sharding_contexts, strict=True)
-        pending = [send(vectors, context) for send, vectors, context in parts]
-        guard = BackwardGuard(self._keeper, ctx.served)
+        with stage("return"):
+            result = Deferred(self._exchange.reply(ctx.sent, ctx.received, output))
+            if not self._return_remapped_features:
+                return (result, NoWait(None)) if self.returns_pair else result
+            features = self._exchange.reply_with_rows(ctx.sent, ctx.received, ctx.step.rows)
+        return result, Deferred(lambda: features)
 
-        def finish() -> Any:
-            results = [awaitable.wait() for awaitable in pending]
-            guard.watch(results)
-            return self._assemble(ctx.sent, results)
-
-        if self._returns_bare_output:
-            return Deferred(finish)
-        if self._return_remapped_features:
-            return Deferred(finish), self._managed_collision_collection.output_dist(ctx, ctx.served)
-        return Deferred(finish), NoWait(None)
-
-    def _weights_of(self, batch: Batch) -> torch.Tensor | None:
-        return None
-
-    @abstractmethod
-    def _look_up(
-        self, kernel: nn.Module, batch: Batch, rows: torch.Tensor, stand_ins: StandIns | None
-    ) -> torch.Tensor:
-        """This rank's vectors for one exchange."""
-
-    @abstractmethod
-    def _assemble(self, batches: Sequence[Batch], results: Sequence[torch.Tensor]) -> Any:
-        """The output, from what each exchange returned for this rank's samples."""
+    def _fetch_early(self, ctx: Context, parcel: Parcel) -> None:
+        if not parcel.contents.failures:
+            with suppress(StoreError):  # the step asks again, and then raises on every rank
+                batch = self._exchange.receive(None, parcel).batch
+                ctx.fetches = self._tables.fetch(batch, early=True)
 
     def attach_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Does nothing: sharded tables are trained by their fused optimizer, which is known."""
+
+    def requires_grad_(self, requires_grad: bool = True) -> "_ShardedEmbeddings":
+        """Stop or restart the learning of every table. Unlike `freeze`, it still admits ids."""
+        for table in self._tables.tables.values():
+            table.weights.learns = requires_grad
+        return self
 
     @property
     def fused_optimizer(self) -> CombinedOptimizer:
@@ -134,8 +136,26 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         return self._unsharded_type
 
 
+def _warn_of_shared_weights(tables: TableSet) -> None:
+    for table in tables.tables.values():
+        others = table.sharers() if table.id_map is not None else []
+        if any(own is not table and own.weights.is_same(table.weights) for own in others):
+            warnings.warn(
+                f"Table '{table.name}' shares its map and its weights with another collection, and "
+                "sharding gives each a copy of its own. To read one sharded table both ways, put "
+                "all of its features in one EmbeddingCollection, and pool some of its sequences.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
 class ShardedManagedCollisionEmbeddingBagCollection(_ShardedEmbeddings):
     """What the sharder makes of a `ManagedCollisionEmbeddingBagCollection`. Outputs are lazy."""
+
+    _codec_names = (
+        CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL.name,
+        CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER.name,
+    )
 
     def __init__(
         self,
@@ -145,24 +165,13 @@ class ShardedManagedCollisionEmbeddingBagCollection(_ShardedEmbeddings):
         mc_sharder: Any,
         env: ShardingEnv,
         device: torch.device,
+        step_in_backward: bool = True,
     ) -> None:
         # Means are taken after the ranks' sums have met, so that no plan changes them.
-        bags, plan = (
-            internals.summing_copy(module.embedding_module),
-            table_name_to_parameter_sharding,
-        )
-        super().__init__(module, bags, plan, ebc_sharder, mc_sharder, env, device)
-        self._configs, self._is_weighted = module.embedding_bag_configs(), module.is_weighted()
-        self._means = mean_tables(self._configs)
-        self._dims = {config.name: config.embedding_dim for config in self._configs}
-        over_nccl = device.type == "cuda" and "nccl" in dist.get_backend(env.process_group)
-        for index, exchange in enumerate(self._managed_collision_collection._exchanges):
-            if exchange.is_row_wise and not over_nccl:
-                dim = sum(self._dims[lookup.table] for lookup in exchange.lookups)
-                codecs = self.qcomm_codecs_registry
-                self._returns[index] = PooledSum(
-                    self._returns[index], env.process_group, dim, device, codecs
-                )
+        bags = internals.summing_copy(module.embedding_module)
+        plan, sharders = table_name_to_parameter_sharding, (ebc_sharder, mc_sharder)
+        super().__init__(module, bags, plan, sharders, env, device, step_in_backward)
+        self._configs = module.embedding_bag_configs()
 
     @property
     def _embedding_bag_collection(self) -> nn.Module:
@@ -172,38 +181,13 @@ class ShardedManagedCollisionEmbeddingBagCollection(_ShardedEmbeddings):
         return self._configs
 
     def is_weighted(self) -> bool:
-        return self._is_weighted
-
-    def _weights_of(self, batch: Batch) -> torch.Tensor | None:
-        return pooling_weights(batch, self._is_weighted)
-
-    def _look_up(
-        self, kernel: nn.Module, batch: Batch, rows: torch.Tensor, stand_ins: StandIns | None
-    ) -> torch.Tensor:
-        if stand_ins is None:
-            return kernel(as_features(batch, rows))
-        kept = stand_ins.without(rows, batch.weights)
-        dims = [self._dims[lookup.table] for lookup in batch.lookups]
-        sums = kernel(as_features(kept.batch, kept.rows)).split(dims, dim=1)
-        return torch.cat(stand_ins.added_to(sums, batch.weights), dim=1)
-
-    def _assemble(self, batches: Sequence[Batch], results: Sequence[torch.Tensor]) -> KeyedTensor:
-        lookups, first = self._keeper.lookups, batches[0]
-        dims = [[self._dims[lookup.table] for lookup in batch.lookups] for batch in batches]
-        if (
-            first.lookups == lookups
-            and not (self._means or first.is_padded)
-            and first.inverse is None
-        ):
-            return KeyedTensor([lookup.name for lookup in lookups], dims[0], results[0])
-        parts = [
-            (b, sums.split(d, dim=1)) for b, sums, d in zip(batches, results, dims, strict=True)
-        ]
-        return pooled_output(lookups, parts, self._means)
+        return self._tables.outline.is_weighted
 
 
 class ShardedManagedCollisionEmbeddingCollection(_ShardedEmbeddings):
     """What the sharder makes of a `ManagedCollisionEmbeddingCollection`. Outputs are lazy."""
+
+    _codec_names = (CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL.name,)
 
     def __init__(
         self,
@@ -213,11 +197,12 @@ class ShardedManagedCollisionEmbeddingCollection(_ShardedEmbeddings):
         mc_sharder: Any,
         env: ShardingEnv,
         device: torch.device,
+        step_in_backward: bool = True,
     ) -> None:
         sequences, plan = module.embedding_module, table_name_to_parameter_sharding
-        super().__init__(module, sequences, plan, ec_sharder, mc_sharder, env, device)
+        sharders = ec_sharder, mc_sharder
+        super().__init__(module, sequences, plan, sharders, env, device, step_in_backward)
         self._configs, self._dim = module.embedding_configs(), module.embedding_dim()
-        self._need_indices = module.need_indices()
 
     @property
     def _embedding_collection(self) -> nn.Module:
@@ -230,16 +215,4 @@ class ShardedManagedCollisionEmbeddingCollection(_ShardedEmbeddings):
         return self._dim
 
     def need_indices(self) -> bool:
-        return self._need_indices
-
-    def _look_up(
-        self, kernel: nn.Module, batch: Batch, rows: torch.Tensor, stand_ins: StandIns | None
-    ) -> torch.Tensor:
-        vectors = kernel(as_features(batch, rows)).view(-1, self._dim)
-        if stand_ins is None:
-            return vectors
-        return torch.cat(stand_ins.put_in(vectors.split(batch.sizes)))
-
-    def _assemble(self, batches: Sequence[Batch], results: Sequence[torch.Tensor]) -> Any:
-        parts = [(b, vectors.split(b.sizes)) for b, vectors in zip(batches, results, strict=True)]
-        return sequence_output(self._keeper.lookups, parts, self._need_indices)
+        return self._tables.outline.need_indices

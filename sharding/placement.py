@@ -28,7 +28,7 @@ def align_plan(maps: MapsByTable, plan: Mapping[str, ParameterSharding], env: Sh
         if module is None:
             spans = _planned_rows(shards)
         else:
-            layout = module.id_map._layout
+            layout = module.id_map.layout
             spans = [layout.rows(partitions) for partitions in layout.split(env.world_size)]
         placements = [shard.placement for shard in shards]
         if not all(spans):  # FBGEMM crashes on a rank that has no rows

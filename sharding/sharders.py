@@ -20,6 +20,7 @@ from .embedding import (
     ShardedManagedCollisionEmbeddingCollection,
 )
 from .placement import FUSED, ROW_WISE, TABLE_WISE
+from .torchrec_internals import without_accumulator
 
 
 def _device_for(env: ShardingEnv, device: torch.device | None) -> torch.device:
@@ -81,7 +82,9 @@ class ManagedCollisionCollectionSharder(_Sharder):
 class _EmbeddingsSharder(_Sharder):
     _sharded_type: type[nn.Module]
 
-    def __init__(self, embedding_sharder: Any, mc_sharder: Any, fused_params: Any) -> None:
+    def __init__(
+        self, embedding_sharder: Any, mc_sharder: Any, fused_params: Any, step_in_backward: bool
+    ) -> None:
         if fused_params is not None and embedding_sharder.fused_params != fused_params:
             raise ValueError(
                 "Give fused_params to the embedding sharder that you pass, not beside it."
@@ -89,7 +92,7 @@ class _EmbeddingsSharder(_Sharder):
         if not isinstance(mc_sharder, ManagedCollisionCollectionSharder | None):
             raise TypeError("mc_sharder must be sharding.ManagedCollisionCollectionSharder.")
         super().__init__(embedding_sharder.fused_params, embedding_sharder.qcomm_codecs_registry)
-        self._embedding_sharder = embedding_sharder
+        self._embedding_sharder, self._step_in_backward = embedding_sharder, step_in_backward
         self._mc_sharder = mc_sharder or ManagedCollisionCollectionSharder()
 
     def shard(
@@ -100,8 +103,8 @@ class _EmbeddingsSharder(_Sharder):
         device: torch.device | None = None,
         module_fqn: str | None = None,
     ) -> nn.Module:
-        sharders = self._embedding_sharder, self._mc_sharder
-        return self._sharded_type(module, params, *sharders, env, _device_for(env, device))
+        sharders, place = (self._embedding_sharder, self._mc_sharder), _device_for(env, device)
+        return self._sharded_type(module, params, *sharders, env, place, self._step_in_backward)
 
     def shardable_parameters(self, module: Any) -> dict[str, nn.Parameter]:
         return self._embedding_sharder.shardable_parameters(module.embedding_module)
@@ -118,9 +121,11 @@ class ManagedCollisionEmbeddingBagCollectionSharder(_EmbeddingsSharder):
         mc_sharder: ManagedCollisionCollectionSharder | None = None,
         fused_params: dict[str, Any] | None = None,
         qcomm_codecs_registry: Any = None,
+        *,
+        step_in_backward: bool = True,
     ) -> None:
         inner = ebc_sharder or EmbeddingBagCollectionSharder(fused_params, qcomm_codecs_registry)
-        super().__init__(inner, mc_sharder, fused_params)
+        super().__init__(inner, mc_sharder, fused_params, step_in_backward)
 
     @property
     def module_type(self) -> type[nn.Module]:
@@ -138,9 +143,11 @@ class ManagedCollisionEmbeddingCollectionSharder(_EmbeddingsSharder):
         mc_sharder: ManagedCollisionCollectionSharder | None = None,
         fused_params: dict[str, Any] | None = None,
         qcomm_codecs_registry: Any = None,
+        *,
+        step_in_backward: bool = True,
     ) -> None:
         inner = ec_sharder or EmbeddingCollectionSharder(fused_params, qcomm_codecs_registry)
-        super().__init__(inner, mc_sharder, fused_params)
+        super().__init__(inner, mc_sharder, fused_params, step_in_backward)
 
     @property
     def module_type(self) -> type[nn.Module]:
@@ -148,18 +155,31 @@ class ManagedCollisionEmbeddingCollectionSharder(_EmbeddingsSharder):
 
 
 def default_sharders(
-    fused_params: dict[str, Any] | None = None, qcomm_codecs_registry: Any = None
+    fused_params: dict[str, Any] | None = None,
+    qcomm_codecs_registry: Any = None,
+    *,
+    step_in_backward: bool = True,
 ) -> list[ModuleSharder]:
-    """Our sharders and TorchRec's. The arguments go to plain embedding collections too."""
-    kinds = (
-        ManagedCollisionEmbeddingBagCollectionSharder,
-        ManagedCollisionEmbeddingCollectionSharder,
-        EmbeddingBagCollectionSharder,
-        EmbeddingCollectionSharder,
+    """Our sharders and TorchRec's.
+
+    Args:
+        fused_params: FBGEMM's options, for plain embedding collections too. Managed ones also take
+            `initial_accumulator_value`, which Adagrad's state of a new row starts from.
+        qcomm_codecs_registry: TorchRec's quantised comms, for plain embedding collections too.
+        step_in_backward: If false, the gradients of managed collections wait, summed by row, for
+            `fused_optimizer.step()`, and `zero_grad()` drops them.
+    """
+    ours = ManagedCollisionEmbeddingBagCollectionSharder, ManagedCollisionEmbeddingCollectionSharder
+    plain, codecs = (
+        (EmbeddingBagCollectionSharder, EmbeddingCollectionSharder),
+        qcomm_codecs_registry,
     )
-    configured = [
-        kind(fused_params=fused_params, qcomm_codecs_registry=qcomm_codecs_registry)
-        for kind in kinds
+    return [
+        *(
+            kind(None, None, fused_params, codecs, step_in_backward=step_in_backward)
+            for kind in ours
+        ),
+        *(kind(without_accumulator(fused_params), codecs) for kind in plain),
+        ManagedCollisionCollectionSharder(),
+        *(sharder for sharder in get_default_sharders() if type(sharder) not in plain),
     ]
-    others = [sharder for sharder in get_default_sharders() if type(sharder) not in kinds]
-    return [*configured, ManagedCollisionCollectionSharder(), *others]

@@ -23,7 +23,7 @@ class ShardedMapState:
         self, id_map: IdMap, owners: list[range], placements: list[Any], group: dist.ProcessGroup
     ) -> None:
         self._placements, self._group = placements, group
-        rows = [id_map._layout.rows(partitions) for partitions in owners]
+        rows = [id_map.layout.rows(partitions) for partitions in owners]
         self._spans = {**dict.fromkeys(ROW_BUFFERS, rows), "clock": owners}
 
     def wrap(self, state: dict[str, Any], prefix: str) -> None:

@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torchrec.distributed.dist_data import KJTAllToAll
 from torchrec.modules.embedding_configs import PoolingType
+
+ACCUMULATOR = "initial_accumulator_value"
 
 
 class InputDist(nn.Module):
@@ -28,7 +31,7 @@ def offer_for_fusion(module: nn.Module, input_dists: list[InputDist]) -> None:
 
 
 def mark_as_waited(exchange: Any, features: Any) -> None:
-    """TorchRec takes the splits from this very awaitable, and then waits for it again."""
+    """Have an exchange that we have waited for give the same `features` when TorchRec waits."""
     exchange.wait = lambda: features
 
 
@@ -46,21 +49,38 @@ def summing_copy(bags: Any) -> Any:
     return result
 
 
-def shardings_of(child: Any) -> list[Any]:
-    """A sharded embedding collection's `EmbeddingSharding`s, in the order of its lookups."""
-    if hasattr(child, "_embedding_shardings"):
-        return list(child._embedding_shardings)
-    return list(child._sharding_type_to_sharding.values())
+@contextmanager
+def taking_accumulators(sharder: Any, embeddings: Any) -> Iterator[tuple[Any, dict[str, float]]]:
+    """FBGEMM has no `initial_accumulator_value`, so it is hidden while TorchRec builds the tables.
+
+    Gives a sharder without it, and each table's value: from `fused_params`, or from the optimizer
+    that `apply_optimizer_in_backward` gave its weights.
+    """
+    common, plain = (sharder.fused_params or {}).get(ACCUMULATOR, 0.0), copy.copy(sharder)
+    plain._fused_params = without_accumulator(sharder.fused_params)
+    values = {}
+    with ExitStack() as restore:
+        for name, weight in sharder.shardable_parameters(embeddings).items():
+            options = getattr(weight, "_optimizer_kwargs", [{}])
+            values[name] = float(options[0].get(ACCUMULATOR, common))
+            if ACCUMULATOR in options[0]:
+                restore.callback(setattr, weight, "_optimizer_kwargs", options)
+                weight._optimizer_kwargs = [without_accumulator(own) for own in options]
+        yield plain, values
 
 
-def lookups_of(child: Any) -> list[nn.Module]:
-    """For each sharding, the module that takes local rows to embeddings."""
-    return child._lookups
+def without_accumulator(options: dict[str, Any] | None) -> dict[str, Any] | None:
+    return options and {name: value for name, value in options.items() if name != ACCUMULATOR}
 
 
-def output_dists_of(child: Any) -> list[nn.Module]:
-    """For each sharding, the module that returns embeddings to the ranks that asked."""
-    return child._output_dists
+@contextmanager
+def without_a_step(module: Any) -> Iterator[None]:
+    """FBGEMM counts each forward as a step of Adam and its like, also one that nothing follows."""
+    before = int(getattr(module, "iter_cpu", 0))
+    yield
+    if int(getattr(module, "iter_cpu", 0)) != before:
+        module.iter_cpu.sub_(1)
+        module.iter.sub_(1)
 
 
 def _optimizer_states(tbe: Any) -> list[dict[str, torch.Tensor]]:
@@ -71,11 +91,22 @@ def _optimizer_states(tbe: Any) -> list[dict[str, torch.Tensor]]:
         return [{f"momentum{i}": state for i, state in enumerate(own, 1)} for own in states]
 
 
-def local_tables(child: Any) -> Iterator[tuple[str, torch.Tensor, dict[str, torch.Tensor]]]:
-    """The name, live weights and live optimizer state of each table that this rank has rows of."""
+class FbgemmModule(NamedTuple):
+    """One of FBGEMM's table-batched modules on this rank."""
+
+    module: Any
+    options: dict[str, Any]  # the `fused_params` that it was built with
+    tables: dict[str, tuple[torch.Tensor, dict[str, torch.Tensor]]]  # live weights and state
+
+
+def fbgemm_modules(child: Any) -> Iterator[FbgemmModule]:
+    """Those of a sharded embedding collection."""
     for lookup in child._lookups:
         for kernel in lookup._emb_modules:
-            tbe = kernel.emb_module
-            weights, states = tbe.split_embedding_weights(), _optimizer_states(tbe)
-            for index, config in enumerate(kernel.config.embedding_tables):
-                yield config.name, weights[index], states[index] if states else {}
+            module, config = kernel.emb_module, kernel.config
+            weights, states = module.split_embedding_weights(), _optimizer_states(module)
+            tables = {
+                table.name: (weights[index], states[index] if states else {})
+                for index, table in enumerate(config.embedding_tables)
+            }
+            yield FbgemmModule(module, config.fused_params or {}, tables)

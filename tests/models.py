@@ -18,7 +18,7 @@ from torchrec.streamable import Pipelineable
 
 import mc_modules as mc
 import sharding
-from mc_modules.table import tables_of
+from mc_modules.tables.table_set import tables_of
 
 CPU = torch.device("cpu")
 LR, EPS = 0.1, 1e-3
@@ -255,7 +255,7 @@ class Trainer:
             if table.id_map is not None:
                 ids, rows = table.id_map.items()
                 uses = table.id_map.uses[rows]
-            tensors = [table.weight, *(state.tensor for state in table.optimizer_state().values())]
+            tensors = [table.weight, *(state.tensor for state in table.weights.states().values())]
             values = torch.cat(
                 [t.view(len(t), -1 if len(t) else 0)[rows].float() for t in tensors], 1
             )

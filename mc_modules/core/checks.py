@@ -54,3 +54,15 @@ def as_ids(ids: torch.Tensor, owner: str) -> torch.Tensor:
             "a float cannot hold a large id exactly."
         )
     return ids.to(torch.int64).contiguous()
+
+
+def require(holds: torch.Tensor, message: str, wait: bool = False) -> None:
+    """Raise a ValueError unless a bool tensor `holds`.
+
+    In a graph, and on a GPU unless the caller can `wait`, this is an assertion on the device
+    instead. It stops the stream before any later kernel runs.
+    """
+    if torch.compiler.is_compiling() or not (holds.is_cpu or wait):
+        torch._assert_async(holds, message)
+    elif not holds:
+        raise ValueError(message)

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def refuse_replicas(id_map: nn.Module, owner: str) -> None:
-    """For an unsharded map that is about to train."""
+    """Raise if an unsharded map is about to train under a wrapper that replicates it."""
     ddp = DistributedDataParallel._get_active_ddp_module()
     if "_is_fsdp_managed_module" in vars(id_map):
         wrapper = "FSDP"
@@ -24,7 +24,7 @@ def refuse_replicas(id_map: nn.Module, owner: str) -> None:
 
 
 def refuse_recomputation(owner: str) -> None:
-    """For a map that is about to train."""
+    """Raise if a map is about to train during a backward."""
     if torch._C._current_graph_task_id() != -1:
         raise RuntimeError(
             f"{owner} was called in training mode during a backward, as activation checkpointing "

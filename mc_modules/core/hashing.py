@@ -42,7 +42,7 @@ def id_hash(ids: torch.Tensor) -> torch.Tensor:
     return mix(ids + signed(GOLDEN))
 
 
-def partition_of(ids: torch.Tensor, num_partitions: int) -> torch.Tensor:
+def partition_of(ids: torch.Tensor, num_partitions: int | torch.Tensor) -> torch.Tensor:
     """The partition of each int64 id."""
     return (_shift_right(id_hash(ids), 32) * num_partitions) >> 32
 

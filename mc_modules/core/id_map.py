@@ -1,6 +1,5 @@
 """The id map: gives raw ids rows of a table of fixed size."""
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -30,12 +29,16 @@ class IdMap(nn.Module):
     Args:
         num_rows: The table's size, one fallback row for each partition included.
         eviction: `"frequency"`, `"lru"`, `"lfu"`, `"none"` or `TimeToLive(steps)`.
-        admission: `"always"`, `AfterSightings(count)` or `WithProbability(probability)`.
+        admission: `"always"`, `"contested"`, `AfterSightings(count)` or
+            `WithProbability(probability)`.
         hold_steps: A row is not evicted for this many training calls, counting the one using it.
         num_partitions: By default one for each 4,096 rows, at most 1,024.
         seed: Seeds admission draws and, in an embedding collection, new rows' weights.
         backend: `"numba"`, `"triton"`, or `"auto"` to pick by device.
         device: Where the map lives.
+
+    The API reference lists the members that are public. The others without an underscore are the
+    interface for the rest of this library, and can change.
     """
 
     tag_bytes: torch.Tensor
@@ -58,23 +61,24 @@ class IdMap(nn.Module):
     ) -> None:
         super().__init__()
         check_backend_name(backend)
-        self._layout = Layout.of(num_rows, num_partitions)
-        self._rules = Rules.of(eviction, admission, hold_steps, seed)
+        self.layout = Layout.of(num_rows, num_partitions)
+        self.rules = Rules.of(eviction, admission, hold_steps, seed)
         self._eviction, self._admission, self._hold_steps = eviction, admission, hold_steps
-        self._seed, self._backend = int(seed), backend
-        self._label = "IdMap"  # how messages name this map
+        self.seed, self.backend = int(seed), backend
+        self.label = "IdMap"  # how messages name this map
+        self.frozen = False  # if so, it acts as in evaluation whatever its mode
         self._is_shard = False
         self._activity = _Activity()
         device = torch.get_default_device() if device is None else torch.device(device)
-        self._allocate(range(self._layout.num_partitions), device)
+        self._allocate(range(self.layout.num_partitions), device)
 
     def _allocate(self, partitions: range, device: torch.device) -> None:
-        self._partitions = partitions
-        self._rows = self._layout.rows(partitions)  # those of the whole table that this map holds
-        for name, (dtype, shape) in buffer_outlines(len(self._rows), len(partitions)).items():
+        self.partitions = partitions
+        self.rows = self.layout.rows(partitions)  # those of the whole table that this map holds
+        for name, (dtype, shape) in buffer_outlines(len(self.rows), len(partitions)).items():
             self.register_buffer(name, memory.zeros(shape, dtype, device))
         self.register_buffer(
-            checkpoint.FORMAT_KEY, checkpoint.format_record(self._layout).to(device)
+            checkpoint.FORMAT_KEY, checkpoint.format_record(self.layout).to(device)
         )
         # Not a buffer: DDP would broadcast it, and torch.export would treat it as state.
         self._counters = self.clock.new_zeros(NUM_COUNTERS)
@@ -82,12 +86,12 @@ class IdMap(nn.Module):
     @property
     def num_rows(self) -> int:
         """The whole table's size, on a shard too."""
-        return self._layout.num_rows
+        return self.layout.num_rows
 
     @property
     def num_partitions(self) -> int:
         """The whole table's partition count, on a shard too."""
-        return self._layout.num_partitions
+        return self.layout.num_partitions
 
     @property
     def device(self) -> torch.device:
@@ -97,11 +101,30 @@ class IdMap(nn.Module):
     def tags(self) -> torch.Tensor:
         return self.tag_bytes.view(torch.int16).squeeze(1)
 
+    @property
+    def is_learning(self) -> bool:
+        """Whether a call now would be a training step."""
+        return self.training and not self.frozen
+
+    @property
+    def calls(self) -> int:
+        """The training steps that this object has begun. Equal on all ranks of a sharded map."""
+        return self._activity.calls
+
+    @property
+    def resets(self) -> int:
+        """How often all of the contents have been replaced, as by a load. Equal on all ranks."""
+        return self._activity.resets
+
+    @property
+    def hold_steps(self) -> int:
+        return self._hold_steps
+
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """int64 rows of the same shape. An id that has no row gets a fallback row."""
         flat = self._flatten(ids)
         if torch.compiler.is_compiling():
-            return self._traced_forward(flat).view(ids.shape)
+            return self.traced_forward(flat).view(ids.shape)
         return self._eager_forward(flat).view(ids.shape)
 
     def find(self, ids: torch.Tensor) -> torch.Tensor:
@@ -109,9 +132,9 @@ class IdMap(nn.Module):
         flat = self._flatten(ids)
         if torch.compiler.is_compiling():
             return self._traced_find(flat, fall_back=False).view(ids.shape)
-        if not self._partitions:
+        if not self.partitions:
             return torch.full_like(ids, -1, dtype=torch.int64)
-        return self._kernels(flat).find([self._state()], flat, (0, len(flat))).view(ids.shape)
+        return self.kernels(flat).find([self.state()], flat, (0, len(flat))).view(ids.shape)
 
     def items(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Every id that has a row, and those rows, in ascending order of rows."""
@@ -120,7 +143,7 @@ class IdMap(nn.Module):
 
     def stats(self) -> Stats:
         """The counters and the occupancy."""
-        capacity = len(self._rows) - len(self._partitions)
+        capacity = len(self.rows) - len(self.partitions)
         if self.ids.is_meta:
             return Stats(capacity=capacity)
         counts = [*self._counters.tolist(), int(self.clock[:, OCCUPIED].sum()), capacity]
@@ -143,36 +166,43 @@ class IdMap(nn.Module):
             f"hold_steps={self._hold_steps}, num_partitions={self.num_partitions}"
         )
 
-    def _fallback_rows(self) -> torch.Tensor:
-        return local_starts(self._layout, self._partitions, self.device)[1:] - 1
+    def clear(self, device: torch.device | None = None) -> None:
+        """Return to the untrained state."""
+        self._activity.note_reset()
+        self._allocate(self.partitions, device or self.device)
 
-    def _peek(self, ids: torch.Tensor) -> torch.Tensor:
+    def fallback_rows(self) -> torch.Tensor:
+        """The fallback row of each partition that this map holds."""
+        return local_starts(self.layout, self.partitions, self.device)[1:] - 1
+
+    def peek(self, ids: torch.Tensor) -> torch.Tensor:
         """The rows that `ids` read in evaluation, without counting them."""
         flat = self._flatten(ids)
         if not len(flat):
             return flat.view(ids.shape)
-        state = self._state()._replace(counters=flat.new_zeros(NUM_COUNTERS))
-        return self._kernels(flat).read([state], flat, (0, len(flat))).view(ids.shape)
+        state = self.state()._replace(counters=flat.new_zeros(NUM_COUNTERS))
+        return self.kernels(flat).read([state], flat, (0, len(flat))).view(ids.shape)
 
     def _flatten(self, ids: torch.Tensor) -> torch.Tensor:
-        return as_ids(ids, self._label).view(-1)
+        return as_ids(ids, self.label).view(-1)
 
-    def _kernels(self, ids: torch.Tensor) -> Backend:
+    def kernels(self, ids: torch.Tensor) -> Backend:
+        """The back end for `ids`, which are refused unless they are on the map's device."""
         device = self.device
-        kernels = backend_for(self._backend, device)
-        if not self._partitions:
-            self._refuse_part()
+        kernels = backend_for(self.backend, device)
+        if not self.partitions:
+            self.refuse_part()
         if torch.jit.is_tracing():
-            raise RuntimeError(f"{self._label}: torch.jit cannot record it. Use torch.export.")
+            raise RuntimeError(f"{self.label}: torch.jit cannot record it. Use torch.export.")
         if ids.device != device:
             raise ValueError(
-                f"{self._label}: the ids are on {ids.device} and the map is on {device}. "
+                f"{self.label}: the ids are on {ids.device} and the map is on {device}. "
                 "Move one of them with .to()."
             )
         return kernels
 
-    def _state(self, rules: Rules | None = None) -> MapState:
-        """Kept from call to call, until something replaces a buffer."""
+    def state(self, rules: Rules | None = None) -> MapState:
+        """What a kernel needs of this map. It is kept until something replaces a buffer."""
         buffers: Any = self._buffers  # nn.Module's attribute lookup is slow
         state = self._activity.state
         if (
@@ -183,10 +213,10 @@ class IdMap(nn.Module):
             or state.history is not buffers["history"]
             or state.clock is not buffers["clock"]
             or state.counters is not self._counters
-            or state.rules is not self._rules
+            or state.rules is not self.rules
         ):
-            for name, outline in buffer_outlines(len(self._rows), len(self._partitions)).items():
-                check_tensor(f"{self._label}: '{name}'", buffers[name], *outline, self.ids)
+            for name, outline in buffer_outlines(len(self.rows), len(self.partitions)).items():
+                check_tensor(f"{self.label}: '{name}'", buffers[name], *outline, self.ids)
             self._move_counters()
             state = self._activity.state = MapState(
                 self.tags,
@@ -195,10 +225,10 @@ class IdMap(nn.Module):
                 self.history,
                 self.clock,
                 self._counters,
-                local_starts(self._layout, self._partitions, self.device),
-                self._layout.num_partitions,
-                self._partitions.start,
-                self._rules,
+                local_starts(self.layout, self.partitions, self.device),
+                self.layout.num_partitions,
+                self.partitions.start,
+                self.rules,
             )
         return state if rules is None else state._replace(rules=rules)
 
@@ -207,23 +237,23 @@ class IdMap(nn.Module):
             self._counters = self.ids.new_zeros(NUM_COUNTERS)
         self._counters = self._counters.to(self.device)
 
-    def _refuse_part(self) -> None:
-        """For the calls that would take another rank's ids for this one's."""
-        if len(self._partitions) < self._layout.num_partitions:
-            raise RuntimeError(f"{self._label}: this rank holds a part of it. Call the collection.")
+    def refuse_part(self) -> None:
+        """Raise on a rank's share of a map, where a call would misplace other ranks' ids."""
+        if len(self.partitions) < self.layout.num_partitions:
+            raise RuntimeError(f"{self.label}: this rank holds a part of it. Call the collection.")
 
     def _eager_forward(self, ids: torch.Tensor) -> torch.Tensor:
-        self._refuse_part()
-        rows = map_ids([self], ids, (0, len(ids)))
-        self._warn_of_overflow()
+        self.refuse_part()
+        rows, _ = map_ids([self], ids, (0, len(ids)))
+        self.warn_of_overflow()
         return rows
 
-    def _warn_of_overflow(self) -> None:
-        """Callers do this last, so that a warning turned into an error leaves no step half done."""
+    def warn_of_overflow(self) -> None:
+        """Warn once that the map is full. Call it last in a step: a warning can be an error."""
         if self._activity.overflowed and not self._activity.warned:
             self._activity.warned = True
             warnings.warn(
-                f"{self._label} is full: some ids found every row they could take in use, and read "
+                f"{self.label} is full: some ids found every row they could take in use, and read "
                 "a fallback row. Give it more rows, or let it evict sooner. stats().overflows "
                 "counts them; this warning comes once.",
                 RuntimeWarning,
@@ -231,32 +261,33 @@ class IdMap(nn.Module):
             )
 
     def _traced_find(self, ids: torch.Tensor, fall_back: bool) -> torch.Tensor:
-        self._refuse_part()
+        self.refuse_part()
         return torch.ops.mc_modules.find(
-            ids, self.tags, self.ids, self.num_partitions, fall_back, self._backend
+            ids, self.tags, self.ids, self.num_partitions, fall_back, self.backend
         )
 
-    def _traced_forward(self, ids: torch.Tensor) -> torch.Tensor:
-        if self.training:
+    def traced_forward(self, ids: torch.Tensor) -> torch.Tensor:
+        """`forward` for flat int64 ids under `torch.compile` or `torch.export`."""
+        if self.is_learning:
             if torch.compiler.is_exporting():
-                raise RuntimeError(f"{self._label}: call eval() before torch.export.")
+                raise RuntimeError(f"{self.label}: call eval() before torch.export.")
             # Warnings and the guard against DDP are Python, so training leaves the graph.
             return torch.compiler.disable(self._eager_forward)(ids)
         if torch.compiler.is_exporting():
             return self._traced_find(ids, fall_back=True)
-        self._refuse_part()
+        self.refuse_part()
         return torch.ops.mc_modules.read(
-            ids, self.tags, self.ids, self._counters, self.num_partitions, self._backend
+            ids, self.tags, self.ids, self._counters, self.num_partitions, self.backend
         )
 
-    def _shard(self, partitions: range, device: torch.device, empty: bool = False) -> "IdMap":
+    def shard(self, partitions: range, device: torch.device, empty: bool = False) -> "IdMap":
         """A copy that holds only `partitions`, and counts rows from the first of them."""
-        shard = copy.copy(self)
-        shard.__dict__.update(vars(nn.Module()), training=self.training, _is_shard=True)
+        shard = object.__new__(type(self))
+        vars(shard).update(vars(self) | vars(nn.Module()), training=self.training, _is_shard=True)
         shard._activity = _Activity()
         shard._allocate(partitions, device)
         if not empty and not self.ids.is_meta:
-            rows = shard._rows
+            rows = shard.rows
             for name in ROW_BUFFERS:
                 getattr(shard, name).copy_(getattr(self, name)[rows.start : rows.stop])
             shard.clock.copy_(self.clock[partitions.start : partitions.stop])
@@ -265,46 +296,78 @@ class IdMap(nn.Module):
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "IdMap":
         self._activity.state = None
         if any(fn(buffer[:0]).dtype != buffer.dtype for buffer in self.buffers()):
-            raise TypeError(f"{self._label}: its integers cannot be cast. Use .to(dtype) instead.")
+            raise TypeError(f"{self.label}: its integers cannot be cast. Use .to(dtype) instead.")
         if guards.keeps_values(fn, self.device):
             super()._apply(fn, recurse)
             self._move_counters()
         else:  # to_empty() would leave arbitrary bytes
-            self._allocate(self._partitions, fn(self.ids[:0]).device)
+            self.clear(fn(self.ids[:0]).device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # Made afresh, since whoever materialises meta buffers fills them with zeros.
-        record = checkpoint.format_record(self._layout)
+        record = checkpoint.format_record(self.layout)
         destination[prefix + checkpoint.FORMAT_KEY] = record.to(self.device)
 
-    def _check_format(self, state: Mapping[str, Any], prefix: str) -> None:
-        checkpoint.check_format(state, prefix, self._layout, self._label)
+    def check_format(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Refuse a state dict whose map under `prefix` has another format or layout."""
+        checkpoint.check_format(state, prefix, self.layout, self.label)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         if any(key.startswith(prefix) for key in state_dict):
-            self._check_format(state_dict, prefix)
-            checkpoint.check_entries(state_dict, prefix, self._buffers, self._label)
+            self.check_format(state_dict, prefix)
+            checkpoint.check_entries(state_dict, prefix, self._buffers, self.label)
             for name in self._buffers:  # assign=True hands these very tensors to the kernels
                 state_dict[prefix + name] = state_dict[prefix + name].contiguous()
-            self._activity.admissions = self._activity.state = None
-            self._activity.loads += 1
+            self._activity.note_reset()
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._move_counters()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values in place of this package's private classes."""
+        state, latest = super().__getstate__(), self._activity.admissions
+        del state["rules"], state["_activity"]
+        state["layout"] = self.num_rows, self.num_partitions
+        state["latest"] = latest and latest.log[:, latest.start : latest.stop].clone()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_layout" in state:
+            state = _from_first_release(state)
+        latest = state.pop("latest")
+        super().__setstate__(state)
+        self.layout, self._activity = Layout(*state["layout"]), _Activity()
+        self.rules = Rules.of(self._eviction, self._admission, self._hold_steps, self.seed)
+        if isinstance(latest, torch.Tensor):
+            self._activity.admissions = Admissions(latest, 0, latest.shape[1])
+
+
+def _from_first_release(state: dict[str, Any]) -> dict[str, Any]:
+    """What `__getstate__` gives, from a pickle of release cf84427."""
+    layout, latest = state.pop("_layout"), state.pop("_activity").admissions
+    del state["_rules"]
+    for name in ("seed", "backend", "label", "partitions", "rows"):
+        state[name] = state.pop(f"_{name}")
+    return state | {
+        "layout": (layout.num_rows, layout.num_partitions),
+        "latest": latest and latest.log[:, latest.start : latest.stop],
+        "frozen": False,
+    }
 
 
 class _Activity:
     """What changes with every call. Assigning to an nn.Module's attributes is slow."""
 
     def __init__(self) -> None:
-        self.calls = self.loads = 0
+        self.calls = self.resets = 0
         self.admissions: Admissions | None = None
         self.overflowed = self.warned = False
         self.state: MapState | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "state": None}
+    def note_reset(self) -> None:
+        self.resets += 1
+        self.admissions = self.state = None
 
 
 def map_ids(
@@ -313,21 +376,28 @@ def map_ids(
     bounds: Sequence[int],
     counts: torch.Tensor | None = None,
     rules: Sequence[Rules] | None = None,
-) -> torch.Tensor:
-    """The rows of `ids[bounds[t]:bounds[t + 1]]` in `maps[t]`, in one launch for all maps.
+    log: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, list[Admissions]]:
+    """The rows of `ids[bounds[t]:bounds[t + 1]]` in `maps[t]`, and each map's admissions if any.
 
-    The maps share a mode and a back end. Giving `rules` makes it a training call under those.
+    Every step of every map comes through here, in one launch for maps that share a mode and a back
+    end. Giving `rules` makes it a training step under those. `Backend.remap` explains the rest.
     """
-    kernels = [id_map._kernels(ids) for id_map in maps][0]  # noqa: RUF015  (checks every map)
-    if rules is None and not maps[0].training:
-        return kernels.read([id_map._state() for id_map in maps], ids, bounds, counts)
-    guards.refuse_recomputation(maps[0]._label)
+    held = [t for t, id_map in enumerate(maps) if id_map.partitions]  # a rank may hold none
+    backends, edges = [maps[t].kernels(ids) for t in held], [*(bounds[t] for t in held), len(ids)]
+    states = [maps[t].state(rules[t] if rules else None) for t in held]
+    if rules is None and not maps[0].is_learning:
+        return backends[0].read(states, ids, edges, counts) if held else ids, []
+    guards.refuse_recomputation(maps[0].label)
     if not maps[0]._is_shard:
-        guards.refuse_replicas(maps[0], maps[0]._label)
-    states = [id_map._state(rules[t] if rules else None) for t, id_map in enumerate(maps)]
-    rows, admissions, overflows = kernels.remap(states, ids, bounds, counts)
-    for id_map, admitted, overflow in zip(maps, admissions, overflows, strict=True):
+        guards.refuse_replicas(maps[0], maps[0].label)
+    for id_map in maps:
         id_map._activity.calls += 1
-        id_map._activity.admissions = admitted
-        id_map._activity.overflowed |= overflow > 0
-    return rows
+    if not held:
+        return ids, [Admissions(ids.new_empty((4, 0)), 0, 0)] * len(maps)
+    rows, admitted, overflows = backends[0].remap(states, ids, edges, counts, log)
+    admissions = [Admissions(admitted[0].log, 0, 0)] * len(maps)
+    for t, own, overflow in zip(held, admitted, overflows, strict=True):
+        maps[t]._activity.admissions = admissions[t] = own
+        maps[t]._activity.overflowed |= overflow > 0
+    return rows, admissions

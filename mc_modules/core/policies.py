@@ -102,6 +102,10 @@ class Rules(NamedTuple):
         key = derive_key(seed, "admission")
         return cls(ranking, hold, sightings, threshold, key, int(admission == "contested"))
 
+    def admitting_all(self) -> "Rules":
+        """The same eviction, with `admission="always"`."""
+        return self._replace(sightings=1, threshold=ALWAYS, contested=0)
+
 
 def best_first(uses: torch.Tensor, ranking: int, step: int, turnover: float) -> torch.Tensor:
     """The order of rows with these `uses`, from the most worth keeping to the least."""

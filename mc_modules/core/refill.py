@@ -31,14 +31,14 @@ def refill(id_map: IdMap, ids: torch.Tensor, uses: torch.Tensor, pace: Pace) -> 
     from .cpu.pack import pack  # Numba is imported only by those who run it
 
     ids, uses, cpu = ids.cpu(), uses.cpu(), torch.device("cpu")
-    packed = id_map._shard(id_map._partitions, cpu, empty=True)
-    packed._backend = "numba"
+    packed = id_map.shard(id_map.partitions, cpu, empty=True)
+    packed.backend = "numba"
     packed.clock[:, STEP] = pace.step
     packed.clock[:, RATE] = round(pace.ids_per_step * (1 << RATE_SHIFT) / id_map.num_partitions)
     turnover = id_map.num_rows / max(pace.ids_per_step, 1.0)
     by_id = ids.argsort()  # ties must not depend on which rank an id came from
-    order = by_id[best_first(uses[by_id], id_map._rules.ranking, pace.step, turnover)]
+    order = by_id[best_first(uses[by_id], id_map.rules.ranking, pace.step, turnover)]
     if len(ids):
-        pack(packed._state(), ids[order], uses[order])
+        pack(packed.state(), ids[order], uses[order])
     id_map.load_state_dict(packed.state_dict())
     return packed.find(ids).to(id_map.device)

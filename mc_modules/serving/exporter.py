@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ..owners import everyones
-from ..table import Table, tables_of
+from ..tables.ranks import Ranks
+from ..tables.table import Table
+from ..tables.table_set import tables_of
 from .changes import Changes
 from .encoding import DTYPES, Encoding
 from .errors import SnapshotError
@@ -88,7 +89,7 @@ def _write(
     changes = {}
     for name, spec in outline.tables.items():
         table, encoding = tables[name], Encoding(outline.dtype, spec.dim)
-        if table.rows and (table.group is not None or rank == 0):  # unsharded, each has a replica
+        if table.rows and (table.ranks or rank == 0):  # unsharded, each has a replica
             source = Source(table, encoding, folder)
             changes[name] = Changes(name, spec, encoding, source, published.get(name))
     folder.mkdir(parents=True, exist_ok=True)  # if it is not rank 0's, publishing says so
@@ -114,25 +115,25 @@ class _Ranks:
     """The ranks that hold the tables; one, if none is sharded."""
 
     def __init__(self, tables: dict[str, Table]) -> None:
-        groups = {id(t.group): t.group for t in tables.values() if t.group is not None}
+        groups = {id(t.ranks.group): t.ranks for t in tables.values() if t.ranks}
         if len(groups) > 1:
             raise ValueError(
                 "The collections are sharded over different process groups. Export each to a "
                 "folder of its own."
             )
-        self._group = next(iter(groups.values()), None)
-        self.rank = 0 if self._group is None else self._group.rank()
+        self._ranks = next(iter(groups.values()), Ranks())
+        self.rank = self._ranks.rank
 
     def each(self, step: Callable[[], T]) -> list[T]:
         """Every rank's result of `step`. If one fails, all raise, and none is left waiting."""
-        if self._group is None:
+        if not self._ranks:
             return [step()]
         try:
             result = step()
         except Exception as error:
-            everyones(self._group, (None, f"{type(error).__name__}: {error}"))
+            self._ranks.gather((None, f"{type(error).__name__}: {error}"))
             raise
-        outcomes = everyones(self._group, (result, None))
+        outcomes = self._ranks.gather((result, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
                 raise SnapshotError(f"The export failed on rank {rank}. {failure}")

@@ -1,12 +1,11 @@
 """Modules that stand in for a trained collection. The only part of serving that needs TorchRec."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.functional import embedding_bag
 from torchrec.modules.embedding_configs import EmbeddingBagConfig, EmbeddingConfig, PoolingType
 from torchrec.modules.embedding_modules import (
     EmbeddingBagCollectionInterface,
@@ -14,10 +13,10 @@ from torchrec.modules.embedding_modules import (
 )
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from ..exporting import exported_pooled_output, exported_sequence_output, split_features
-from ..features import lookups_of, select
-from ..lookup import bag_offsets
-from ..outputs import pooled_output, pooling_weights, sequence_output
+from ..batch.features import Lookup, Outline, lookups_of
+from ..batch.outputs import assemble
+from ..batch.pooling import read_bags, sum_bags
+from ..batch.select import select
 from .errors import SnapshotError
 from .frozen import FrozenTable
 from .manifest import CollectionSpec, Manifest, TableSpec
@@ -113,50 +112,36 @@ class _MappedTables(_Tables):
         return pinned
 
 
-def _sums(
-    vectors: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None
-) -> torch.Tensor:
-    """With the op that the trained collection uses, so that sums are equal bit for bit."""
-    places = torch.arange(vectors.shape[0], device=vectors.device)
-    return embedding_bag(
-        places, vectors, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
-    )
-
-
 @torch.fx.wrap
 def _serve(tables: _Tables, features: KeyedJaggedTensor) -> Any:
     """An fx leaf, so that a traced module still follows `refresh`."""
-    path = _serve_for_export if torch.compiler.is_exporting() else _serve_eagerly
-    return path(tables, features)
+    if torch.compiler.is_exporting():
+        return _answer(tables, features, tables.traceable_reader())
+    return _answer_eagerly(tables, features)
+
+
+def _answer(tables: _Tables, features: KeyedJaggedTensor, vectors_of: Reader) -> Any:
+    def read(
+        lookup: Lookup, ids: torch.Tensor, offsets: torch.Tensor | None, scales: torch.Tensor | None
+    ) -> torch.Tensor:
+        vectors = vectors_of(lookup.table, ids)
+        if offsets is None:
+            return vectors
+        # With the op that the trained collection uses, so that sums are equal bit for bit.
+        places = torch.arange(vectors.shape[0], device=vectors.device)
+        return sum_bags(vectors, places, offsets, scales)
+
+    spec = tables.spec
+    outline = Outline(
+        tables.lookups, spec.pooled, spec.is_weighted, spec.need_indices, list(tables.means)
+    )
+    batch = select(features, outline)
+    return assemble(outline, batch, read_bags(batch, read, spec.pooled))
 
 
 @torch.compiler.disable
-def _serve_eagerly(tables: _Tables, features: KeyedJaggedTensor) -> Any:
-    spec, lookups, read = tables.spec, tables.lookups, tables.reader()
-    batch = select(features, lookups)
-    weights = pooling_weights(batch, spec.is_weighted) if spec.pooled else None
-    parts = zip(lookups, batch.ids.split(batch.sizes), strict=True)
-    vectors = [read(lookup.table, ids) for lookup, ids in parts]
-    if not spec.pooled:
-        return sequence_output(lookups, [(batch, vectors)], spec.need_indices)
-    split: Sequence[Any] = [None] * len(lookups) if weights is None else weights.split(batch.sizes)
-    sums = [_sums(*bags) for bags in zip(vectors, bag_offsets(batch.lengths), split, strict=True)]
-    return pooled_output(lookups, [(batch, sums)], tables.means)
-
-
-def _serve_for_export(tables: _Tables, features: KeyedJaggedTensor) -> Any:
-    spec, lookups, read = tables.spec, tables.lookups, tables.traceable_reader()
-    split = split_features(features, lookups)
-    vectors = [read(lookup.table, own.values) for lookup, own in zip(lookups, split, strict=True)]
-    if not spec.pooled:
-        return exported_sequence_output(lookups, split, vectors, spec.need_indices)
-    sums = []
-    for lookup, (_, lengths, weights), own in zip(lookups, split, vectors, strict=True):
-        if spec.is_weighted and weights is None:
-            raise ValueError(f"Table '{lookup.table}' is weighted, so the batch needs weights.")
-        scales = weights.float() if spec.is_weighted and weights is not None else None
-        sums.append(_sums(own, bag_offsets(lengths), scales))
-    return exported_pooled_output(lookups, split, sums, tables.means)
+def _answer_eagerly(tables: _Tables, features: KeyedJaggedTensor) -> Any:
+    return _answer(tables, features, tables.reader())
 
 
 class _StandIn(nn.Module):

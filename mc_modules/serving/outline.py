@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..table import Table
+from ..tables.table import Table
 from .errors import SnapshotError
 from .input_hash import sample_ids
 from .manifest import MAX_UNMANAGED_ROWS, CollectionSpec, InputHash, Manifest, TableSpec
@@ -21,7 +21,7 @@ def outline_of(model: nn.Module) -> tuple[dict[str, TableSpec], list[CollectionS
             collection = _collection_spec(module)
             collections.append(collection)
             for name in collection.tables:
-                tables[name] = _table_spec(module._keeper, name, collection.pooled)
+                tables[name] = _table_spec(module.table_set[name], collection.pooled)
     if not tables:
         raise ValueError(
             f"{type(model).__name__} holds no embedding collection of mc_modules. Pass the result "
@@ -38,28 +38,27 @@ def _collection_spec(module: Any) -> CollectionSpec:
         pooled,
         is_weighted=pooled and bool(module.is_weighted()),
         need_indices=not pooled and bool(module.need_indices()),
-        returns_pair=not module._returns_bare_output,
+        returns_pair=module.returns_pair,
     )
 
 
-def _table_spec(keeper: Any, name: str, pooled: bool) -> TableSpec:
-    table: Table = keeper.tables[name]
-    config, id_map, input_hash = table.config, table.id_map, None
+def _table_spec(table: Table, pooled: bool) -> TableSpec:
+    name, config, id_map, input_hash = table.name, table.config, table.id_map, None
     if table.weight.is_meta or (id_map is not None and id_map.tags.is_meta):
         raise ValueError(
             f"Table '{name}' is on the meta device. Shard it or call to_empty() first."
         )
     if id_map is None and config.num_embeddings > MAX_UNMANAGED_ROWS:
         raise ValueError(f"Table '{name}' is not managed and has over 2^32 rows. Manage it.")
-    if id_map is not None and keeper.hashes and keeper.by_table[name]._input_hash is not None:
-        size = int(keeper.by_table[name].input_size())
-        samples = keeper.hashed(name, sample_ids(size).to(id_map.device))
+    if table.mapping is not None and table.mapping.input_hash is not None:
+        size = int(table.mapping.input_size)
+        samples = table.hashed(sample_ids(size).to(table.weight.device))
         input_hash = InputHash(size, samples.tolist())
     return TableSpec(
         int(config.embedding_dim),
         int(config.num_embeddings),
         0 if id_map is None else id_map.num_partitions,
-        [lookup.feature for lookup in keeper.lookups if lookup.table == name],
+        list(config.feature_names or [name]),
         "none" if not pooled else "mean" if config.pooling.name == "MEAN" else "sum",
         input_hash,
     )

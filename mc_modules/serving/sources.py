@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..table import Table
+from ..tables.table import Table
 from . import order
 from .encoding import Encoding
 from .store_spool import StoreSpool, spool_of
@@ -36,7 +36,7 @@ class Source:
         self._spool: StoreSpool | None = None
         self.positions, self.partitions = table.rows, range(0)
         if (id_map := table.id_map) is not None:
-            self.partitions = id_map._partitions
+            self.partitions = id_map.partitions
             self.positions = order.positions_of_partitions(self.partitions, id_map.num_partitions)
 
     def slices(self, other_ids: int) -> Iterator[tuple[range, Held]]:
@@ -67,7 +67,7 @@ class Source:
         """uint8[len(partitions), row_bytes]."""
         if self._table.id_map is None:
             return self.encoded(np.empty(0, np.int64))
-        return self._encode(self._table.id_map._fallback_rows())
+        return self._encode(self._table.id_map.fallback_rows())
 
     def _encode(self, rows: torch.Tensor) -> np.ndarray:
         weight = self._table.weight
@@ -86,7 +86,7 @@ class Source:
         for positions in ranges:
             needed = (positions[-1] * id_map.num_partitions >> 32) + 1
             if needed > done:
-                rows = id_map._layout.rows(range(done, needed))
+                rows = id_map.layout.rows(range(done, needed))
                 more = self._in_rows(rows.start - first_row, rows.stop - first_row)
                 waiting, done = _joined(waiting, more), needed
             end = int(waiting.keys.searchsorted(np.uint64((positions.stop << 32) - 1), "right"))

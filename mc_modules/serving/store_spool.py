@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..table import Table
+from ..tables.table import Table
 from . import order
 from .encoding import Encoding
 
@@ -58,10 +58,10 @@ class StoreSpool:
 
 def spool_of(table: Table, encoding: Encoding, folder: Path) -> StoreSpool | None:
     """This rank's stored rows, encoded; None if there are none."""
-    if table.stored is None:
+    if table.store is None:
         return None
     with tempfile.TemporaryFile(dir=folder) as ids, tempfile.TemporaryFile(dir=folder) as rows:
-        for chunk in table.stored.scan(encoding.chunk_rows):
+        for chunk in table.store.records(encoding.chunk_rows):
             ids.write(chunk.ids.numpy().tobytes())
             rows.write(encoding.encode(chunk.vectors, table.name).tobytes())
         if not ids.tell():

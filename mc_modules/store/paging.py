@@ -1,17 +1,11 @@
-"""Moves rows between a table and its store, around one step of its map.
+"""Finds the stored rows of a batch's ids, before the map's step that may admit them."""
 
-Whatever can fail or wait comes first, in `Fetch.finish`. Then the map takes its step,
-`save_evicted` copies the rows that it reused, they are made fresh, and `restore` overwrites those
-whose ids have returned.
-"""
-
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..row_access import gather_rows, scatter_rows
+from ..core.state import Admissions
 from .channel import Rows
 from .records import Records
 from .table_store import Request, TableStore
@@ -24,6 +18,14 @@ class Found(NamedTuple):
     picks: torch.Tensor  # int64[n]: which of `records` it is, on the CPU
     records: Records  # in ascending order of id
 
+    def admitted(self, admissions: Admissions) -> tuple[torch.Tensor, Records]:
+        """The rows that these ids were admitted to, and the record for each."""
+        rows, ids = admissions.rows.cpu().numpy(), admissions.ids.cpu().numpy()
+        rows, ids = rows[rows >= 0], ids[rows >= 0]  # a GPU pads its log
+        which, picks = _matches(ids, self.records.ids.numpy())
+        taken = torch.from_numpy(rows[which]).to(admissions.log.device)
+        return taken, self.records.pick(torch.from_numpy(picks))
+
 
 class Fetch:
     """The read of those of `ids` that have no row. It changes nothing, so it may start early."""
@@ -35,12 +37,11 @@ class Fetch:
         self._ask(background)
 
     def _map_version(self) -> tuple[int, int]:
-        activity = self.store.table.managed_map._activity
-        return activity.calls, activity.loads
+        return self.store.id_map.calls, self.store.id_map.resets
 
     def _ask(self, background: bool) -> None:
         self._version = self._map_version()
-        rows = self.store.table.managed_map.find(self._ids)
+        rows = self.store.id_map.find(self._ids)
         if rows.is_cpu:
             self._places = np.flatnonzero(rows.numpy() < 0)
             self._missing = self._ids.numpy()[self._places]
@@ -83,51 +84,3 @@ def _matches(ids: np.ndarray, ordered: np.ndarray) -> tuple[np.ndarray, np.ndarr
     index = np.minimum(ordered.searchsorted(ids), len(ordered) - 1)
     which = np.flatnonzero(ordered[index] == ids)
     return which, index[which]
-
-
-def save_evicted(store: TableStore) -> None:
-    """Queue the rows that the latest step reused, before they are made fresh."""
-    table = store.table
-    admissions = table.managed_map._activity.admissions
-    if not admissions or not len(reused := admissions.reused.nonzero().view(-1)):
-        return
-    rows, ids = (
-        admissions.rows.index_select(0, reused),
-        admissions.evicted_ids.index_select(0, reused),
-    )
-    kernels, states = table.managed_map._kernels(rows), table.optimizer_state().items()
-    saved = {name: gather_rows(kernels, state.tensor, rows) for name, state in states}
-    store.put(Records(ids, store.stamps(ids), kernels.gather_rows(table.weight, rows), saved))
-
-
-def restore(store: TableStore, found: Found | None) -> None:
-    """Give the ids that the latest step admitted their stored rows, after those were made fresh."""
-    table = store.table
-    admissions = table.managed_map._activity.admissions
-    if found is None or not admissions:
-        return
-    admitted, ids, records = (
-        admissions.rows.cpu().numpy(),
-        admissions.ids.cpu().numpy(),
-        found.records,
-    )
-    admitted, ids = admitted[admitted >= 0], ids[admitted >= 0]  # a GPU pads its log
-    which, picks = _matches(ids, records.ids.numpy())
-    if not len(which):
-        return
-    rows, index = torch.from_numpy(admitted[which]).to(table.weight.device), torch.from_numpy(picks)
-    kernels = table.managed_map._kernels(rows)
-    scatter_rows(kernels, table.weight, rows, records.vectors.index_select(0, index))
-    for name, state in table.optimizer_state().items():
-        if name in records.states:
-            scatter_rows(kernels, state.tensor, rows, records.states[name].index_select(0, index))
-
-
-def start_fetches(
-    wanted: Iterable[tuple[TableStore, torch.Tensor]], early: bool
-) -> dict[str, Fetch]:
-    """A fetch for each table. Unless it is `early`, the caller will do the first read itself."""
-    return {
-        store.table.name: Fetch(store, ids, background=early or position > 0)
-        for position, (store, ids) in enumerate(wanted)
-    }

@@ -1,19 +1,17 @@
 """One table's rows in a store: the header that they must fit, and who may write them."""
 
-import copy
 import gc
-import math
 import warnings
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
+from ..core.hashing import partition_of
+from ..core.id_map import IdMap
 from ..core.state import STEP
-from ..owners import owner_ranks
-from ..table import StoredRows, Table, UnshardedTable
 from . import channels
 from .base import Store, StoreError, reporting
 from .channel import Channel, Read, Rows
@@ -38,55 +36,44 @@ class Request(NamedTuple):
     expects_header: bool
 
 
-def _is_stateless(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
-    return isinstance(optimizer, torch.optim.SGD) and not group["momentum"]
+class Resident(Protocol):
+    """What a store must know of the rows that are in the table."""
 
+    learns: bool
 
-def _state_widths(table: Table) -> dict[str, int] | None:
-    """The values per row of each state; None while an optimizer may still make some."""
-    if isinstance(table, UnshardedTable):
-        pairs = table.optimizers()
-        if not pairs or not all(
-            o.state.get(table.parameter) or _is_stateless(o, g) for o, g in pairs
-        ):
-            return None
-    elif not table.rows:
-        return None
-    states = sorted(table.optimizer_state().items())
-    return {name: math.prod(state.tensor.shape[1:]) for name, state in states}
+    @property
+    def tensor(self) -> torch.Tensor: ...
+
+    @property
+    def has_optimizer(self) -> bool: ...
+
+    def states(self) -> Mapping[str, Any]:
+        """Each optimizer state, which has the `initial` value of a fresh row."""
+
+    def state_widths(self) -> dict[str, int] | None:
+        """Each state's values per row; None while an optimizer may still make some."""
 
 
 class TableStore:
-    """Connects at first use, so also after it is unpickled."""
+    """The stored rows of the table `name` whose ids belong to `id_map`. Connects at first use."""
 
-    def __init__(self, store: Store, table: Table) -> None:
-        self.store, self.table = store, table
+    def __init__(self, store: Store, name: str, id_map: IdMap, weights: Resident) -> None:
+        self.store, self.name, self.id_map, self._weights = store, name, id_map, weights
         self.header: Header | None = None  # the fullest that the store has shown
+        self.is_closed = False
         self._channel: Channel | None = None
-        self._is_closed = self._is_copy = self._is_superseded = False
+        self._is_copy = self._is_superseded = False
         self._warnings: set[str] = set()
         self._parsed: tuple[bytes | None, bytes | None] = (None, None)
-
-    def __getstate__(self) -> dict[str, Any]:
-        self.flush()
-        return {"store": self.store, "table": self.table}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        TableStore.__init__(self, state["store"], state["table"])
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TableStore":
-        twin = memo[id(self)] = TableStore(self.store, self.table)
-        twin.table, twin._is_copy = copy.deepcopy(self.table, memo), True
-        return twin
 
     @property
     def owner(self) -> str:
         """How messages begin."""
-        return f"Table '{self.table.name}': the store {self.store}"
+        return f"Table '{self.name}': the store {self.store}"
 
     @property
     def channel(self) -> Channel:
-        if self._is_closed:
+        if self.is_closed:
             raise StoreError(f"{self.owner} was closed. Build a new collection to use it again.")
         if self._channel is None:
             with reporting(self.store, "open"):
@@ -102,7 +89,7 @@ class TableStore:
     def request(self, ids: np.ndarray, background: bool = False) -> Request:
         """Start to read distinct ids."""
         keys, expects_header = [*keys_of(ids), *HEADER_KEYS], self.header is not None
-        return Request(self.channel.start_read(self.table.name, keys, background), expects_header)
+        return Request(self.channel.start_read(self.name, keys, background), expects_header)
 
     def answer(self, request: Request) -> Rows:
         """The values of those requested ids that the store has."""
@@ -116,7 +103,7 @@ class TableStore:
         """In ascending order of id."""
         if rows and self.header is None:
             raise StoreError(f"{self.owner} has rows but no header. Restore it from a copy.")
-        initial = {name: state.initial for name, state in self.table.optimizer_state().items()}
+        initial = {name: state.initial for name, state in self._weights.states().items()}
         return decode(rows, self.header or self._wanted(), initial, self.owner)
 
     def prepare_to_write(self) -> None:
@@ -124,11 +111,11 @@ class TableStore:
         self.channel.make_room()
         if self.header is None or self.header.states is None:
             self._read_header()
-        self._agree_on(self._wanted(_state_widths(self.table)))
+        self._agree_on(self._wanted(self._weights.state_widths()))
 
     def prepare_to_evict(self, learns: bool) -> None:
-        """The same, for the one module of this process that trains the table."""
-        trainers, name = self.channel.trainers, self.table.name
+        """`prepare_to_write`, for the one module of this process that trains the table."""
+        trainers, name = self.channel.trainers, self.name
         takes_over = trainers.get(name) is not self
         if takes_over:
             self._refuse_second_trainer()
@@ -145,7 +132,7 @@ class TableStore:
             widths = {name: state.shape[1] for name, state in records.states.items()}
             if self.header is None or widths != self.header.states:
                 records = records._replace(states={})
-            self.channel.put(self.table.name, pack(records))
+            self.channel.put(self.name, pack(records))
 
     def put_moved(self, records: Records) -> None:
         """Queue rows of another table. Their state is kept if this one has no optimizer yet."""
@@ -153,33 +140,33 @@ class TableStore:
         if records.states and self.header is not None and self.header.states is None:
             states = sorted(records.states.items())
             self._agree_on(self._wanted({name: state.shape[1] for name, state in states}))
-        self.put(records._replace(vectors=records.vectors.to(self.table.weight.dtype)))
+        self.put(records._replace(vectors=records.vectors.to(self._weights.tensor.dtype)))
 
     def stamps(self, ids: torch.Tensor) -> torch.Tensor:
         """The map's step, for each of `ids`."""
-        return self.table.managed_map.clock[0, STEP].to(ids.device).repeat(len(ids))
+        return self.id_map.clock[0, STEP].to(ids.device).repeat(len(ids))
 
     def records(self, chunk_rows: int) -> Iterator[Records]:
         """Flush, then yield each id that this rank owns once."""
         if chunk_rows < 1:
             raise ValueError(f"chunk_rows must be at least 1, not {chunk_rows}.")
-        if not self.table.rows:
+        if not self.id_map.partitions:
             return
         self.channel.flush()
         self.answer(self.request(np.empty(0, np.int64)))
-        items = (item for item in self.channel.scan(self.table.name) if len(item[0]) == KEY_BYTES)
+        items = (item for item in self.channel.scan(self.name) if len(item[0]) == KEY_BYTES)
         while rows := dict(islice(items, chunk_rows)):
             records = self.decode(rows)
-            if (group := self.table.group) is not None:
-                records = records.pick(owner_ranks(self.table, records.ids) == group.rank())
+            if len(own := self.id_map.partitions) < self.id_map.num_partitions:
+                partitions = partition_of(records.ids, self.id_map.num_partitions)
+                records = records.pick((partitions >= own.start) & (partitions < own.stop))
             if len(records.ids):
                 yield records
         self._read_header()
 
-    def scan(self, chunk_rows: int) -> Iterator[StoredRows]:
-        """See `Stored`."""
-        for records in self.records(chunk_rows):
-            yield StoredRows(records.ids, records.stamps, records.vectors)
+    def note_copy(self) -> None:
+        """This belongs to a deep copy, which may train only once the original has stopped."""
+        self._is_copy = True
 
     def note_load(self) -> None:
         """The table's contents were replaced, as in a resume."""
@@ -200,14 +187,14 @@ class TableStore:
     def close(self) -> None:
         """If the flush fails, the store stays open and the rows are kept."""
         self.flush()
-        self._is_closed = True
+        self.is_closed = True
         self._leave(close=True)
 
     def _leave(self, close: bool) -> None:
         channel, self._channel = self._channel, None
         if channel is not None:
-            if channel.trainers.get(self.table.name) is self:
-                del channel.trainers[self.table.name]
+            if channel.trainers.get(self.name) is self:
+                del channel.trainers[self.name]
             channels.leave(channel, self, close)
 
     def _refuse_second_trainer(self) -> None:
@@ -217,9 +204,9 @@ class TableStore:
                 "name, and two would overwrite each other's rows. Give each its own store or table "
                 "name. To resume with this one, load a checkpoint into it."
             )
-        if self._is_copy and self.table.name in self.channel.trainers:
+        if self._is_copy and self.name in self.channel.trainers:
             gc.collect()  # modules refer to themselves, so a dropped one may linger
-            if self.table.name in self.channel.trainers:
+            if self.name in self.channel.trainers:
                 raise StoreError(
                     f"{self.owner} is being trained through another module, so this copy can only "
                     "read it. Call eval() on the copy, or close() on the other."
@@ -227,11 +214,11 @@ class TableStore:
 
     def _mind_stored_state(self, learns: bool) -> None:
         """A table with no optimizer state cannot hold that of the rows that pass through it."""
-        table, states = self.table, self.header and self.header.states
-        if not states or not isinstance(table, UnshardedTable) or _state_widths(table) is not None:
+        weights, states = self._weights, self.header and self.header.states
+        if not states or weights.state_widths() is not None:
             return
         holds = f"{self.owner} holds the optimizer state {states_in_words(states)}"
-        if learns and table.parameter.requires_grad and not table.optimizers():
+        if learns and weights.learns and not weights.has_optimizer:
             raise StoreError(
                 f"{holds}, which would be lost. Call attach_optimizer(optimizer) on the collection "
                 "before training."
@@ -247,21 +234,21 @@ class TableStore:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _wanted(self, states: Mapping[str, int] | None = None) -> Header:
-        dtype = str(self.table.weight.dtype).removeprefix("torch.")
+        dtype = str(self._weights.tensor.dtype).removeprefix("torch.")
         if dtype not in DTYPE_BYTES:
             raise TypeError(f"{self.owner} takes weights of {list(DTYPE_BYTES)}, not {dtype}.")
-        return Header(self.table.config.embedding_dim, dtype, states)
+        return Header(self._weights.tensor.shape[1], dtype, states)
 
     def _agree_on(self, wanted: Header) -> None:
         if self.header is not None:
             check_fit(self.header, wanted, self.owner)
         if self.header is None or (self.header.states is None and wanted.states is not None):
-            self.channel.write_now(self.table.name, wanted.encoded())
+            self.channel.write_now(self.name, wanted.encoded())
             self.header = wanted
 
     def _read_header(self) -> None:
         expects_header = self.header is not None
-        self._take_header(self.channel.read(self.table.name, HEADER_KEYS), expects_header)
+        self._take_header(self.channel.read(self.name, HEADER_KEYS), expects_header)
 
     def _take_header(self, rows: Rows, is_expected: bool) -> None:
         values = rows.pop(FORMAT_KEY, None), rows.pop(OPTIMIZER_KEY, None)
@@ -279,7 +266,7 @@ class TableStore:
             self._parsed = values
 
     def _warn_if_resumed(self) -> None:
-        clock = self.table.managed_map.clock
+        clock = self.id_map.clock
         if self.header is None and not clock.is_meta and clock[:, STEP].any():
             self._warn_once(
                 f"{self.owner} has nothing of this table, which has been trained. Any id that was "

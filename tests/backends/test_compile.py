@@ -14,7 +14,7 @@ import mc_modules as mc
 
 
 def launch_everything(gpu, ids):
-    state, size = mc.IdMap(100, admission="contested")._state(), len(ids)
+    state, size = mc.IdMap(100, admission="contested").state(), len(ids)
     gpu.find([state], ids, (0, size))
     for counts in (None, torch.ones(99, dtype=torch.int32)[ids.storage_offset() :][:size]):
         gpu.read([state], ids, (0, size), counts)

@@ -36,7 +36,7 @@ class Sizes(TorchDispatchMode):
 
 
 def operands(rows, device):
-    maps = [mc.IdMap(rows, num_partitions=8, device=device)._state() for _ in range(2)]
+    maps = [mc.IdMap(rows, num_partitions=8, device=device).state() for _ in range(2)]
     lengths, routes = torch.full((2, 50), 10, dtype=torch.int32), torch.tensor([[8, 0, 4]] * 2)
     others = (random_ids(1000), lengths, routes, torch.arange(1000))
     return maps, torch.zeros(rows, 8, device=device), *(t.to(device) for t in others)
@@ -119,7 +119,7 @@ def test_nothing_is_uploaded_while_a_cuda_graph_is_captured(gpu, monkeypatch):
 def test_overflow_is_reported_once_when_its_copy_has_arrived(gpu, interpreter, monkeypatch):
     from mc_modules.core.gpu import overflow
 
-    roomy, tiny = mc.IdMap(100)._state(), mc.IdMap(2)._state()
+    roomy, tiny = mc.IdMap(100).state(), mc.IdMap(2).state()
     with monkeypatch.context() as under_way:
         under_way.setattr(overflow.Download, "values", lambda _: None)
         assert gpu.remap([roomy, tiny], random_ids(6), (0, 2, 6), None)[2] == [0, 0]

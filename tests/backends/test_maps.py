@@ -126,7 +126,7 @@ def test_counts_of_any_size_saturate_and_are_summed_in_64_bits(target):
     ids = torch.cat([known, new]).repeat(2).to(target.device)
     counts = [most, MAX_COUNT - 3, -most, most, MAX_COUNT - 1, -most, most, 1, 5, most, 2, -most]
     counts = torch.tensor(counts, dtype=torch.int32, device=target.device)
-    rows, _, _ = target.kernels.remap([id_map._state()], ids, (0, 12), counts)
+    rows, _, _ = target.kernels.remap([id_map.state()], ids, (0, 12), counts)
     wanted = [MAX_COUNT, MAX_COUNT - 1, 6, MAX_COUNT, MAX_COUNT]
     assert id_map.uses[rows[:5]].tolist() == [2 << COUNT_BITS | count for count in wanted]
     stats = id_map.stats()
@@ -139,7 +139,7 @@ def test_a_callers_log_lists_the_rows_that_changed_hands(target):
     ids, bounds = random_ids(40, seed=1).repeat_interleave(2).to(target.device), (0, 70, 80)
     before = [(id_map.ids.clone(), id_map.uses.clone()) for id_map in twins.tested]
     log = torch.full((4, 80), -1, device=target.device)
-    target.kernels.remap([id_map._state() for id_map in twins.tested], ids, bounds, None, log)
+    target.kernels.remap([id_map.state() for id_map in twins.tested], ids, bounds, None, log)
     shares = log.split([70, 10], dim=1)
     for id_map, (old, uses), columns in zip(twins.tested, before, shares, strict=True):
         rows, owners, evicted_uses, evicted = columns[:, columns[0] >= 0]

@@ -175,7 +175,7 @@ def test_32_bit_offsets_fail_those_tests_past_the_limit(target, request, monkeyp
 def test_a_map_admits_and_finds_ids_on_both_sides_of_the_limit(target):
     layout, device = Layout(LIMIT + 2**29, 5), target.device
     small = mc.IdMap(100, num_partitions=5, **target.options)
-    state = small._state()._replace(
+    state = small.state()._replace(
         starts=local_starts(layout, range(5), device),
         **{name: untouched([layout.num_rows], kind, device) for name, kind in ROW_TENSORS.items()},
     )

@@ -31,7 +31,7 @@ class Twins:
     def add(self, rows, partitions=1, shard=None, **options):
         for maps, where in ((self.tested, self.target.options), (self.references, {})):
             id_map = mc.IdMap(rows, num_partitions=partitions, **options, **where)
-            maps.append(id_map if shard is None else id_map._shard(shard, id_map.device))
+            maps.append(id_map if shard is None else id_map.shard(shard, id_map.device))
         return self
 
     def prepare(self, batches=(), edit=lambda id_map: None):

@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from mc_modules import IdMap, serving
-from mc_modules.table import tables_of
+from mc_modules.tables.table_set import tables_of
 
 from ..models import Case, Spec, Trainer, draw_samples
 

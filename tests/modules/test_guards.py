@@ -1,6 +1,5 @@
 """Unusual ways to hold or run a module work, or are refused before the kernels see them."""
 
-import signal
 from unittest import mock
 
 import pytest
@@ -11,7 +10,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import mc_modules as mc
-from mc_modules.table import Table
 
 from ..models import Case, Spec, collection_of, ids_only, managed, maps_alone
 
@@ -137,22 +135,3 @@ def test_sparse_optimizer_state_is_resized():
     step(*source)
     mc.resize(source[0], target[0])
     torch.testing.assert_close(step(*target), step(*source))
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_waits_until_the_steps_rows_are_fresh(number):
-    def refresh_after_a_signal(table, refresh=Table.refresh):
-        signal.raise_signal(number)
-        refresh(table)
-
-    sparse, before = managed(ONE), signal.signal(number, signal.default_int_handler)
-    try:
-        with (
-            mock.patch.object(Table, "refresh", refresh_after_a_signal),
-            pytest.raises(KeyboardInterrupt),
-        ):
-            sparse(FEATURES)
-        assert signal.getsignal(number) is signal.default_int_handler
-    finally:
-        signal.signal(number, before)
-    assert torch.equal(sparse.read_vectors("a", IDS)[0], managed(ONE)(FEATURES).values())

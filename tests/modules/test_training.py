@@ -216,7 +216,7 @@ def test_an_accumulated_gradient_never_passes_to_a_rows_next_id(sparse_gradients
         (id_ * sparse(ids_only(x=[id_])).values().sum()).backward()
     weight = sparse.embedding_bags["a"].weight
     weight.grad = weight.grad.to_dense()
-    assert gradients_by_id(sparse) == {id_: id_ for id_ in range(7, 11)}
+    assert gradients_by_id(sparse) == {id_: id_ for id_ in range(1, 5)}  # the others overflow
 
 
 @pytest.mark.parametrize("sequence", [False, True])

@@ -8,7 +8,7 @@ import xxhash
 from safetensors import safe_open
 
 from mc_modules import serving
-from mc_modules.table import tables_of
+from mc_modules.tables.table_set import tables_of
 
 from ..models import Case, Spec, Trainer, draw_samples
 
@@ -49,7 +49,7 @@ def assert_serves(snapshot, sparse, ids=None):
                 len(table.id_map.items()[0]),
             )
         assert_equal(snapshot[name].lookup(asked), expected)
-        assert table.stored is not None or len(snapshot[name]) == count
+        assert table.store is not None or len(snapshot[name]) == count
 
 
 def assert_equal(actual, expected):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import mc_modules as mc
 from mc_modules import serving
-from mc_modules.table import tables_of
+from mc_modules.tables.table_set import tables_of
 
 from ..models import Spec, Trainer, batches_of, ids_only, managed
 from .helpers import (

@@ -18,7 +18,7 @@ import torch
 
 from mc_modules import serving
 from mc_modules.serving import snapshot as snapshot_module
-from mc_modules.table import tables_of
+from mc_modules.tables.table_set import tables_of
 
 from ..models import ids_only
 from .helpers import STEPS, answers, assert_equal, assert_serves, filled, one_table

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from mc_modules import serving
-from mc_modules.table import tables_of
+from mc_modules.tables.table_set import tables_of
 
 from ..models import Trainer, batches_of
 from .helpers import (

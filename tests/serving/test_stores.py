@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mc_modules import serving
-from mc_modules.table import tables_of
+from mc_modules.tables.table_set import tables_of
 
 from ..models import Trainer, batches_of, ids_only
 from .helpers import (

@@ -61,7 +61,7 @@ def observe_pipeline(case):
         SplitsAllToAllAwaitable, "__init__", autospec=True, side_effect=original
     ) as exchanges:
         pipeline.progress(source)
-    child, id_map = sparse.embedding_module, sparse._keeper.id_maps["a"]
+    child, id_map = sparse.embedding_module, sparse.table_set["a"].id_map
     seen = {
         "pipelined": sparse.is_pipelined and isinstance(sparse.forward, PipelinedForward),
         "child is ready and idle": not child._has_uninitialized_input_dist
@@ -84,7 +84,7 @@ def test_the_collection_is_pipelined_and_fused_with_a_sibling(ranks, sequence, s
     expected = {
         "pipelined": True,
         "child is ready and idle": True,
-        "tensors in each exchange of splits": [3 * (sharding_types + 1)],
+        "tensors in each exchange of splits": [6],
         "steps that the map has taken": [4],  # although the fifth batch has been routed
     }
     assert ranks(2, observe_pipeline, case) == [expected] * 2
@@ -97,17 +97,15 @@ def test_the_private_names_of_torchrec_that_we_use_are_still_there(ranks):
 
 def missing_private_names():
     missing = []
-    for sequence, shardings in [
-        (False, "_embedding_shardings"),
-        (True, "_sharding_type_to_sharding"),
-    ]:
+    for sequence in (False, True):
         case = Case(PLAIN.tables, sequence=sequence)
         plain, sharders = collection_of(case), sharders_for(case)
         plan = ShardingPlan({"": plan_for(case, plain, sharders)})
         child = DistributedModelParallel(plain, device=CPU, plan=plan, sharders=sharders).module
         child(batches_of(case, draw_samples(case, 1))[0].features).wait()
         wanted = [
-            (child, shardings, "_lookups", "_output_dists", "_input_dists"),
+            (child, "_lookups", "_input_dists"),
+            (sharders[2], "_fused_params"),
             (child, "_has_uninitialized_input_dist"),
             *((lookup, "_emb_modules") for lookup in getattr(child, "_lookups", ())),
             *((dist, "_dist") for dist in getattr(child, "_input_dists", ())),

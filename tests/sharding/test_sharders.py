@@ -156,7 +156,7 @@ def misuse():
     with pytest.raises(TypeError, match="must be integers"):
         trainer.sparse(ids_only(x=[1.0], y=[2.0], z=[3.0]))
     trainer.train(draw_samples(case, 1))
-    return trainer.sparse._keeper.id_maps["a"].clock[:, 0].unique().tolist()
+    return trainer.sparse.table_set["a"].id_map.clock[:, 0].unique().tolist()
 
 
 def test_misuse_is_refused_and_training_goes_on(ranks):

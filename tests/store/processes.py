@@ -33,7 +33,7 @@ def never_closes(folder):
     global alive
     channel._LINGER_SECONDS = 1e9  # exit must cut it short
     alive = Pair(SlowFolder(folder)).train(*range(8))
-    alive.sparse._keeper.stores["a"].request(IDS.numpy(), background=True)
+    alive.sparse.table_set.stores["a"].request(IDS.numpy(), background=True)
 
 
 def in_multiprocessing(folder):

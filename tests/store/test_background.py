@@ -94,7 +94,7 @@ def test_a_read_sees_a_write_that_came_and_went_while_it_was_under_way(store):
 def test_a_fetch_that_started_steps_ago_has_the_ids_that_were_evicted_since(store):
     pair = Pair(store).train(0, 1, 2, 3)
     ids = torch.arange(40)
-    fetch = Fetch(pair.sparse._keeper.stores["a"], ids, background=True)
+    fetch = Fetch(pair.sparse.table_set.stores["a"], ids, background=True)
     pair.train(0, 4, 5, 6, 7)
     pair.sparse.flush()
     found = fetch.finish(started_early=True)
@@ -168,7 +168,7 @@ def test_copies_that_finish_late_are_read_in_order_through_a_few_buffers(store, 
 def test_a_full_queue_holds_training_back(store, monkeypatch):
     monkeypatch.setattr(channel_module, "MOST_PENDING_BYTES", 5000)
     pair = Pair(store).train(0)
-    channel, is_full, peaks = pair.sparse._keeper.stores["a"].channel, threading.Event(), []
+    channel, is_full, peaks = pair.sparse.table_set.stores["a"].channel, threading.Event(), []
     store.gate.clear()
 
     def train():

@@ -207,7 +207,7 @@ def test_a_redis_user_needs_only_the_hash_commands(start_redis):
     rights = ["on", ">word", "~mc-modules:*", "+hmget", "+hset", "+hscan"]
     server.command("ACL", "SETUSER", "trainer", *rights)
     pair = Pair(server.url.replace("//", "//trainer:word@")).train(*range(6), 0, 1)
-    assert sum(len(chunk.ids) for chunk in pair.sparse._keeper.tables["a"].stored.scan(9)) >= 40
+    assert sum(len(chunk.ids) for chunk in pair.sparse.table_set["a"].store.records(9)) >= 40
 
 
 def test_a_scan_does_not_go_on_across_a_redis_restart(start_redis):

@@ -215,6 +215,8 @@ def test_records_carry_the_step_at_which_they_were_evicted():
     for number, ids in enumerate([*range(6), *range(3)], start=1):
         pair.train(ids)
         wanted |= dict.fromkeys(pair.sparse.last_changes()["a"].evicted_ids.tolist(), number)
-    chunks = list(pair.sparse._keeper.tables["a"].stored.scan(7))
-    ids, stamps, _ = (torch.cat(column).tolist() for column in zip(*chunks, strict=True))
+    chunks = list(pair.sparse.table_set["a"].store.records(7))
+    ids, stamps, _ = (
+        torch.cat(column).tolist() for column in zip(*(c[:3] for c in chunks), strict=True)
+    )
     assert sorted(zip(ids, stamps, strict=True)) == sorted(wanted.items())

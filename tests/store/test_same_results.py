@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import mc_modules as mc
 from mc_modules.store import LmdbStore, StoreError
-from mc_modules.table import tables_of
+from mc_modules.tables.table_set import tables_of
 
 from ..models import EXTREME_IDS, Case, Spec, Trainer, batches_of, draw_samples, managed
 from .support import SMALL, assert_same_outputs, large, with_store
@@ -160,7 +160,7 @@ def write_then_read(case):
         vectors, found = trainer.sparse.read_vectors(name, torch.cat([ids, torch.tensor([777])]))
         assert written.all() and found.tolist() == [True] * len(ids) + [False]
         assert torch.equal(vectors[:-1], (ids % 1000)[:, None].expand(-1, 4).float())
-        chunks = list(table.stored.scan(50))
+        chunks = list(table.store.records(50))
         assert all(0 < len(c.ids) <= 50 and c.stamps.eq(0).all() for c in chunks)
         assert all(torch.equal(c.vectors[:, 0].long(), c.ids % 1000) for c in chunks)
         results[name] = [i for c in chunks for i in c.ids.tolist()] + table.id_map.items()[
@@ -196,7 +196,7 @@ def reads_ahead(folder):
     update = trainer.optimizer.step
 
     def step():
-        reads = trainer.sparse._keeper.stores["a"].channel._reads
+        reads = trainer.sparse.table_set.stores["a"].channel._reads
         futures.wait([read.future for read in reads if read.future is not None])
         seen.append((len(seen) + 1).to_bytes(8, "big") in store.asked)
         update()

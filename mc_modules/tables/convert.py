@@ -1,0 +1,117 @@
+"""Takes over what TorchRec's own managed-collision collections have learned."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.refill import Pace
+from ..core.state import COUNT_BITS, MAX_COUNT
+from .moving import prepare_target
+from .ranks import Ranks
+from .resize import Contents, put_contents
+from .table import Table
+from .table_set import tables_of
+
+_MAPS = "_managed_collision_collection._managed_collision_modules"
+_MCH_FREE, _HASH_ZCH_FREE = 2**63 - 1, -1
+
+
+def convert(source: nn.Module | Mapping[str, Any], target: nn.Module) -> dict[str, int]:
+    """Replace the contents of `target`'s tables with the ids and vectors that `source` has.
+
+    `source` is a TorchRec collection of `MCHManagedCollisionModule`s or
+    `HashZchManagedCollisionModule`s, a model that holds some, or the state dict of either.
+    `target` is one of our embedding collections, or a model that holds some; its tables can have
+    other sizes. Either can be sharded, and then every rank must call it. Optimizer state starts
+    afresh. Ids that do not fit go to the target's store, if it has one.
+
+    Returns the number of ids left out of each table, and warns if there are any.
+    """
+    for module in source.modules() if isinstance(source, nn.Module) else ():
+        if getattr(module, "_inference_dispatch_div_train_world_size", False):
+            raise ValueError(
+                "With inference_dispatch_div_train_world_size, HashZch stores a part of each id. "
+                "Look the ids up in the source, and pass their vectors to write_vectors()."
+            )
+    state = source.state_dict() if isinstance(source, nn.Module) else source
+    tables = tables_of(target)
+    contents = {name: _read_table(state, table) for name, table in tables.items()}
+    for table in tables.values():
+        table.prepare(writes=True)
+        prepare_target(table)
+    left_out = {name: put_contents(table, contents[name]) for name, table in tables.items()}
+    if any(left_out.values()):
+        warnings.warn(
+            f"These tables had no room for this many of their weakest ids: {left_out}. The source "
+            "is unchanged: convert into tables with a ninth more rows than ids to keep all.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return left_out
+
+
+def _entry(state: Mapping[str, Any], table: Table, *endings: str) -> Any:
+    keys = [key for key in state if any(f".{key}".endswith(f".{end}") for end in endings)]
+    if len(keys) > 1:
+        raise ValueError(f"Table '{table.name}' is in the source twice: {keys}. Pass one of them.")
+    return state[keys[0]] if keys else None
+
+
+def _local(value: Any) -> tuple[torch.Tensor, int]:
+    """This rank's rows of a tensor, and the first one's number."""
+    if not hasattr(value, "local_shards"):
+        return value.detach(), 0
+    if not value.local_shards():
+        return torch.empty(0, *value.size()[1:], dtype=value.dtype), 0
+    (shard,) = value.local_shards()
+    return shard.tensor.detach(), shard.metadata.shard_offsets[0]
+
+
+def _read_table(state: Mapping[str, Any], table: Table) -> Contents:
+    name, dim = table.name, table.config.embedding_dim
+
+    def of_map(key: str) -> torch.Tensor | None:
+        value = _entry(state, table, f"{_MAPS}.{name}.{key}")
+        return None if value is None else _local(value)[0]
+
+    whole = _entry(state, table, f"embedding_bags.{name}.weight", f"embeddings.{name}.weight")
+    if whole is None or whole.size()[1] != dim:
+        raise ValueError(f"Table '{name}': the source has no table of this name and width {dim}.")
+    weight, first_row = _local(whole)
+    ranks = Ranks(getattr(whole, "_process_group", None), weight.device)
+    rows = torch.arange(len(weight), device=weight.device)
+    if table.id_map is None:
+        if whole.size()[0] != table.config.num_embeddings:
+            raise ValueError(f"Table '{name}' is not managed, so it must keep its size.")
+        return Contents(rows + first_row, rows, weight, ranks=ranks)
+
+    counts, stamps, step = torch.ones_like(rows), torch.zeros_like(rows), 0
+    fallback = torch.zeros(1, dim)
+    ids, mapping = of_map("_mch_sorted_raw_ids"), of_map("_mch_remapped_ids_mapping")
+    if ids is not None and mapping is not None:
+        used, rows = ids != _MCH_FREE, mapping - first_row
+        counts = saved if (saved := of_map("_mch_counts")) is not None else counts
+        stamps = saved if (saved := of_map("_mch_last_access_iter")) is not None else stamps
+        step = int(saved) if (saved := of_map("_current_iter_tensor")) is not None else 0
+        if not ranks:  # MCH's unknown ids read the last row; sharded, each rank has its own
+            fallback = weight[-1:]
+    elif (ids := of_map("_hash_zch_identities")) is not None:
+        ids = ids.view(-1).long()
+        used = ids != _HASH_ZCH_FREE
+    else:
+        raise ValueError(
+            f"Table '{name}': the source has no MCH or HashZch map for it. To take over our own "
+            "modules' state, use load_state_dict() or mc_modules.resize()."
+        )
+    if len(ids[used].unique()) < int(used.sum()):
+        raise ValueError(
+            f"Table '{name}': an id has several rows in the source, so these are not raw ids. "
+            "Look the ids up in the source, and pass their vectors to write_vectors()."
+        )
+    uses = stamps.clamp(0, step) << COUNT_BITS | counts.clamp(1, MAX_COUNT)
+    # Two steps on, so that no row starts out held.
+    pace = Pace(step + 2, 0.0)
+    return Contents(ids[used], uses[used], weight[rows[used]], {}, [fallback], pace, ranks)

@@ -1,0 +1,109 @@
+"""The ranks that share a table, and how they act together outside a step's exchange."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..store.base import StoreError
+
+# A failure keeps its kind on the other ranks if it is one of these, so that all catch it alike.
+_KINDS = (StoreError, KeyError, TypeError, ValueError, OSError, RuntimeError)
+_CPU = torch.device("cpu")
+
+
+def describe_failure(error: Exception) -> str:
+    """`error` as text that `failure_from` takes on another rank."""
+    kind = next((kind for kind in _KINDS if isinstance(error, kind)), None)
+    if kind is None:
+        return f"RuntimeError:{type(error).__name__}: {error}"
+    return f"{kind.__name__}:{error.args[0] if kind is KeyError and error.args else error}"
+
+
+def failure_from(description: str, preface: str) -> Exception:
+    """The error that another rank described, with `preface` before its message."""
+    name, _, message = description.partition(":")
+    return next(kind for kind in _KINDS if kind.__name__ == name)(preface + message)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A process group and the device of its collectives. With no group, one process alone."""
+
+    group: dist.ProcessGroup | None = None
+    device: torch.device = _CPU
+
+    def __bool__(self) -> bool:
+        return self.group is not None
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else self.group.rank()
+
+    @property
+    def size(self) -> int:
+        return 1 if self.group is None else self.group.size()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's `value`, which is pickled and should be small."""
+        if self.group is None:
+            return [value]
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def sum(self, counts: Any) -> Any:
+        """An integer or nested lists of them, summed over the ranks."""
+        if self.group is None:
+            return counts
+        total = torch.tensor(counts, dtype=torch.int64, device=self.device)
+        dist.all_reduce(total, group=self.group)
+        return total.tolist()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on one rank, it raises on all. The block makes no collective."""
+        try:
+            yield
+        except Exception as error:
+            self.sum(1)
+            self.gather(describe_failure(error))
+            raise
+        if self.sum(0):
+            rank, failure = next(each for each in enumerate(self.gather(None)) if each[1])
+            raise failure_from(failure, f"On rank {rank}: ")
+
+    def all_to_all(
+        self, values: torch.Tensor, sent: list[int], received: list[int]
+    ) -> torch.Tensor:
+        """Send `sent[r]` rows of `values` to each rank `r`, and return those that came here."""
+        result = values.new_empty((sum(received), *values.shape[1:]))
+        dist.all_to_all_single(result, values.contiguous(), received, sent, group=self.group)
+        return result
+
+
+class Delivery:
+    """Takes values to their `destinations`, and answers back. Every rank takes part."""
+
+    def __init__(self, ranks: Ranks, destinations: torch.Tensor) -> None:
+        self._ranks = ranks
+        if ranks:
+            self._order = destinations.argsort(stable=True)
+            counts, ones = destinations.bincount(minlength=ranks.size), [1] * ranks.size
+            self._sent = counts.tolist()
+            self._received = ranks.all_to_all(counts, ones, ones).tolist()
+
+    def send(self, values: torch.Tensor) -> torch.Tensor:
+        """The values sent to this rank, in order of rank and then as given."""
+        if not self._ranks:
+            return values
+        return self._ranks.all_to_all(values[self._order], self._sent, self._received)
+
+    def reply(self, values: torch.Tensor) -> torch.Tensor:
+        """One answer for each value received, back to where that value came from."""
+        if not self._ranks:
+            return values
+        return self._ranks.all_to_all(values, self._received, self._sent)[self._order.argsort()]

@@ -1,0 +1,51 @@
+"""Remembers which rows changed hands, for a module's `evict()`."""
+
+import torch
+
+from ..core.state import Admissions
+
+_MOST_PENDING_STEPS = 8
+
+
+class ReusedRows:
+    """The rows reused since they were last taken. For users who never ask, one byte a row."""
+
+    def __init__(self, rows: torch.Tensor | None = None) -> None:
+        self._steps: list[Admissions] = []
+        if rows is not None:
+            self._steps.append(Admissions(torch.stack([rows, rows, rows + 1, rows]), 0, len(rows)))
+        self._marks: torch.Tensor | None = None  # one more than rows: padding marks the last
+
+    def add(self, admissions: Admissions, num_rows: int) -> None:
+        if len(admissions):
+            self._steps.append(admissions)
+        if len(self._steps) > _MOST_PENDING_STEPS or self._marks is not None:
+            for step in self._steps:
+                self._mark(step, num_rows)
+            self._steps = []
+
+    def _mark(self, step: Admissions, num_rows: int) -> None:
+        if self._marks is None:
+            self._marks = step.log.new_zeros(num_rows + 1, dtype=torch.bool)
+        if step.log.is_cpu and self._marks.is_cpu:  # NumPy's calls cost a fifth of PyTorch's
+            rows, _, reused, _ = step.log.numpy()[:, step.start : step.stop]
+            self._marks.numpy()[rows[reused != 0]] = True
+        else:
+            self._marks = self._marks.to(step.log.device)
+            self._marks.index_fill_(0, torch.where(step.reused != 0, step.rows, num_rows), True)
+
+    def take(self) -> torch.Tensor | None:
+        """The rows, if there are any, which are then forgotten."""
+        rows = self.peek()
+        self._steps, self._marks = [], None
+        return rows
+
+    def peek(self) -> torch.Tensor | None:
+        if self._marks is not None:
+            rows = self._marks[:-1].nonzero().squeeze(1)
+        elif self._steps:
+            parts = [step.rows.masked_select(step.reused != 0) for step in self._steps]
+            rows = parts[0] if len(parts) == 1 else torch.cat(parts).unique()
+        else:
+            return None
+        return rows if len(rows) else None

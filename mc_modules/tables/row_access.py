@@ -1,0 +1,48 @@
+"""Reads and writes rows of any tensor that autograd or an optimizer can leave.
+
+The kernels take dense, contiguous tensors on the rows' device. Others go through PyTorch.
+"""
+
+import torch
+
+from ..core.backends import Backend
+
+
+def _suits_kernels(tensor: torch.Tensor, rows: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.device == rows.device and tensor.is_contiguous()
+
+
+def fill_rows(kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor, value: float) -> None:
+    """`tensor[rows] = value`, skipping negative rows."""
+    if tensor.is_sparse:
+        tensor._values()[torch.isin(tensor._indices()[0], rows)] = value
+    elif _suits_kernels(tensor, rows):
+        kernels.fill_rows(tensor, rows, value)
+    else:
+        tensor.data[rows[rows >= 0].to(tensor.device)] = value
+
+
+def gather_rows(kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """`tensor[rows]`, as [rows, width]."""
+    if tensor.is_sparse:
+        values = tensor.coalesce().index_select(0, rows).to_dense()
+    elif _suits_kernels(tensor, rows):
+        values = kernels.gather_rows(tensor, rows)
+    else:
+        values = tensor[rows.to(tensor.device)]
+    return values.reshape(len(rows), -1)
+
+
+def scatter_rows(
+    kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor, values: torch.Tensor
+) -> None:
+    """`tensor[rows] = values`. A sparse tensor's rows must have been zeroed."""
+    values = values.to(tensor.device, tensor.dtype).view(len(rows), *tensor.shape[1:])
+    if tensor.is_sparse:
+        tensor.add_(
+            torch.sparse_coo_tensor(rows[None], values, tensor.shape, check_invariants=True)
+        )
+    elif _suits_kernels(tensor, rows):
+        kernels.scatter_rows(tensor, rows, values)
+    else:
+        tensor.data[rows.to(tensor.device)] = values

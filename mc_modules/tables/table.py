@@ -1,0 +1,323 @@
+"""One table as a rank sees it: its map, its weights and its store, kept in step."""
+
+import gc
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..core.hashing import partition_of
+from ..core.id_map import IdMap
+from ..core.policies import Rules
+from ..core.state import MAX_STEP, STEP, Admissions
+from ..store.paging import Found
+from ..store.records import Records
+from ..store.table_store import TableStore
+from .initializer import Initializer
+from .ranks import Ranks
+from .reused import ReusedRows
+from .sharing import SharedMap, claim_weights, rival_of, shared
+from .weights import Weights
+
+if TYPE_CHECKING:
+    from torchrec.modules.embedding_configs import BaseEmbeddingConfig
+
+# On a GPU, looking for evictions waits for the device.
+_STEPS_BETWEEN_SYNCS = 64
+
+
+@dataclass
+class TableMap:
+    """A table's map, with the options that its module puts around it."""
+
+    id_map: IdMap
+    reused: ReusedRows
+    read_only_features: frozenset[str] = frozenset()
+    input_hash: Callable[[torch.Tensor], torch.Tensor] | None = None
+    input_size: int = 2**63 - 1
+
+
+@dataclass
+class Handover:
+    """The rows of one map that go to new ids in one step.
+
+    It is recorded before the map changes, and every stage of `Table.refresh` can be repeated. So
+    whatever interrupts a step, the next use of the table can finish it.
+    """
+
+    table: "Table"  # the one with the store, if the map's tables have any
+    others: list["Table"]  # the rest of those that have weights
+    resets: int  # of the map, which make this void
+    found: Found | None  # the stored rows of ids that may be admitted
+    log: torch.Tensor  # where the kernels write admissions, among columns whose row is -1
+    admissions: Admissions | None = None  # known once the map's call has returned
+    evicted: Records | None = None  # copied from their rows before those were reset
+
+
+@dataclass
+class Removal:
+    """A link in the chain of a table's removals. A backward follows it from its own forward's."""
+
+    rows: torch.Tensor | None = None
+    later: "Removal | None" = None
+
+
+class Table:
+    """Rows are counted from `rows.start` here, as in the map and in the weights.
+
+    Args:
+        config: The whole table.
+        mapping: None for a table that is not managed, whose ids are rows.
+        weights: None in a collection of maps alone.
+        ranks: Those that share the table.
+        owners: For each rank its partitions, or its rows if the table is not managed.
+    """
+
+    def __init__(
+        self,
+        config: "BaseEmbeddingConfig",
+        mapping: TableMap | None,
+        weights: Weights | None = None,
+        ranks: Ranks | None = None,
+        owners: list[range] | None = None,
+    ) -> None:
+        self.config, self.name, self.mapping, self._weights = config, config.name, mapping, weights
+        self.id_map = id_map = None if mapping is None else mapping.id_map
+        self.ranks = ranks or Ranks()
+        self.owners = owners or [range(id_map.num_partitions if id_map else config.num_embeddings)]
+        self.rows = self.owners[self.ranks.rank] if id_map is None else id_map.rows
+        self.store: TableStore | None = None
+        self.removal = Removal()  # the latest link
+        self.collection: Callable[[], object] = lambda: None
+        self.shared = SharedMap() if id_map is None else shared(id_map)
+        self._warnings: set[str] = set()
+        self._missed_steps = False
+        # Users initialise weights after building a model, so the first write zeroes them again.
+        self._needs_zeros, self._is_meta = True, False
+        if id_map is not None and weights is not None:
+            dim, seed = config.embedding_dim, id_map.seed
+            self._initializer = Initializer(self.name, dim, config.init_fn, seed)
+
+    def join(self, collection: object) -> None:
+        """Start to follow the map's steps, for as long as `collection` lives."""
+        self.collection = weakref.ref(collection)
+        if self.id_map is not None:
+            self.shared.calls, self.shared.resets = self.id_map.calls, self.id_map.resets
+            self.shared.add(self)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.collection() is not None and not (self.store and self.store.is_closed)
+
+    @property
+    def has_weights(self) -> bool:
+        return self._weights is not None
+
+    @property
+    def weights(self) -> Weights:
+        if self._weights is None:
+            raise ValueError(f"Table '{self.name}' is a map alone, with no weights.")
+        return self._weights
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """This rank's rows."""
+        return self.weights.tensor
+
+    @property
+    def managed_map(self) -> IdMap:
+        if self.id_map is None:
+            raise ValueError(f"Table '{self.name}' is not managed: its values are rows already.")
+        return self.id_map
+
+    def hashed(self, ids: torch.Tensor) -> torch.Tensor:
+        """int64 `ids` after the table's `input_hash_func`, if it has one."""
+        if self.mapping is None or self.mapping.input_hash is None:
+            return ids
+        return self.mapping.input_hash(ids)
+
+    def owner_ranks(self, ids: torch.Tensor) -> torch.Tensor:
+        """The rank that holds each id; for a table that is not managed, each row."""
+        keys = ids if self.id_map is None else partition_of(ids, self.id_map.num_partitions)
+        ends = ids.new_tensor([len(owned) for owned in self.owners]).cumsum(0)
+        return torch.searchsorted(ends[:-1], keys, right=True)
+
+    def prepare(self, writes: bool) -> None:
+        """Call before any use of the rows. It raises if they cannot be used."""
+        self.finish_step()
+        if self._weights is None:
+            return
+        if self.id_map is not None:
+            self._weights.check((len(self.rows), self.config.embedding_dim), self.id_map.device)
+        claim_weights(self, writes)
+        if self._is_meta or (self._needs_zeros and writes):
+            self.zero_fallback_rows()
+            self._needs_zeros = not writes
+
+    def zero_fallback_rows(self) -> None:
+        """Zero the fallback rows of a table that has not been trained, now and at first use."""
+        self._needs_zeros, id_map = True, self.id_map
+        if id_map is None or not self.rows:
+            return
+        self._is_meta = self.weight.is_meta or id_map.ids.is_meta
+        if not (self._is_meta or id_map.clock[:, STEP].any() or rival_of(self)):
+            self.weight[id_map.fallback_rows().to(self.weight.device)] = 0
+
+    def set_frozen(self, frozen: bool) -> None:
+        """Stop or restart both learning and admission."""
+        self.weights.learns = not frozen
+        if frozen:
+            self.weights.drop_gradient()
+        if self.id_map is not None:
+            self.id_map.frozen = frozen
+
+    def reset(self) -> None:
+        """Return to the untrained state. The store keeps its rows."""
+        self.finish_step()
+        self.config.init_fn(self.weight)
+        if self.id_map is not None:
+            self.id_map.clear()
+        self.note_load()
+        self.zero_fallback_rows()
+
+    def note_load(self) -> None:
+        """If the map's contents have been replaced, a pending gradient is other ids': drop it."""
+        if self.id_map is None or self.id_map.resets == self.shared.resets:
+            return
+        self.shared.resets = self.id_map.resets
+        for table in self._sharers():
+            if table._weights is not None:
+                table._weights.drop_gradient()
+                if rival_of(table) is None:
+                    claim_weights(table, writes=True)
+            if table.store is not None:
+                table.store.note_load()
+
+    def sharers(self) -> list["Table"]:
+        """The tables whose rows this one's map hands out. One with a store comes first."""
+        tables = self._sharers()
+        if len(tables) > 1 and tables[1].store is not None:
+            del tables
+            gc.collect()  # a collection that was dropped may linger in a cycle
+            if len(tables := self._sharers()) > 1 and tables[1].store is not None:
+                raise RuntimeError(
+                    f"Table '{self.name}': two collections share its map, and both have a store. "
+                    "Give the store to one of them."
+                )
+        return tables
+
+    def _sharers(self) -> list["Table"]:
+        others = [t for t in self.shared.tables() if t is not self and t.has_weights]
+        if not others:
+            return [self]
+        device = self.managed_map.device
+        tables = [self] * self.has_weights + [t for t in others if t.weight.device == device]
+        return sorted(tables, key=lambda table: table.store is None) or [self]
+
+    def rules(self, sharers: list["Table"]) -> Rules:
+        """The map's rules for its next step, under which rows with a pending gradient are held."""
+        id_map = self.managed_map
+        rules = id_map.rules
+        for table in sharers:
+            if table._weights is not None and (step := table._weights.pending_since()) is not None:
+                hold = min(id_map.calls - step + 2, MAX_STEP)
+                rules = rules._replace(hold=max(hold, rules.hold))
+        return rules
+
+    def begin_step(
+        self, sharers: list["Table"], found: Found | None, log: torch.Tensor
+    ) -> Handover:
+        """Record a step that the map is about to take."""
+        id_map = self.managed_map
+        handover = Handover(sharers[0], sharers[1:], id_map.resets, found, log)
+        self.shared.unfinished = handover
+        self._missed_steps |= id_map.calls > self.shared.calls and self.has_weights
+        self.shared.calls = id_map.calls + 1
+        return handover
+
+    def finish_step(self) -> None:
+        """Refresh the rows of a step that was interrupted, if there is one."""
+        if (handover := self.shared.unfinished) is not None:
+            handover.table.refresh(handover)
+
+    def refresh(self, handover: Handover) -> None:
+        """Save the evicted ids' rows, make them fresh, and restore the ids that have returned."""
+        admissions = handover.admissions
+        if admissions is None:
+            log = handover.log[:, handover.log[0] >= 0]
+            admissions = Admissions(log, 0, log.shape[1])
+        if admissions and handover.resets == self.managed_map.resets:
+            if self.store is not None:
+                self._save(self.store, handover, admissions)
+            for table in (*handover.others, self):
+                table._reset(admissions)
+            if handover.found is not None:
+                self._restore(handover.found, admissions)
+        self.shared.unfinished = None
+
+    def _save(self, store: TableStore, handover: Handover, admissions: Admissions) -> None:
+        if handover.evicted is None and len(reused := admissions.reused.nonzero().view(-1)):
+            rows, ids = (
+                c.index_select(0, reused) for c in (admissions.rows, admissions.evicted_ids)
+            )
+            vectors, states = self.weights.read(self.managed_map.kernels(rows), rows)
+            if handover.evicted is None:  # or a signal's handler has just finished this step
+                handover.evicted = Records(ids, store.stamps(ids), vectors, states)
+        if handover.evicted is not None:
+            store.put(handover.evicted)
+
+    def _reset(self, admissions: Admissions) -> None:
+        if self._weights is not None:
+            rows, kernels = admissions.rows, self.managed_map.kernels(admissions.log)
+            self._initializer.write(kernels, self._weights.tensor, rows, admissions.ids)
+            self._weights.clear(kernels, rows)
+        elif self.mapping is not None:  # the user refreshes the rows that evict() lists
+            self.mapping.reused.add(admissions, len(self.rows))
+
+    def _restore(self, found: Found, admissions: Admissions) -> None:
+        rows, records = found.admitted(admissions)
+        if len(rows):
+            kernels = self.managed_map.kernels(rows)
+            self.weights.write(kernels, rows, records.vectors, records.states)
+
+    def forget(self, rows: torch.Tensor) -> None:
+        """Wipe `rows`, whose ids have been removed, and keep any backward under way from them."""
+        kernels = self.managed_map.kernels(rows)
+        for table in self.sharers():
+            table.removal.later = Removal(rows)
+            table.removal = table.removal.later
+            kernels.fill_rows(table.weight, rows, 0.0)
+            table.weights.clear(kernels, rows)
+
+    def warn_of_misuse(self, admissions: Admissions | None) -> None:
+        """Call it once all tables are refreshed, since a warning can be an error."""
+        id_map, weights = self.managed_map, self._weights
+        if self._missed_steps:
+            self.warn_once(
+                "apart",
+                "its map was trained apart from its embedding collection, so the ids admitted then "
+                "did not get fresh rows. Use find() to look at a map.",
+            )
+        if (
+            admissions
+            and weights is not None
+            and "optimizer" not in self._warnings
+            and (admissions.log.is_cpu or id_map.calls % _STEPS_BETWEEN_SYNCS == 0)
+            and not weights.has_optimizer
+            and weights.learns
+            and admissions.reused.any()
+        ):
+            self.warn_once(
+                "optimizer",
+                "it is reusing rows, and cannot reset their optimizer state. Call "
+                "attach_optimizer(optimizer) on the collection.",
+            )
+        id_map.warn_of_overflow()
+
+    def warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warnings:
+            self._warnings.add(kind)
+            warnings.warn(f"Table '{self.name}': {message}", RuntimeWarning, stacklevel=2)

@@ -1,0 +1,287 @@
+"""The tables of one collection, which take a batch's step together, sharded or not."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..batch.features import Batch, Outline, Stored
+from ..core.checks import require
+from ..core.guards import refuse_recomputation
+from ..core.id_map import map_ids
+from ..core.policies import Rules
+from ..store.base import Store
+from ..store.paging import Fetch, Found
+from ..store.table_store import TableStore
+from .sharing import claim_weights
+from .step import Step
+from .table import Table
+
+
+def stage(name: str) -> AbstractContextManager[object]:
+    """A profiler range for one stage of a batch's path. With no profiler, it costs nothing."""
+    if torch.compiler.is_compiling() or not torch.autograd._profiler_enabled():
+        return nullcontext()
+    return torch.profiler.record_function(f"mc_modules::{name}")
+
+
+class TableSet(nn.Module):
+    """Has no state of its own. As a module, it can be a traced graph's argument, and it sees loads.
+
+    Args:
+        tables: In the order of the outline's lookups.
+        outline: What the collection takes and returns.
+        stores: The store of each table that has one.
+        recipe: Takes the stores, and builds this set again. Copies and pickles hold only that.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        outline: Outline,
+        stores: Mapping[str, Store] | None = None,
+        recipe: "partial[TableSet] | None" = None,
+    ) -> None:
+        super().__init__()
+        self.tables = {table.name: table for table in tables}
+        self.outline, self.ranks, self.recipe = outline, tables[0].ranks, recipe
+        self.stores: dict[str, TableStore] = {}
+        for name, store in (stores or {}).items():
+            table = self.tables[name]
+            table.store = TableStore(store, name, table.managed_map, table.weights)
+            self.stores[name] = table.store
+        self._managed = [table for table in tables if table.id_map is not None]
+        self._plain = [table for table in tables if table.id_map is None and table.has_weights]
+        self._hashes = any(table.mapping and table.mapping.input_hash for table in tables)
+        self._read_only = [
+            (mapping := self.tables[lookup.table].mapping) is not None
+            and lookup.feature in mapping.read_only_features
+            for lookup in outline.lookups
+        ]
+        for table in tables:
+            table.join(self)
+
+    def __getitem__(self, name: str) -> Table:
+        if name not in self.tables:
+            raise KeyError(f"There is no table '{name}', only {list(self.tables)}.")
+        return self.tables[name]
+
+    @property
+    def calls(self) -> int:
+        """The training steps of all maps together."""
+        return sum(table.managed_map.calls for table in self._managed)
+
+    def preprocess(self, batch: Batch, wait: bool = False) -> Batch:
+        """`batch` with the ids that are routed and remapped. A plain table's must be its rows."""
+        if not (self._hashes or self._plain):
+            return batch
+        pieces = []
+        for lookup, ids in zip(batch.lookups, batch.ids.split(batch.sizes), strict=True):
+            table = self.tables[lookup.table]
+            if table.id_map is None and table.has_weights:
+                rows = table.config.num_embeddings
+                message = f"Table '{table.name}' is not managed, so it takes rows under {rows:,}."
+                require(((ids >= 0) & (ids < rows)).all(), message, wait)
+            pieces.append(table.hashed(ids))
+        return replace(batch, ids=torch.cat(pieces)) if self._hashes else batch
+
+    def is_traceable(self) -> bool:
+        """Whether a call now would change nothing and need no store, so a graph can hold it."""
+        return not self.stores and not any(
+            table.managed_map.is_learning or table.shared.unfinished for table in self._managed
+        )
+
+    def fetch(self, batch: Batch, early: bool = False) -> dict[str, Fetch]:
+        """Start to read from the stores the ids that have no row. It changes nothing."""
+        return self._fetch(batch, {table.name: table.sharers() for table in self._managed}, early)
+
+    def remap(self, batch: Batch, fetches: Mapping[str, Fetch] | None = None) -> Step:
+        """Find each id's row: one step of each map that is learning. `refresh` must follow.
+
+        All that can fail comes before any map changes. `fetches` were started early.
+        """
+        if torch.compiler.is_compiling():
+            return self._traced_remap(batch)
+        learning = [table.name for table in self._managed if table.managed_map.is_learning]
+        counts = self._counts(batch)
+        return self.step(batch, dict.fromkeys(learning, lambda rules: rules), counts, fetches)
+
+    def step(
+        self,
+        batch: Batch,
+        stepping: Mapping[str, Callable[[Rules], Rules]],
+        counts: torch.Tensor | None = None,
+        fetches: Mapping[str, Fetch] | None = None,
+    ) -> Step:
+        """`remap`, for the maps that are `stepping`, each under what it makes of its rules."""
+        spans = batch.spans()
+        tables = [self.tables[name] for name in spans]
+        for table in tables:
+            if table.name in stepping:
+                refuse_recomputation(table.managed_map.label)
+            table.prepare(writes=table.name in stepping)
+        sharers = {table.name: table.sharers() for table in tables if table.id_map is not None}
+        found = self._find_stored(batch, sharers, stepping, fetches)
+
+        def launch_of(table: Table) -> tuple[bool, str] | None:
+            return None if table.id_map is None else (table.name in stepping, table.id_map.backend)
+
+        step, pieces = Step(batch, batch.ids), []
+        for launch, group in groupby(tables, launch_of):
+            run = list(group)
+            if launch is None:
+                pieces += [batch.ids[spans[table.name]] - table.rows.start for table in run]
+                continue
+            start, stop = spans[run[0].name].start, spans[run[-1].name].stop
+            ids, bounds = batch.ids[start:stop], [0, *(spans[t.name].stop - start for t in run)]
+            own_counts = None if counts is None else counts[start:stop]
+            maps, rules, log, handovers = [t.managed_map for t in run], None, None, []
+            if launch[0]:
+                rules = [stepping[t.name](t.rules(sharers[t.name])) for t in run]
+                log = ids.new_empty((4, len(ids)))
+                log[0] = -1
+                handovers = [
+                    table.begin_step(sharers[table.name], found.get(table.name), columns)
+                    for table, columns in zip(run, log.tensor_split(bounds[1:-1], 1), strict=True)
+                ]
+            rows, admissions = map_ids(maps, ids, bounds, own_counts, rules, log)
+            for table, handover, admitted in zip(run, handovers, admissions, strict=False):
+                handover.admissions = admitted
+                step.handovers.append((table, handover))
+            pieces.append(rows)
+        step.rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        for name, own in found.items():
+            self._note_rowless(step, self.tables[name], sharers[name][0], own, spans[name].start)
+        return step
+
+    def refresh(self, step: Step) -> None:
+        """Bring the weights and the stores up to the step that the maps have taken."""
+        for _, handover in step.handovers:
+            handover.table.refresh(handover)
+        for table, handover in step.handovers:
+            table.warn_of_misuse(handover.admissions)
+
+    def finish_step(self) -> None:
+        """Refresh the rows of a step that was interrupted, if there is one."""
+        for table in self._managed:
+            table.finish_step()
+
+    def refuse_rivals(self) -> None:
+        """Raise if a table's weights hold the ids of another map, before they are overwritten."""
+        for table in self.tables.values():
+            if table.has_weights:
+                claim_weights(table, writes=False)
+
+    def flush(self) -> None:
+        """Return once the stores have every row that this rank evicted."""
+        self.finish_step()
+        for store in self.stores.values():
+            store.flush()
+
+    def _traced_remap(self, batch: Batch) -> Step:
+        if self.stores:
+            raise RuntimeError(
+                f"The tables {list(self.stores)} have a store, which an exported program could not "
+                "read. Publish them with mc_modules.serving, which includes stored rows, or move "
+                "them into tables that hold every id with mc_modules.resize() and export those."
+            )
+        pieces = []
+        for lookup, ids in zip(batch.lookups, batch.ids.split(batch.sizes), strict=True):
+            id_map = self.tables[lookup.table].id_map
+            pieces.append(ids if id_map is None else id_map.traced_forward(ids))
+        return Step(batch, torch.cat(pieces))
+
+    def _counts(self, batch: Batch) -> torch.Tensor | None:
+        """The batch's counts as the kernels take them: negative in a read-only feature."""
+        if not any(self._read_only):
+            return batch.counts
+        ones = batch.counts is None
+        counts = torch.ones_like(batch.ids, dtype=torch.int32) if ones else batch.counts.clone()  # type: ignore[union-attr]
+        for piece, read_only in zip(counts.split(batch.sizes), self._read_only, strict=True):
+            if read_only:
+                piece.neg_()
+        return counts
+
+    def _fetch(
+        self, batch: Batch, sharers: Mapping[str, list[Table]], early: bool
+    ) -> dict[str, Fetch]:
+        fetches: dict[str, Fetch] = {}
+        for name, span in batch.spans().items():
+            if name in sharers and (store := sharers[name][0].store) is not None:
+                # The caller does the first read itself, unless it has other work to do.
+                fetches[name] = Fetch(store, batch.ids[span], background=early or bool(fetches))
+        return fetches
+
+    def _find_stored(
+        self,
+        batch: Batch,
+        sharers: Mapping[str, list[Table]],
+        stepping: Mapping[str, object],
+        early: Mapping[str, Fetch] | None,
+    ) -> dict[str, Found]:
+        """What the stores have of the batch. A store that fails does so here, on every rank."""
+        if not any(tables[0].store for tables in sharers.values()):
+            return {}
+        with self.ranks.together():
+            fetches = early or self._fetch(batch, sharers, early=False)
+            for name, fetch in fetches.items():
+                if name in stepping and self.tables[name].rows:
+                    fetch.store.prepare_to_evict(learns=torch.is_grad_enabled())
+            found = {name: fetch.finish(bool(early)) for name, fetch in fetches.items()}
+        return {name: own for name, own in found.items() if own is not None}
+
+    @staticmethod
+    def _note_rowless(step: Step, table: Table, keeper: Table, found: Found, start: int) -> None:
+        if table.has_weights and table.weights.is_same(keeper.weights):
+            places = found.places + start
+            rowless = table.managed_map.tags[step.rows[places]] == 0
+            if rowless.any():
+                vectors = found.records.vectors[found.picks[rowless.cpu()]]
+                step.stored[table.name] = Stored(places[rowless], vectors.to(places.device).float())
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self.flush()  # a checkpoint is whole only together with its stores
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        """This set comes after the maps in its collection, so they have been loaded."""
+        for table in self._managed:
+            table.note_load()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.recipe is None:
+            raise TypeError("A sharded collection cannot be copied or pickled. Use state_dict().")
+        self.flush()
+        stores = {name: own.store for name, own in self.stores.items()}
+        return self.recipe.func, (*self.recipe.args, stores)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TableSet":
+        build, (*parts, stores) = self.__reduce__()
+        twin = memo[id(self)] = build(*copy.deepcopy(parts, memo), stores)
+        for store in twin.stores.values():
+            store.note_copy()
+        return twin
+
+
+def table_sets(model: nn.Module) -> list[TableSet]:
+    """Those of every managed embedding collection in `model`."""
+    sets = [module for module in model.modules() if isinstance(module, TableSet)]
+    return [own for own in sets if all(table.has_weights for table in own.tables.values())]
+
+
+def tables_of(model: nn.Module) -> dict[str, Table]:
+    """The tables of every managed embedding collection in `model`, by name."""
+    tables: dict[str, Table] = {}
+    for own in table_sets(model):
+        if repeated := sorted(tables.keys() & own.tables.keys()):
+            raise ValueError(f"Two collections have the tables {repeated}. Pass one at a time.")
+        own.finish_step()
+        tables |= own.tables
+    if not tables:
+        raise ValueError(f"{type(model).__name__} holds no embedding collection of mc_modules.")
+    return tables
