@@ -35,15 +35,15 @@ def select(features: KeyedJaggedTensor, outline: Outline, wait: bool = False) ->
     sizes, bags = measure(features, lengths, owner, wait)
     batch = Batch(
         lookups,
-        pick(ids, sizes, positions),
+        _take(ids, sizes, positions),
         [sizes[position] for position in positions],
-        pick(lengths, bags, positions).to(torch.int32).contiguous(),
+        _take(lengths, bags, positions).to(torch.int32).contiguous(),
         [bags[position] for position in positions],
         variable=features.variable_stride_per_key(),
     )
     weights = features.weights_or_none()
     if weights is not None and weights.shape[:1] == ids.shape:
-        batch.weights = pick(weights, sizes, positions)
+        batch.weights = _take(weights, sizes, positions)
     if outline.is_weighted:
         batch.scales = _scales(batch, owner)
     if (inverse := features.inverse_indices_or_none()) is not None:
@@ -79,6 +79,17 @@ def _positions(keys: Sequence[str], lookups: Sequence[Lookup]) -> list[int]:
     return [position[lookup.feature] for lookup in lookups]
 
 
+def _take(values: torch.Tensor, sizes: list[int], positions: list[int]) -> torch.Tensor:
+    return pick(_resized(values, sizes), sizes, positions)
+
+
+def _resized(values: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+    """A graph takes an input to have 2 entries or more, and so would a lone size equated to it."""
+    if len(sizes) > 1 or not torch.compiler.is_compiling():
+        return values
+    return values.index_select(0, torch.arange(sizes[0], device=values.device))
+
+
 def _traced_sizes(
     features: KeyedJaggedTensor, lengths: torch.Tensor, owner: str, wait: bool
 ) -> tuple[list[int], list[int]]:
@@ -90,7 +101,9 @@ def _traced_sizes(
     total = torch.full((), lengths.shape[0], device="cpu")
     bags: Any = total.div(keys, rounding_mode="floor").item()
     torch._check(bags >= 0)
-    sizes = torch.stack([each.sum() for each in lengths.split([bags] * keys)])
+    sizes = torch.stack(
+        [each.sum() for each in _resized(lengths, [bags] * keys).split([bags] * keys)]
+    )
     message = f"{owner}: the batch's lengths do not add up to the number of its values."
     require(sizes.sum() == features.values().shape[0], message, wait)
     return sizes.tolist(), [bags] * keys
