@@ -124,6 +124,11 @@ def test_one_column_of_numbers_can_have_a_title_and_repeat_its_header(write, col
     assert read_log(path, [column]).ids[0].tolist() == [5, 6, 7, 5]
 
 
+def test_reading_again_as_text_finds_the_same_header(write):
+    path = write("item\nitem\nitem\n5-1\n6-2\n")
+    assert read_log(path, [1]).ids[0].tolist() == hash_ids(["5-1", "6-2"]).tolist()
+
+
 def test_words_that_could_be_ids_are_kept(write):
     for content, words in [
         ("id\nen\nid\nfr\ntotal\n", ["en", "id", "fr", "total"]),

@@ -27,6 +27,7 @@ class Columns:
         self._wanted = [str(column) for column in wanted]
         self.names = [column for column in self._wanted if not column.strip().isdecimal()]
         self.known: list[str] = []  # what the first file with a header calls them
+        self.expected = self.names  # the names by which to look for a header
 
     def positions(self, header: Sequence[str] | None, width: int) -> list[int]:
         """Their places in a row of a file with this header, counted from 0."""

@@ -68,9 +68,9 @@ def detect(sample: str, columns: Columns, separator: str | None, in_lists: str |
     if hint := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE):
         lines[0], separator = "", separator or hint[1]
     splits = {separator: _split(lines, separator)} if separator else _ranked(lines, in_lists)
-    if wanted := columns.names or columns.known:
+    if columns.expected:
         for each, rows in splits.items():
-            if (at := _named_row(rows, wanted)) is not None:
+            if (at := _named_row(rows, columns.expected)) is not None:
                 return _layout(lines, each, rows, at, [])
     # Words split at spaces too, so without a header's word for it, some column must be figures.
     for each, rows in splits.items():

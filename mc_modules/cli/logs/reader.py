@@ -91,6 +91,7 @@ class _Source:
         if len(self._parts) > 1:  # a short part says too little about whether it has a header
             with _naming(largest := max(self._parts, key=os.path.getsize)):
                 next(self._batches(largest, []), None)
+            columns.expected = columns.names or columns.known
 
     def read(
         self, parsers: list[_Parser], progress: Callable[[int], object]
