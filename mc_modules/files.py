@@ -294,14 +294,19 @@ class RemoteFolder(Folder):
             self.upload(path, name)
 
     def replace(self, name: str, data: bytes) -> None:
+        """The data goes to a draft first, since some servers keep an upload that was cut short."""
         with (self / name)._client() as (client, path):
-            if not _has_directories(client):  # an object appears whole or not at all
-                client.pipe_file(path, data)
-                return
             draft = f"{path}.{secrets.token_hex(8)}.tmp"
-            client.makedirs(posixpath.dirname(path), exist_ok=True)
+            if _has_directories(client):
+                client.makedirs(posixpath.dirname(path), exist_ok=True)
             client.pipe_file(draft, data)
-            client.mv(draft, path)
+            (client.mv if _has_directories(client) else client.cp_file)(draft, path)
+        inner, _, own = name.rpartition("/")
+        parent = self / inner if inner else self
+        with suppress(OSError):  # this draft and those of failed writers; else the next call tries
+            for other in parent.files():
+                if re.fullmatch(rf"{re.escape(own)}\.[0-9a-f]{{16}}\.tmp", other):
+                    parent.delete(other)
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError), (self / name)._client() as (client, path):

@@ -69,15 +69,22 @@ def test_a_failed_write_names_its_file_and_leaves_none(folder):
     assert folder.files() == {}
 
 
-def test_an_upload_cut_short_names_its_file_and_leaves_none(s3_url, s3_link):
-    folder, s3_link.up_left = folder_at(s3_url), 100_000
+@pytest.mark.parametrize("sent", [1500, 100_000])
+def test_an_upload_cut_short_names_its_file_and_replaces_nothing(s3_url, s3_link, sent):
+    folder = folder_at(s3_url)
+    folder.replace("whole", b"old")
+    s3_link.up_left = sent
+    with pytest.raises(OSError, match=f"{s3_url}/whole"):
+        folder.replace("whole", bytes(1 << 20))
     with pytest.raises(OSError, match=f"{s3_url}/part"), folder.create("part") as file:
         file.write(bytes(1 << 20))
     with pytest.raises(OSError, match=s3_url) as caught:
         folder.files()
     assert not isinstance(caught.value, FileNotFoundError)
     s3_link.mend()
-    assert folder.files() == {}
+    assert folder.read("whole") == b"old"
+    folder.replace("whole", b"newer")
+    assert folder.files() == {"whole": 5}
 
 
 @pytest.mark.parametrize(
