@@ -1,76 +1,122 @@
-"""Train, export, serve from two worker processes, and keep them fresh with a delta.
+"""Train a model, publish all of it, serve it from two workers, and roll a bad version back.
 
-Run it with `python examples/serve.py`.
+Run it with `python examples/serve.py`, or add a folder or a URL such as `s3://bucket/model` to
+publish there. It uses a GPU if there is one.
 """
 
+import sys
 import tempfile
 from multiprocessing.connection import Connection
 
 import torch
 import torch.multiprocessing as mp
+import torchrec
+from torch import nn
 
 import mc_modules as mc
 from mc_modules import serving
 
-WORKERS = 2
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DIM, WORKERS = 16, 2
+USERS, ITEMS = torch.arange(200) * 10**15, torch.arange(500) * 10**12
+NEW_ITEM = -42
+REQUESTS = {"liked item": int(ITEMS[1]), "disliked item": int(ITEMS[2]), "new item": NEW_ITEM}
 
 
-def serve(snapshot: serving.Snapshot, requests: Connection) -> None:
-    """A worker. It shares the snapshot's memory with the others, and never imports TorchRec."""
+class Ranker(nn.Module):
+    """The chance of a click. `sparse` is a collection in training, and a snapshot's in serving."""
+
+    def __init__(self, sparse: nn.Module) -> None:
+        super().__init__()
+        self.sparse = sparse
+        self.dense = nn.Sequential(nn.Linear(2 * DIM, 32), nn.ReLU(), nn.Linear(32, 1)).to(DEVICE)
+
+    def forward(self, users: torch.Tensor, items: torch.Tensor) -> torch.Tensor:
+        ids = torch.cat([users, items]).to(DEVICE)
+        features = torchrec.KeyedJaggedTensor(["user", "item"], ids, lengths=torch.ones_like(ids))
+        return self.dense(self.sparse(features).values()).squeeze(1).sigmoid()
+
+
+@torch.no_grad()
+def serve(snapshot: serving.Snapshot, connection: Connection) -> None:
+    """A worker. All workers share one copy of the tables."""
     torch.set_num_threads(1)
-    while (ids := requests.recv()) is not None:
-        snapshot.refresh()  # a real server calls this from a thread, every few seconds
-        vectors, found = snapshot["products"].lookup(torch.tensor(ids))
-        requests.send((snapshot.version, vectors.mean(dim=1).tolist(), found.tolist()))
+    model = Ranker(snapshot.module()).eval()
+    model.dense.load_state_dict(snapshot.extra)
+    while (request := connection.recv()) is not None:
+        if snapshot.refresh():  # a real server looks every few seconds, between two requests
+            model.dense.load_state_dict(snapshot.extra)
+        user, item = request
+        chance = model(torch.tensor([user]), torch.tensor([item]))
+        connection.send((snapshot.version, chance.item()))
 
 
-def main() -> None:
-    import torchrec
+def start_worker(snapshot: serving.Snapshot) -> tuple[mp.Process, Connection]:
+    context = mp.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=serve, args=(snapshot, theirs), daemon=True)
+    process.start()
+    theirs.close()
+    return process, ours
 
-    config = torchrec.EmbeddingBagConfig(10_000, 16, "products", feature_names=["item"])
-    model = mc.manage(torchrec.EmbeddingBagCollection([config]))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    model.attach_optimizer(optimizer)
 
-    def train(ids: torch.Tensor, target: float) -> None:
-        features = torchrec.KeyedJaggedTensor(["item"], ids, lengths=torch.ones_like(ids))
-        for _ in range(30):
+def ask(workers: list[tuple[mp.Process, Connection]]) -> None:
+    for number, (_, connection) in enumerate(workers):
+        answers = []
+        for name, item in REQUESTS.items():
+            connection.send((int(USERS[0]), item))
+            version, chance = connection.recv()
+            answers.append(f"{name} {chance:.2f}")
+        print(f"  worker {number}, version {version}: {', '.join(answers)}")
+
+
+def main(folder: str) -> None:
+    torch.manual_seed(0)
+    tables = [
+        torchrec.EmbeddingBagConfig(2_000, DIM, table, feature_names=[feature])
+        for table, feature in {"users": "user", "products": "item"}.items()
+    ]
+    model = Ranker(mc.manage(torchrec.EmbeddingBagCollection(tables, device=DEVICE)))
+    optimizer = torch.optim.Adagrad(model.parameters(), lr=0.05)
+    model.sparse.attach_optimizer(optimizer)
+
+    def train(items: torch.Tensor, clicks: torch.Tensor, steps: int) -> None:
+        for _ in range(steps):
             optimizer.zero_grad()
-            (model(features)["item"] - target).square().sum().backward()
+            chances = model(USERS[torch.randint(len(USERS), items.shape)], items)
+            (chances - clicks.to(DEVICE)).square().sum().backward()
             optimizer.step()
 
-    def ask(ids: list[int]) -> None:
-        for number, pipe in enumerate(pipes):
-            pipe.send(ids)
-            version, means, found = pipe.recv()
-            answers = [f"{m:.2f}" if f else "unknown" for m, f in zip(means, found, strict=True)]
-            print(f"  worker {number}, version {version}: {dict(zip(ids, answers, strict=True))}")
+    def publish(delta: bool) -> int:
+        return serving.export(model, folder, delta=delta, extra=model.dense.state_dict(), keep=3)
 
-    catalogue, newcomer = torch.arange(5_000) * 10**12, -42
-    asked = [int(catalogue[1]), int(catalogue[-1]), newcomer]
-    with tempfile.TemporaryDirectory() as folder:
-        train(catalogue, target=1.0)
-        serving.export(model, folder, dtype="int8")
-        snapshot, context = serving.load(folder), mp.get_context("spawn")
-        pipes, workers = [], []
-        for _ in range(WORKERS):
-            ours, theirs = context.Pipe()
-            workers.append(context.Process(target=serve, args=(snapshot, theirs), daemon=True))
-            workers[-1].start()
-            theirs.close()
-            pipes.append(ours)
-        print(f"A base of {len(snapshot['products']):,} ids, all trained towards 1:")
-        ask(asked)
+    clicks = torch.arange(len(ITEMS)) % 2.0  # every second item is liked
+    train(ITEMS, clicks, steps=20)
+    publish(delta=False)
+    snapshot = serving.load(folder)
+    workers = [start_worker(snapshot) for _ in range(WORKERS)]
+    print("The tables and the dense weights, as one version:")
+    ask(workers)
 
-        train(torch.tensor([asked[0], newcomer]), target=2.0)
-        serving.export(model, folder, delta=True)
-        print("A delta, after one of them and a new id were trained towards 2:")
-        ask(asked)
+    train(torch.tensor([NEW_ITEM, *ITEMS[:9]]), torch.tensor([1, *clicks[:9]]), steps=20)
+    good = publish(delta=True)
+    print("A delta, after users came to like the new item:")
+    ask(workers)
 
-        for pipe, worker in zip(pipes, workers, strict=True):
-            pipe.send(None)
-            worker.join()
+    train(ITEMS, clicks * float("nan"), steps=1)
+    publish(delta=True)
+    print("A bad version, trained on damaged labels:")
+    ask(workers)
+
+    serving.compact(folder, version=good)
+    print(f"Rolled back, by publishing version {good} again:")
+    ask(workers)
+
+    for process, connection in workers:
+        connection.send(None)
+        process.join()
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as temporary:
+        main(sys.argv[1] if len(sys.argv) > 1 else temporary)

@@ -1,8 +1,8 @@
 """Snapshots and deltas: trained tables as files that servers map. Loading needs no TorchRec."""
 
-from .compaction import compact
 from .errors import SnapshotError
-from .exporter import export
 from .snapshot import Snapshot, load
+from .writing.compaction import compact
+from .writing.exporter import export
 
 __all__ = ["Snapshot", "SnapshotError", "compact", "export", "load"]

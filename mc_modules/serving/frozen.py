@@ -6,9 +6,9 @@ from torch import nn
 from torch.nn.functional import embedding
 
 from ..core import hashing
-from . import order
-from .contents import Contents
 from .input_hash import InputHashFunc, hashed
+from .reading.contents import Contents
+from .storage import order
 
 _SIGN = -(2**63)
 

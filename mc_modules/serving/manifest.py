@@ -3,20 +3,20 @@
 import json
 import re
 import typing
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Literal
 
 import xxhash
 
 from ..core.layout import MAX_PARTITIONS
+from ..files import Folder
 from .errors import SnapshotError
 
 FORMAT = "mc-modules snapshot"
 FORMAT_VERSION = 1
 MANIFEST = "snapshot.json"
-DATA_FILE = re.compile(r"(\d{8,})-([0-9a-f]{16})-(\d+)\.safetensors", re.ASCII)
+DATA_FILE = re.compile(r"(\d{8,})-([0-9a-f]{16})-(\d+|extra)\.safetensors", re.ASCII)
 MAX_UNMANAGED_ROWS = 1 << 32
 _MAX_DIM = 1 << 24
 
@@ -71,16 +71,20 @@ class Export:
     written: int
     removed: int
     files: list[FileSpec]
+    copy_of: int | None = None  # the version whose contents `compact` gave this base
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """One version of a snapshot."""
+
     lineage: str  # the token of the folder's first export
     dtype: DType
     tables: dict[str, TableSpec]
     collections: list[CollectionSpec]
     num_ids: dict[str, int]
     exports: list[Export]  # the base, then its deltas
+    extra: FileSpec | None = None  # the file of the named tensors
 
     @property
     def version(self) -> int:
@@ -88,30 +92,97 @@ class Manifest:
 
     @property
     def files(self) -> list[FileSpec]:
-        return [file for export in self.exports for file in export.files]
+        files = [file for export in self.exports for file in export.files]
+        return [*files, self.extra] if self.extra else files
+
+
+@dataclass(frozen=True)
+class History:
+    """The versions that can be loaded from a folder."""
+
+    versions: list[Manifest]  # consecutive, the oldest first
+    keep: int = 1
+
+    @property
+    def latest(self) -> Manifest:
+        return self.versions[-1]
+
+    @property
+    def file_names(self) -> set[str]:
+        return {file.name for manifest in self.versions for file in manifest.files}
+
+    def find(self, version: int) -> Manifest | None:
+        return next((each for each in self.versions if each.version == version), None)
 
     def to_json(self) -> str:
-        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        # A version that a delta follows has that delta's other exports, so they are left out.
+        kept = [
+            asdict(replace(older, exports=[]) if len(newer.exports) > 1 else older)
+            for older, newer in pairwise(self.versions)
+        ]
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self.latest)}
+        content |= {"keep": self.keep, "kept": kept}
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1) + "\n"
 
 
-def data_file_name(version: int, token: str, rank: int) -> str:
-    return f"{version:08d}-{token}-{rank}.safetensors"
+def data_file_name(version: int, token: str, part: int | str) -> str:
+    """`part` is the rank that writes the file, or "extra"."""
+    return f"{version:08d}-{token}-{part}.safetensors"
 
 
-def read_manifest(folder: Path) -> Manifest:
-    """The folder's manifest, checked in itself but not against its files."""
-    path = folder / MANIFEST
+def version_of_file(name: str) -> int | None:
+    """The version that wrote a data file; None for a name that is not one of ours."""
+    match = DATA_FILE.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def read_manifest(folder: Folder, version: int | None = None) -> Manifest:
+    """The manifest of a version that the folder keeps; by default, of the latest."""
+    return pick_version(read_history(folder), version, folder)
+
+
+def pick_version(history: History, version: int | None, folder: Folder) -> Manifest:
+    if version is None:
+        return history.latest
+    if manifest := history.find(as_version(version)):
+        return manifest
+    first, last = history.versions[0].version, history.latest.version
+    kept = f"version {last}" if first == last else f"the versions {first} to {last}"
+    hint = " To keep more, pass keep= to every export." if 0 < version < first else ""
+    raise SnapshotError(f"{folder} has no version {version}, only {kept}.{hint}")
+
+
+def as_version(value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"A version is an integer, not {value!r:.60}.")
+    return int(value)
+
+
+def read_history(folder: Folder) -> History:
+    if history := history_if_any(folder):
+        return history
+    raise SnapshotError(
+        f"{folder} holds no snapshot: {MANIFEST} is missing. Export a base to it first."
+    )
+
+
+def history_if_any(folder: Folder) -> History | None:
+    """The folder's versions, checked in themselves but not against their files."""
     try:
-        text = path.read_bytes()
+        text = folder.read(MANIFEST)
     except (FileNotFoundError, NotADirectoryError):
-        raise SnapshotError(
-            f"{folder} holds no snapshot: {MANIFEST} is missing. Export a base to it first."
-        ) from None
+        return None
     except OSError as error:
-        raise SnapshotError(f"{path} cannot be read: {error.strerror}.") from error
+        raise SnapshotError(
+            f"{folder.path_of(MANIFEST)} cannot be read: {error.strerror}."
+        ) from error
+    return parse_history(text, folder)
+
+
+def parse_history(text: bytes | str, folder: Folder) -> History:
+    path = folder.path_of(MANIFEST)
     try:
-        return _parse_manifest(text, path)
+        return _parse_history(json.loads(text), path)
     except (ValueError, RecursionError) as error:
         raise SnapshotError(
             f"{path} is damaged: {error}. Copy it again, or delete it and export a new base."
@@ -123,8 +194,7 @@ def _checksum(content: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(canonical.encode())
 
 
-def _parse_manifest(text: bytes, path: Path) -> Manifest:
-    content = json.loads(text)
+def _parse_history(content: Any, path: str) -> History:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ValueError(f"its format is not '{FORMAT}'")
     if content.get("format_version") != FORMAT_VERSION:
@@ -133,11 +203,25 @@ def _parse_manifest(text: bytes, path: Path) -> Manifest:
             f"version {FORMAT_VERSION}. Upgrade mc-modules."
         )
     recorded = content.pop("checksum", None)
-    manifest = _parse(Manifest, content, "manifest")
-    _check_tables(manifest)
-    _check_exports(manifest.exports)
+    versions = [_checked(_parse(Manifest, content, "manifest"))]
+    for older in reversed(_parse(list[Manifest], content.get("kept", []), "manifest.kept")):
+        older = _checked(replace(older, exports=older.exports or versions[0].exports[:-1]))
+        if older.version != versions[0].version - 1:
+            raise ValueError(f"it keeps version {older.version} out of order")
+        versions.insert(0, older)
+    keep = _parse(int, content.get("keep", 1), "manifest.keep")
+    if keep < len(versions):
+        raise ValueError(f"keep is {keep}, but it has {len(versions)} versions")
     if recorded != _checksum(content):
         raise ValueError("its checksum does not match its contents")
+    return History(versions, keep)
+
+
+def _checked(manifest: Manifest) -> Manifest:
+    _check_tables(manifest)
+    _check_exports(manifest.exports)
+    if manifest.extra and not DATA_FILE.fullmatch(manifest.extra.name):
+        raise ValueError(f"{manifest.extra.name!r} is not the name of a data file")
     return manifest
 
 
@@ -189,7 +273,7 @@ def _check_exports(exports: list[Export]) -> None:
         names = [file.name for file in export.files]
         for name in names:
             match = DATA_FILE.fullmatch(name)
-            if not match or name != data_file_name(export.version, export.token, int(match[3])):
+            if not match or name != data_file_name(export.version, export.token, match[3]):
                 raise ValueError(f"{name!r} is not the name of a file of version {export.version}")
         if len(set(names)) < len(names):
             raise ValueError(f"version {export.version} lists a file twice")

@@ -1,4 +1,4 @@
-"""Modules that stand in for a trained collection. The only part of serving that needs TorchRec."""
+"""Modules that answer as a trained collection did. The only part of serving that needs TorchRec."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,25 +20,27 @@ from ..batch.select import select
 from .errors import SnapshotError
 from .frozen import FrozenTable
 from .manifest import CollectionSpec, Manifest, TableSpec
-from .snapshot import Snapshot
+from .snapshot import Served, Snapshot, served_by
 
 Reader = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 def module_of(snapshot: Snapshot, table: str | None, frozen: bool) -> nn.Module:
     """See `Snapshot.module`."""
-    pinned = snapshot.pinned()
-    manifest = pinned._current().manifest
+    served = served_by(snapshot)
+    manifest = served.version.manifest
     if table is None and len(manifest.collections) > 1:
         raise ValueError(
             f"The snapshot has several collections, {[c.tables for c in manifest.collections]}. "
             "Pass the name of any table of the one that you want."
         )
     if table is not None:
-        pinned._current().table(table)
+        served.version.table(table)
     spec = next(c for c in manifest.collections if table is None or table in c.tables)
-    tables = _FrozenTables(pinned, spec) if frozen else _MappedTables(snapshot, manifest, spec)
-    return (PooledStandIn if spec.pooled else SequenceStandIn)(tables).eval()
+    tables = _FrozenTables(served, spec) if frozen else _MappedTables(snapshot, manifest, spec)
+    return (ServedEmbeddingBagCollection if spec.pooled else ServedEmbeddingCollection)(
+        tables
+    ).eval()
 
 
 def _config(name: str, table: TableSpec) -> Any:
@@ -64,16 +66,18 @@ class _Tables(nn.Module):
         raise NotImplementedError
 
     def traceable_reader(self) -> Reader:
-        """The same in stock ops."""
+        """A reader made of stock PyTorch ops, which `torch.export` can trace."""
         return self.reader()
 
 
 class _FrozenTables(_Tables):
-    def __init__(self, pinned: Snapshot, spec: CollectionSpec) -> None:
-        version = pinned._current()
+    """A copy of one version in buffers."""
+
+    def __init__(self, served: Served, spec: CollectionSpec) -> None:
+        version, functions = served.version, served.origin.functions
         super().__init__(version.manifest, spec)
         self.by_number = nn.ModuleList(
-            FrozenTable(version.table(name), pinned._functions.get(name)) for name in spec.tables
+            FrozenTable(version.table(name), functions.get(name)) for name in spec.tables
         )
 
     def reader(self) -> Reader:
@@ -81,6 +85,8 @@ class _FrozenTables(_Tables):
 
 
 class _MappedTables(_Tables):
+    """Reads the files of whichever version its snapshot serves."""
+
     def __init__(self, snapshot: Snapshot, manifest: Manifest, spec: CollectionSpec) -> None:
         super().__init__(manifest, spec)
         self.snapshot, self._outline = snapshot, self._outline_in(manifest)
@@ -94,7 +100,9 @@ class _MappedTables(_Tables):
             raise RuntimeError("torch.export with strict=True needs snapshot.module(frozen=True).")
         # Tracing is local to a thread, so another makes real tensors, which become constants.
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(_FrozenTables, self._pinned(), self.spec).result().reader()
+            return (
+                pool.submit(_FrozenTables, served_by(self._pinned()), self.spec).result().reader()
+            )
 
     def _outline_in(self, manifest: Manifest) -> list[Any] | None:
         if self.spec not in manifest.collections:
@@ -104,7 +112,7 @@ class _MappedTables(_Tables):
 
     def _pinned(self) -> Snapshot:
         pinned = self.snapshot.pinned()
-        if self._outline_in(pinned._current().manifest) != self._outline:
+        if self._outline_in(served_by(pinned).version.manifest) != self._outline:
             raise SnapshotError(
                 f"The collection of {self.spec.tables} has other tables, features or dimensions in "
                 f"version {pinned.version}. Call snapshot.module() again."
@@ -144,7 +152,7 @@ def _answer_eagerly(tables: _Tables, features: KeyedJaggedTensor) -> Any:
     return _answer(tables, features, tables.reader())
 
 
-class _StandIn(nn.Module):
+class _ServedCollection(nn.Module):
     def __init__(self, tables: _Tables) -> None:
         super().__init__()
         self.tables = tables
@@ -154,9 +162,17 @@ class _StandIn(nn.Module):
         output = _serve(self.tables, features)
         return (output, None) if self.tables.spec.returns_pair else output
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Unless the module is frozen, its pickle is just a call of `Snapshot.module`."""
+        tables = self.tables
+        if not isinstance(tables, _MappedTables):
+            return super().__reduce__()
+        state = {name: value for name, value in self.__getstate__().items() if name != "_modules"}
+        return Snapshot.module, (tables.snapshot, tables.spec.tables[0]), state
 
-class PooledStandIn(_StandIn, EmbeddingBagCollectionInterface):
-    """Stands in for a managed `EmbeddingBagCollection`."""
+
+class ServedEmbeddingBagCollection(_ServedCollection, EmbeddingBagCollectionInterface):
+    """A snapshot's pooled tables, with the interface of an `EmbeddingBagCollection`."""
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
         return self.tables.configs
@@ -165,8 +181,8 @@ class PooledStandIn(_StandIn, EmbeddingBagCollectionInterface):
         return self.tables.spec.is_weighted
 
 
-class SequenceStandIn(_StandIn, EmbeddingCollectionInterface):
-    """Stands in for a managed `EmbeddingCollection`."""
+class ServedEmbeddingCollection(_ServedCollection, EmbeddingCollectionInterface):
+    """A snapshot's sequence tables, with the interface of an `EmbeddingCollection`."""
 
     def embedding_configs(self) -> list[EmbeddingConfig]:
         return self.tables.configs
@@ -180,3 +196,7 @@ class SequenceStandIn(_StandIn, EmbeddingCollectionInterface):
     def embedding_names_by_table(self) -> list[list[str]]:
         lookups = self.tables.lookups
         return [[x.name for x in lookups if x.table == name] for name in self.tables.spec.tables]
+
+
+# The names in the pickles of release 0.1.
+PooledStandIn, SequenceStandIn = ServedEmbeddingBagCollection, ServedEmbeddingCollection

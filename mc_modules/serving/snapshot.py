@@ -5,91 +5,153 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..core.checks import as_ids
 from ..environment import require_torchrec
+from ..files import Folder, Location, folder_at
 from .errors import SnapshotError
 from .input_hash import InputHashFunc, check_functions, hashed
-from .manifest import MANIFEST, Manifest, read_manifest
-from .version import Version, open_version
+from .manifest import MANIFEST, History, Manifest, as_version, parse_history, read_manifest
+from .reading.differences import changes_since
+from .reading.version import Version, open_version
 
 
 def load(
-    folder: str | os.PathLike[str], *, input_hash_funcs: Mapping[str, InputHashFunc] | None = None
+    folder: Location,
+    version: int | None = None,
+    *,
+    input_hash_funcs: Mapping[str, InputHashFunc] | None = None,
 ) -> "Snapshot":
-    """Map the latest version in `folder`. Needs neither TorchRec nor a process group.
+    """Map a version of the snapshot in `folder`. Needs neither TorchRec nor a process group.
 
     Sizes and headers are checked now, and rows when they are first read or by `verify()`.
 
     Args:
-        folder: Where `export` wrote.
+        folder: Where `export` wrote. Files at a URL are mirrored into this machine's cache.
+        version: One that the folder keeps. The snapshot then stays at it, whatever `refresh` finds.
+            By default the latest.
         input_hash_funcs: By table name, for tables that were trained with an `input_hash_func`.
     """
-    path = Path(folder).expanduser().absolute()
-    return _open(path, read_manifest(path), dict(input_hash_funcs or {}))
+    place = folder_at(folder)
+    origin = Origin(place, dict(input_hash_funcs or {}), follows=version is None)
+    return Snapshot(origin.open(read_manifest(place, version)))
+
+
+class Origin(NamedTuple):
+    """The arguments of `load`."""
+
+    folder: Folder
+    functions: dict[str, InputHashFunc]
+    follows: bool
+
+    def open(self, manifest: Manifest, earlier: Version | None = None) -> "Served":
+        version = open_version(self.folder, manifest, earlier, exactly=not self.follows)
+        check_functions(version.manifest, self.functions)
+        return Served(self, version)
+
+
+class Served(NamedTuple):
+    """All that a snapshot is at one moment."""
+
+    origin: Origin
+    version: Version
+    # Below this number, versions that the snapshot served were those of a folder that is gone.
+    first_known: int = 0
+
+
+def served_by(snapshot: "Snapshot") -> Served:
+    """What `snapshot` serves now. It stays valid whatever the snapshot does later."""
+    return snapshot._current()
 
 
 def _open(folder: Path, manifest: Manifest, functions: dict[str, InputHashFunc]) -> "Snapshot":
-    version = open_version(folder, manifest)
-    check_functions(version.manifest, functions)
-    return Snapshot(folder, version, functions)
+    """The pickles of release 0.1 call this."""
+    return Snapshot(Origin(folder_at(folder), functions, follows=True).open(manifest))
 
 
 class Snapshot:
     """Read-only tables by name, made by `load`. Threads may share one, and it can be pickled."""
 
-    def __init__(self, folder: Path, version: Version, functions: dict[str, InputHashFunc]) -> None:
-        self._folder, self._functions = folder, functions
+    def __init__(self, served: Served) -> None:
+        self._folder = served.origin.folder
         # A call reads this once and keeps that version, and so its files, until it returns.
-        self._version: Version | None = version
+        self._served: Served | None = served
         self._locks: dict[int, threading.Lock] = {}
 
     @property
     def version(self) -> int:
         """The number of the export being served."""
-        return self._current().manifest.version
+        return self._current().version.manifest.version
+
+    @property
+    def extra(self) -> Mapping[str, torch.Tensor]:
+        """The tensors that were exported as `extra`, by name. Each read gives a new CPU tensor.
+
+        The mapping stays at this version, so read the property again after a `refresh`.
+        """
+        return self._current().version.extra
 
     def __getitem__(self, table: str) -> "SnapshotTable":
-        self._current().table(table)
+        self._current().version.table(table)
         return SnapshotTable(self, table)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._current().tables)
+        return iter(self._current().version.tables)
 
     def __len__(self) -> int:
-        return len(self._current().tables)
+        return len(self._current().version.tables)
 
     def refresh(self) -> bool:
         """Take up newer exports, and return whether there were any.
 
         The new version is verified in full first. If that fails, the old one goes on being served.
+        A snapshot that was loaded by its version's number stays at it.
         """
         with self._lock():
-            old, manifest = self._current(), read_manifest(self._folder)
-            if manifest == old.manifest:
+            origin, version, first_known = self._current()
+            old = version.manifest
+            if not origin.follows or (manifest := read_manifest(self._folder)) == old:
                 return False
-            if manifest.lineage == old.manifest.lineage and manifest.version < old.manifest.version:
+            if manifest.lineage == old.lineage and manifest.version < old.version:
                 raise SnapshotError(
-                    f"{self._folder / MANIFEST} is out of order: it has version {manifest.version}"
-                    f", and {old.manifest.version} is being served. To go back, load() it anew."
+                    f"{self._folder.path_of(MANIFEST)} is out of order: it has version "
+                    f"{manifest.version}, and {old.version} is being served. To go back, load() it "
+                    "anew."
                 )
-            new = open_version(self._folder, manifest, old)
-            check_functions(new.manifest, self._functions)
-            new.verify()
-            self._version = new
+            version = origin.open(manifest, version).version
+            version.verify()
+            new = version.manifest
+            if new.lineage != old.lineage or new.version == old.version:
+                first_known = new.version + (new.version == old.version)
+            self._served = Served(origin, version, first_known)
             return True
+
+    def changes(self, table: str, since: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """`(written_ids, removed_ids)`: how a table differs from what it was in version `since`.
+
+        Written ids are new or have another vector. Raises `SnapshotError` if `since` is too old:
+        from before the last base, and not among the versions that the folder keeps.
+        """
+        (_, version, first_known), since = self._current(), as_version(since)
+        if since < first_known:
+            raise SnapshotError(
+                f"Version {since} is too old to compare with: {self._folder} has been replaced "
+                "since. Start again from scan_vectors()."
+            )
+        written, removed = changes_since(self._folder, version, table, since)
+        return torch.from_numpy(written), torch.from_numpy(removed)
 
     def pinned(self) -> "Snapshot":
         """A snapshot of this version that shares its memory, and ignores this one's `refresh`."""
-        return Snapshot(self._folder, self._current(), self._functions)
+        return Snapshot(self._current())
 
     def verify(self) -> None:
         """Check every byte against its checksum now, rather than at first use."""
-        self._current().verify()
+        self._current().version.verify()
 
     def module(self, table: str | None = None, *, frozen: bool = False) -> nn.Module:
         """A module with the inputs and outputs of the trained collection. Needs TorchRec.
@@ -107,7 +169,7 @@ class Snapshot:
     def close(self) -> None:
         """Let go of the files. Optional; results and pinned snapshots stay valid."""
         with self._lock():
-            self._version = None
+            self._served = None
 
     def __enter__(self) -> "Snapshot":
         return self
@@ -115,23 +177,33 @@ class Snapshot:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _open, (self._folder, self._current().manifest, self._functions)
+    def __getstate__(self) -> dict[str, Any]:
+        origin, version, _ = self._current()
+        return {
+            "folder": origin.folder.location,
+            "manifest": History([version.manifest]).to_json(),
+            "input_hash_funcs": origin.functions,
+            "follows": origin.follows,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        origin = Origin(folder_at(state["folder"]), state["input_hash_funcs"], state["follows"])
+        Snapshot.__init__(self, origin.open(parse_history(state["manifest"], origin.folder).latest))
 
     def __repr__(self) -> str:
-        version = self._version
-        state = "closed" if version is None else f"version={version.manifest.version}"
+        served = self._served
+        state = "closed" if served is None else f"version={served.version.manifest.version}"
         return f"Snapshot({str(self._folder)!r}, {state})"
 
     def _lock(self) -> threading.Lock:
         # One for each process: a fork copies a held lock, but not the thread that would free it.
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
-    def _current(self) -> Version:
-        version = self._version
-        if version is None:
+    def _current(self) -> Served:
+        served = self._served
+        if served is None:
             raise SnapshotError(f"The snapshot of {self._folder} is closed. Load it again.")
-        return version
+        return served
 
 
 class SnapshotTable:
@@ -142,26 +214,33 @@ class SnapshotTable:
 
     @property
     def dim(self) -> int:
-        return self._snapshot._current().table(self._name).spec.dim
+        return self._snapshot._current().version.table(self._name).spec.dim
 
     def __len__(self) -> int:
         """The number of ids that have a vector."""
-        return self._snapshot._current().table(self._name).num_ids
+        return self._snapshot._current().version.table(self._name).num_ids
 
     def lookup(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """float32[*ids.shape, dim] vectors, and whether each is its id's own or a fallback row.
 
         Both are new tensors, on the device of `ids`.
         """
-        name = self._name
-        contents = self._snapshot._current().table(name)
+        name, served = self._name, self._snapshot._current()
+        contents = served.version.table(name)
         ids = as_ids(ids, f"Table '{name}'")
         if contents.spec.input_hash is not None:
-            ids = hashed(ids, self._snapshot._functions[name], contents.spec.input_hash, name)
+            ids = hashed(ids, served.origin.functions[name], contents.spec.input_hash, name)
         if ids.is_cpu:
             return contents.lookup(ids)
         vectors, found = contents.lookup(ids.cpu())
         return vectors.to(ids.device), found.to(ids.device)
+
+    def scan_vectors(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Every id once with its float32 vector, in chunks of `(ids, vectors)` on the CPU.
+
+        All chunks are of the version being served at the call.
+        """
+        return self._snapshot._current().version.table(self._name).scan_vectors()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, (self._snapshot, self._name)

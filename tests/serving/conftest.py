@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from mc_modules import serving
-from mc_modules.serving import encoding, order, overlay
+from mc_modules.serving.reading import overlay
+from mc_modules.serving.storage import encoding, order
 
 from .helpers import STEPS, trained
 

@@ -1,14 +1,7 @@
-"""Run as a script, without TorchRec: ends a snapshot's owner and its worker in every order.
+"""Run as a script, without TorchRec: ends a snapshot's owner and its worker in every order."""
 
-Each scenario is a fork of this process that ends by the interpreter's own shutdown. This process
-adopts their orphans, and prints the exit status of every process that a scenario started.
-"""
-
-import ctypes
 import gc
-import json
 import multiprocessing
-import os
 import signal
 import sys
 from pathlib import Path
@@ -17,15 +10,15 @@ sys.modules.update(dict.fromkeys(["torchrec", "fbgemm_gpu"]))  # importing them 
 
 import torch  # noqa: E402
 import torch.multiprocessing as mp  # noqa: E402
+from orphans import report_statuses  # noqa: E402
 
 from mc_modules import serving  # noqa: E402
 
-PR_SET_CHILD_SUBREAPER = 36
 # A spawn takes seconds, and only a worker that lives to its shutdown differs from a forked one.
-SCENARIOS = {
-    "fork": ("worker_first", "parent_first", "worker_killed"),
-    "spawn": ("worker_first", "parent_first"),
-}
+SCENARIOS = (
+    *("worker_first fork", "parent_first fork", "worker_killed fork"),
+    *("worker_first spawn", "parent_first spawn"),
+)
 KEPT = []  # alive when the interpreter shuts down
 
 
@@ -87,28 +80,12 @@ def own(folder, scenario, method):
     check(result)
 
 
-def statuses_of_descendants():
-    statuses = []
-    while True:
-        try:
-            statuses.append(os.waitstatus_to_exitcode(os.wait()[1]))
-        except ChildProcessError:
-            return statuses
-
-
 def main(folder):
-    assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     torch.set_num_threads(1)
     check(serving.load(folder)["t"].lookup(torch.arange(200)))  # loads the kernel for all forks
     gc.collect()
     gc.disable()  # files must be let go when the last user goes, not at the next collection
-    statuses = {}
-    for method, scenarios in SCENARIOS.items():
-        for scenario in scenarios:
-            if os.fork() == 0:
-                return own(folder, scenario, method)
-            statuses[f"{scenario} {method}"] = statuses_of_descendants()
-    print(json.dumps(statuses))
+    report_statuses(lambda scenario: own(folder, *scenario.split()), SCENARIOS)
 
 
 if __name__ == "__main__":

@@ -108,6 +108,25 @@ def assert_equals_fresh(folder, model, ids=None):
     assert_equal(answers(serving.load(folder), ids), answers(serving.load(fresh), ids))
 
 
+def scanned(table):
+    """A served table as a dict from id to vector."""
+    pairs = [
+        pair
+        for ids, rows in table.scan_vectors()
+        for pair in zip(ids.tolist(), rows.tolist(), strict=True)
+    ]
+    assert len(pairs) == len(dict(pairs)) == len(table)
+    return dict(pairs)
+
+
+def assert_changes(snapshot, name, since, old, new):
+    """`changes` gives what tells the dict `new` from the dict `old`."""
+    written, removed = snapshot.changes(name, since=since)
+    assert written.dtype == removed.dtype == torch.int64
+    assert sorted(written.tolist()) == sorted(id_ for id_ in new if old.get(id_) != new[id_])
+    assert sorted(removed.tolist()) == sorted(old.keys() - new.keys())
+
+
 def one_table(rows=64, dim=4, name="t", **options):
     import torchrec
 

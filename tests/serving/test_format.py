@@ -16,12 +16,12 @@ import torch
 from safetensors import safe_open
 
 from mc_modules import serving
-from mc_modules.serving import kernels
 from mc_modules.serving.describe import describe
-from mc_modules.serving.kernels import _FLOAT16
+from mc_modules.serving.reading import kernels
+from mc_modules.serving.reading.kernels import _FLOAT16
 
 from ..models import EXTREME_IDS, ids_only
-from .helpers import data_files
+from .helpers import data_files, scanned
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "snapshot_v1"
 VERSIONS = dict.fromkeys([*EXTREME_IDS, *range(10), *range(15, 30)], 1)
@@ -66,6 +66,17 @@ def test_the_committed_snapshot_can_be_compacted(folder):
     shutil.copytree(FIXTURE, folder)
     assert serving.compact(folder) == 3
     assert_is_the_fixture(serving.load(folder))
+
+
+@pytest.mark.parametrize("version", [2, 3, 4])
+def test_the_committed_snapshot_with_kept_versions_and_extra_has_its_values(version):
+    """A base, a delta that sets id 2, its compaction, and a delta that sets id 4 and the extra."""
+    snapshot = serving.load(FIXTURE.with_name("snapshot_v1_kept"), version=version)
+    rows = {id_: [id_, -id_] for id_ in (1, 2, 4) if id_ <= version}
+    assert scanned(snapshot["products"]) == rows
+    assert snapshot.extra["bias"].dtype == torch.bfloat16
+    assert snapshot.extra["bias"].tolist() == [[0.5, 4 if version == 4 else 1]]
+    assert snapshot.changes("products", since=2)[0].tolist() == [4] * (version == 4)
 
 
 @pytest.mark.parametrize("fresh", [False, True])

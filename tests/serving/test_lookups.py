@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import mc_modules as mc
 from mc_modules import serving
 from mc_modules.core.hashing import id_hash
-from mc_modules.serving import encoding, order
 from mc_modules.serving.describe import describe
+from mc_modules.serving.storage import encoding, order
 
 from ..models import EXTREME_IDS, Spec, ids_only, managed
 from .helpers import (

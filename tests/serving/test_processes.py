@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import pickletools
 import shutil
 import signal
 import subprocess
@@ -27,22 +28,37 @@ FORK = multiprocessing.get_context("fork")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-@linux_only
-def test_every_order_of_exits_is_clean_and_needs_no_torchrec(folder):
+def exit_statuses(script, folder, *arguments):
+    """By scenario, of processes that serve a base and a delta. Also what they wrote to stderr."""
     sparse, ids = one_table(400), torch.arange(100)
     sparse.write_vectors("t", ids[:60], ids[:60, None].expand(-1, 4))
     serving.export(sparse, folder)
     sparse.write_vectors("t", ids, ids[:, None].expand(-1, 4))
     serving.export(sparse, folder, delta=True)
+    serving.load(folder)["t"].lookup(ids)  # or the script would say that it is compiling
     files = {path: path.read_bytes() for path in folder.iterdir()}
-    command = [sys.executable, str(Path(__file__).with_name("exits.py")), str(folder)]
+    command = [sys.executable, str(Path(__file__).with_name(script)), str(folder), *arguments]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0, result.stderr
     statuses = json.loads(result.stdout)
-    assert len(statuses) == 5
-    assert all(set(codes) == {0} for codes in statuses.values()), statuses
-    assert statuses["parent_first fork"] == [0, 0]  # the orphan's status was seen
+    assert all(set(codes) == {0} for codes in statuses.values()), (statuses, result.stderr)
     assert {path: path.read_bytes() for path in folder.iterdir()} == files
+    return statuses, result.stderr
+
+
+@linux_only
+def test_every_order_of_exits_is_clean_and_needs_no_torchrec(folder):
+    statuses, errors = exit_statuses("exits.py", folder)
+    assert (len(statuses), errors) == (5, "")
+    assert statuses["parent_first fork"] == [0, 0]  # the orphan's status was seen
+
+
+@linux_only
+@pytest.mark.gpu
+def test_every_order_of_exits_is_clean_with_a_frozen_module_shared_on_a_gpu(folder):
+    statuses, errors = exit_statuses("frozen_exits.py", folder, "cuda")
+    assert len(statuses) == 3 and "Traceback" not in errors
+    assert len(statuses["parent_first"]) >= 3  # the orphans' statuses were seen
 
 
 @linux_only
@@ -73,6 +89,20 @@ def test_a_pickled_snapshot_keeps_its_version_while_that_exists(folder, publishe
     assert copy.deepcopy(snapshot).version == 3
     serving.compact(folder)
     assert_serves(pickle.loads(pickled), published.sparse)
+
+
+def test_pickles_name_public_classes_only(folder, published):
+    snapshot, features = serving.load(folder), ids_only(x=[0], y=[0], z=[0], p=[0])
+    module = snapshot.module()
+    module.note = "kept"
+    pickled = pickle.dumps([snapshot, snapshot["a"], snapshot.extra, module], protocol=2)
+    named = {name for op, name, _ in pickletools.genops(pickled) if op.name == "GLOBAL"}
+    assert {name for name in named if "mc_" in name} == {"mc_modules.serving.snapshot Snapshot"}
+    published.train(STEPS[10:11])
+    snapshot, _, _, module = pickle.loads(pickled)
+    serving.export(published.model, folder, delta=True)
+    assert snapshot.refresh() and (module.note, module.training) == ("kept", False)
+    assert_equal(module(features).values(), published.sparse.eval()(features).values())
 
 
 def test_a_fork_during_a_refresh_can_refresh(folder, published, monkeypatch):
@@ -123,6 +153,7 @@ def watch(snapshot, last, refreshes):
             snapshot.refresh()
         pinned = snapshot.pinned()
         assert all((pinned[name].lookup(ids)[0] == pinned.version).all() for name in pinned)
+        assert pinned.extra["version"] == pinned.version
         assert len(snapshot["a"].lookup(ids)[0].unique()) == 1
         (version,) = module(features).values().unique().tolist()
         assert version >= max(seen[-1:] or [0])
@@ -134,7 +165,8 @@ def test_readers_never_see_a_mixture_of_versions(folder, published):
     def publish(version):
         for table in tables_of(published.model).values():
             table.weight.fill_(version)
-        assert serving.export(published.model, folder, delta=version % 4 != 0) == version
+        options = {"delta": version % 4 != 0, "extra": {"version": torch.tensor(version)}}
+        assert serving.export(published.model, folder, **options) == version
 
     publish(4)
     snapshot, last = serving.load(folder), 24
@@ -184,7 +216,7 @@ def test_a_writer_killed_at_any_point_leaves_a_whole_version(tmp_path, kind):
     original, folder = tmp_path / "original", tmp_path / "copy"
     serving.export(sparse, original)
     sparse.write_vectors("t", ids[:9], vectors[:9] + 1)
-    serving.export(sparse, original, delta=True)
+    serving.export(sparse, original, delta=True, extra={"n": torch.tensor(2)})
     old = sparse.read_vectors("t", ids)
     sparse.write_vectors("t", ids[5:20], vectors[5:20] + 2)
     expected = {2: old, 3: old if kind == "compact" else sparse.read_vectors("t", ids)}
@@ -192,7 +224,7 @@ def test_a_writer_killed_at_any_point_leaves_a_whole_version(tmp_path, kind):
     def action():
         if kind == "compact":
             return serving.compact(folder)
-        return serving.export(sparse, folder, delta=kind == "delta")
+        return serving.export(sparse, folder, delta=kind == "delta", extra={"n": torch.tensor(3)})
 
     versions = []
     for point in count():
@@ -204,6 +236,7 @@ def test_a_writer_killed_at_any_point_leaves_a_whole_version(tmp_path, kind):
         snapshot = serving.load(folder)
         snapshot.verify()
         assert_equal(snapshot["t"].lookup(ids), expected[snapshot.version])
+        assert snapshot.extra["n"] == (2 if kind == "compact" else snapshot.version)
         versions.append(snapshot.version)
         serving.export(sparse, folder)  # finds the lock free, and clears what was left
         assert len(list(folder.iterdir())) == 3
@@ -222,7 +255,7 @@ def test_a_full_disk_leaves_the_last_version_and_no_debris(folder, published, mo
     published.train(STEPS[10:11])
     monkeypatch.setattr(os, "fsync", full)
     for target in (folder, folder.with_name("new")):
-        with pytest.raises(OSError, match="No space"):
+        with pytest.raises(OSError, match=rf"No space.*{target}/\d+-\w+-0.safetensors"):
             serving.export(published.model, target)
     assert sorted(folder.iterdir()) == files
     assert not list(folder.with_name("new").glob("*.safetensors"))

@@ -97,7 +97,12 @@ def failures(folder):
 
 def test_a_failure_on_one_rank_is_raised_on_all(ranks, folder):
     for messages in ranks(2, failures, folder):
-        causes = ["holds no snapshot", "same dtype and delta", "all ranks share", "cannot hold"]
+        causes = [
+            "holds no snapshot",
+            "same dtype, delta and keep",
+            "all ranks share",
+            "cannot hold",
+        ]
         assert all(cause in message for cause, message in zip(causes, messages, strict=True))
     assert serving.load(folder).version == 1
     assert len(list(folder.glob("*.safetensors"))) == 2

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from . import order
-from .manifest import TableSpec
-from .order import Slots
-from .parts import SPAN_BITS, Entries, Part, directory_chunks, entries_in, merged
+from ..manifest import TableSpec
+from ..storage import order
+from ..storage.order import Slots
+from ..storage.parts import SPAN_BITS, Entries, Part, directory_chunks, entries_in, merged
 
 MARK_BITS = 4
 # Merging takes about ten times the memory of its ids, which the allocator then keeps.

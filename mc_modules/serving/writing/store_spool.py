@@ -8,9 +8,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..tables.table import Table
-from . import order
-from .encoding import Encoding
+from ...tables.table import Table
+from ..storage import order
+from ..storage.encoding import Encoding
 
 
 def _mapped(file: IO[bytes], dtype: Any) -> np.ndarray:

@@ -7,9 +7,9 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from ..manifest import TableSpec
 from . import order
 from .encoding import Encoding
-from .manifest import TableSpec
 from .order import Slots
 from .tensor_files import MappedFile, TensorWriter, address_of
 
@@ -115,11 +115,21 @@ class Part:
             rows = self._check(self.slots.of_one(start), self.slots.of_one(stop - 1) + 1)
         ids = np.array(self.ids[rows])
         keys = order.keys_of(ids, self._managed)
-        addresses = np.full(len(ids), REMOVED, np.int64)
-        if self.vectors is not None:
-            offsets = np.arange(rows.start, rows.stop) * self.vectors.strides[0]
-            addresses = address_of(self.vectors) + offsets
+        addresses = self._addresses(np.arange(rows.start, rows.stop))
         return Entries(ids, keys, addresses).pick(order.within(keys, positions))
+
+    def entries_of(self, wanted: Entries) -> Entries:
+        """This part's entries for those of the `wanted` ids that it has. Reads only their spans."""
+        wanted = wanted.pick(order.within(wanted.keys, self.positions))
+        positions = order.positions_of(wanted.keys)
+        self.check_positions(positions)
+        slots = self.slots.of(positions)
+        rows, ends = (self.directory[slots + step].astype(np.int64) for step in (0, 1))
+        searching = np.flatnonzero(rows < ends)
+        while len(searching := searching[self.ids[rows[searching]] != wanted.ids[searching]]):
+            rows[searching] += 1
+            searching = searching[rows[searching] < ends[searching]]
+        return Entries(wanted.ids, wanted.keys, self._addresses(rows)).pick(rows < ends)
 
     def check_positions(self, positions: np.ndarray) -> None:
         """Make ready the spans that lookups at these positions read."""
@@ -129,6 +139,11 @@ class Part:
 
     def check_all(self) -> None:
         self._check_spans(np.flatnonzero(self.ready == 0))
+
+    def _addresses(self, rows: np.ndarray) -> np.ndarray:
+        if self.vectors is None:
+            return np.full(len(rows), REMOVED, np.int64)
+        return address_of(self.vectors) + rows * self.vectors.strides[0]
 
     def _check_spans(self, spans: np.ndarray) -> None:
         for span in spans.tolist():

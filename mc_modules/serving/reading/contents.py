@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from . import kernels, order
-from .encoding import Encoding
-from .errors import SnapshotError
-from .manifest import MANIFEST, Manifest
+from ..errors import SnapshotError
+from ..manifest import MANIFEST, Manifest
+from ..storage import order
+from ..storage.encoding import Encoding
+from ..storage.parts import REMOVED, Entries, Part, entries_in, merged
+from ..storage.tensor_files import MappedFile, address_of
+from . import kernels
 from .overlay import Overlay
-from .parts import REMOVED, Entries, Part, entries_in, merged
-from .tensor_files import MappedFile, address_of
 
 _CPU = torch.device("cpu")
 
@@ -30,7 +31,10 @@ class _Index(NamedTuple):
 class Contents:
     """Never changes what it returns, so threads share it without a lock."""
 
-    def __init__(self, name: str, manifest: Manifest, exports: Sequence[Sequence[MappedFile]]):
+    def __init__(
+        self, name: str, manifest: Manifest, exports: Sequence[Sequence[MappedFile]], where: str
+    ) -> None:
+        """`exports` has the files of each export, and `where` names the manifest in errors."""
         self.name, self.spec, self.num_ids = name, manifest.tables[name], manifest.num_ids[name]
         self.encoding = Encoding(manifest.dtype, self.spec.dim)
         self.positions = order.all_positions(self.spec)
@@ -41,7 +45,7 @@ class Contents:
         self._base = [part for part in self.layers[0] if part.vectors is not None]
         self._base.sort(key=lambda part: part.positions.start)
         self._index: _Index | None = None
-        self._check_fit(str(exports[0][0].path.with_name(MANIFEST)))
+        self._check_fit(where)
 
     @property
     def num_entries(self) -> int:
@@ -50,7 +54,7 @@ class Contents:
 
     def lookup(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The vectors of contiguous int64 ids on the CPU, and which ids have their own."""
-        self._check_sizes()
+        self.check_sizes()
         index = self._index or self.build_index()
         vectors = torch.empty(*ids.shape, self.spec.dim, dtype=torch.float32, device=_CPU)
         found = torch.empty_like(ids, dtype=torch.bool)
@@ -65,7 +69,7 @@ class Contents:
 
     def entries(self, positions: range) -> Entries:
         """The ids that the table has within `positions`."""
-        self._check_sizes()
+        self.check_sizes()
         latest = merged(entries_in(self.layers, positions))
         return latest.pick(latest.addresses != REMOVED)
 
@@ -75,15 +79,17 @@ class Contents:
 
     def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """All ids in order, with their stored bytes."""
-        step = self.encoding.chunk_rows
-        for positions in order.slices(self.positions, self.num_entries):
-            ids, _, addresses = self.entries(positions)
-            for at in range(0, len(ids), step):
-                yield ids[at : at + step], self.rows(addresses[at : at + step])
+        return ((chunk.ids, self.rows(chunk.addresses)) for chunk in self._entry_chunks())
+
+    def scan_vectors(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """All ids in order, with the vectors that `lookup` gives."""
+        for chunk in self._entry_chunks():
+            ids = torch.from_numpy(chunk.ids.copy())
+            yield ids, self.lookup(ids)[0]
 
     def fallback_rows(self) -> np.ndarray:
         """uint8[partitions, row_bytes]. A delta that changes the partition count has them all."""
-        self._check_sizes()
+        self.check_sizes()
         encoding, count = self.encoding, self.spec.num_partitions
         rows, given = np.zeros((count, encoding.row_bytes), np.uint8), np.zeros(count, bool)
         for file in filter(self._has_our_partitions, self._files):
@@ -103,7 +109,7 @@ class Contents:
 
     def verify(self) -> None:
         """Do all the checks that lookups would do."""
-        self._check_sizes()
+        self.check_sizes()
         for part in self._base:
             part.check_all()
         if self._index is None:
@@ -114,7 +120,7 @@ class Contents:
         for ours, theirs in zip(self._base, earlier._base, strict=True):
             ours.ready = theirs.ready
         if earlier._index is not None:
-            self._check_sizes()
+            self.check_sizes()
             self.build_index(self.layers[len(earlier.layers) :], earlier._index.changes)
 
     def build_index(
@@ -132,9 +138,17 @@ class Contents:
         index = self._index = _Index(address_of(plan), plan, changes, fallback)
         return index
 
-    def _check_sizes(self) -> None:
+    def check_sizes(self) -> None:
+        """Call it before reading `layers`: a file that was cut short would end the process."""
         for file in self._files:
             file.check_size()
+
+    def _entry_chunks(self) -> Iterator[Entries]:
+        step = self.encoding.chunk_rows
+        for positions in order.slices(self.positions, self.num_entries):
+            entries = self.entries(positions)
+            for at in range(0, len(entries.ids), step):
+                yield entries.pick(slice(at, at + step))
 
     def _check_spans(self, ids: np.ndarray) -> None:
         if self.spec.managed:

@@ -1,11 +1,12 @@
 """All tables of a folder as one manifest describes them."""
 
-from pathlib import Path
-
+from ...files import Folder
+from ..errors import SnapshotError
+from ..manifest import MANIFEST, FileSpec, Manifest, read_manifest
+from ..storage.extra import Extra
+from ..storage.mirror import disk_for
+from ..storage.tensor_files import MappedFile
 from .contents import Contents
-from .errors import SnapshotError
-from .manifest import MANIFEST, FileSpec, Manifest, read_manifest
-from .tensor_files import MappedFile
 
 
 class Version:
@@ -13,15 +14,18 @@ class Version:
 
     files: dict[FileSpec, MappedFile]
 
-    def __init__(self, folder: Path, manifest: Manifest, earlier: "Version | None" = None) -> None:
-        self.manifest = manifest
-        known = earlier.files if earlier else {}
-        self.files = {spec: known.get(spec) or MappedFile(folder, spec) for spec in manifest.files}
+    def __init__(
+        self, folder: Folder, manifest: Manifest, earlier: "Version | None" = None
+    ) -> None:
+        self.manifest, where = manifest, folder.path_of(MANIFEST)
+        known, disk = earlier.files if earlier else {}, disk_for(folder)
+        self.files = {spec: known.get(spec) or disk.map(spec) for spec in manifest.files}
         exports = [[self.files[spec] for spec in export.files] for export in manifest.exports]
         if not exports[0]:
-            raise SnapshotError(f"{folder / MANIFEST}: its base has no files.")
-        self.tables = {name: Contents(name, manifest, exports) for name in manifest.tables}
-        self._check_counts(folder)
+            raise SnapshotError(f"{where}: its base has no files.")
+        self.tables = {name: Contents(name, manifest, exports, where) for name in manifest.tables}
+        self.extra = Extra(self.files[manifest.extra] if manifest.extra else None)
+        self._check_counts(where)
         if earlier is not None and self._extends(earlier.manifest):
             for name, table in self.tables.items():
                 table.inherit(earlier.tables[name])
@@ -44,26 +48,32 @@ class Version:
             == {name: table.managed for name, table in earlier.tables.items()}
         )
 
-    def _check_counts(self, folder: Path) -> None:
+    def _check_counts(self, where: str) -> None:
         for index, export in enumerate(self.manifest.exports):
             parts = [part for table in self.tables.values() for part in table.layers[index]]
             removed = sum(len(part.ids) for part in parts if part.vectors is None)
             written = sum(len(part.ids) for part in parts) - removed
             if (written, removed) != (export.written, export.removed):
                 raise SnapshotError(
-                    f"{folder / MANIFEST} says that version {export.version} writes "
+                    f"{where} says that version {export.version} writes "
                     f"{export.written:,} ids and removes {export.removed:,}, but its files write "
                     f"{written:,} and remove {removed:,}."
                 )
 
 
-def open_version(folder: Path, manifest: Manifest, earlier: Version | None = None) -> Version:
-    """The version of `manifest`; or the folder's latest, if a new base has deleted its files."""
+def open_version(
+    folder: Folder, manifest: Manifest, earlier: Version | None = None, *, exactly: bool = False
+) -> Version:
+    """The version of `manifest`.
+
+    If a later export has deleted its files, the folder's latest version instead; or, with
+    `exactly`, an error that says which versions are left.
+    """
     while True:
         try:
             return Version(folder, manifest, earlier)
         except SnapshotError:
-            latest = read_manifest(folder)
-            if latest == manifest:
+            current = read_manifest(folder, manifest.version if exactly else None)
+            if current == manifest or exactly:
                 raise
-            manifest = latest
+            manifest = current

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..tables.table import Table
-from . import order
-from .encoding import Encoding
+from ...tables.table import Table
+from ..storage import order
+from ..storage.encoding import Encoding
 from .store_spool import StoreSpool, spool_of
 
 

@@ -10,8 +10,8 @@ from numba import float32, int64, types, uint8, uint32
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from ..core.cpu import probe
-from ..core.cpu.intrinsics import (
+from ...core.cpu import probe
+from ...core.cpu.intrinsics import (
     I8,
     I16,
     I32,
@@ -28,11 +28,11 @@ from ..core.cpu.intrinsics import (
     stack_array,
     wrapping_multiply,
 )
-from ..core.cpu.launch import ARGS, Kernel, Pointer, compiled, inlined, next_task, threads_for
-from .encoding import DTYPES, Encoding
+from ...core.cpu.launch import ARGS, Kernel, Pointer, compiled, inlined, next_task, threads_for
+from ..storage.encoding import DTYPES, Encoding
+from ..storage.parts import REMOVED, SPAN_BITS, Part
+from ..storage.tensor_files import address_of
 from .overlay import MARK_BITS, Overlay
-from .parts import REMOVED, SPAN_BITS, Part
-from .tensor_files import address_of
 
 # A plan is an int64 array: these fields, the overlay as one part, then the base's parts.
 _ENCODING, _DIM, _ROW_BYTES, _PARTITIONS, _LAST_POSITION, _FALLBACK = range(6)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .encoding import Encoding
-from .manifest import FileSpec, TableSpec
-from .parts import IdSpool
-from .tensor_files import TensorWriter
+from ..manifest import FileSpec, TableSpec
+from ..storage.encoding import Encoding
+from ..storage.mirror import Disk
+from ..storage.parts import IdSpool
+from ..storage.tensor_files import TensorWriter
 
 NO_IDS = np.empty(0, np.int64)
 # A table has two lines of metadata and at most seven tensors, each followed by padding.
@@ -45,16 +46,16 @@ class Written(NamedTuple):
     removed: int
 
 
-def write_file(path: Path, shares: Sequence[Share]) -> Written:
-    """Stream the shares into a new file at `path`."""
+def write_file(disk: Disk, name: str, shares: Sequence[Share]) -> Written:
+    """Stream the shares into a new file."""
     names = sum(len(json.dumps(share.name)) for share in shares)
     header_bytes = 128 + _NAMES_PER_TABLE * names + _HEADER_BYTES_PER_TABLE * len(shares)
-    with open(path, "xb") as file:
+    with disk.create(name) as file:
         writer = TensorWriter(file, header_bytes)
-        counts = [_write_share(writer, share, path.parent) for share in shares]
+        counts = [_write_share(writer, share, disk.path) for share in shares]
         if writer.is_empty:
             return Written(None, 0, 0)
-        spec = writer.finish(path.name)
+        spec = writer.finish(name)
     return Written(spec, sum(written for written, _ in counts), sum(gone for _, gone in counts))
 
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from ..tables.table import Table
-from .errors import SnapshotError
-from .input_hash import sample_ids
-from .manifest import MAX_UNMANAGED_ROWS, CollectionSpec, InputHash, Manifest, TableSpec
+from ...tables.table import Table
+from ..errors import SnapshotError
+from ..input_hash import sample_ids
+from ..manifest import MAX_UNMANAGED_ROWS, CollectionSpec, InputHash, Manifest, TableSpec
 
 
 def outline_of(model: nn.Module) -> tuple[dict[str, TableSpec], list[CollectionSpec]]:
     """The same sharded or not."""
-    from ..interface import ManagedEmbeddings  # imports TorchRec, which a model has loaded
+    from ...interface import ManagedEmbeddings  # imports TorchRec, which a model has loaded
 
     tables, collections = {}, []
     for module in model.modules():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .manifest import DType
+from ..manifest import DType
 
 _ELEMENTS = {"float32": "<f4", "float16": "<f2", "int8": "u1"}
 DTYPES = tuple(_ELEMENTS)
@@ -36,14 +36,15 @@ class Encoding:
         return max(CHUNK_BYTES // (4 * self.dim), 1)
 
     def encode(self, vectors: torch.Tensor, table: str) -> np.ndarray:
-        """uint8[n, row_bytes] on the CPU. The arithmetic runs on the device of `vectors`."""
+        """uint8[n, row_bytes] on the CPU. The device of `vectors` computes, and all agree."""
         rows = vectors.float()
         if self.dtype == "float16":
             rows = rows.half()
             self._require_finite(torch.stack(rows.aminmax()) if len(rows) else rows, table)
         elif self.dtype == "int8":
             low = rows.amin(dim=1, keepdim=True) + 0.0  # -0.0 and 0.0 tie for the minimum
-            scale = (rows.amax(dim=1, keepdim=True) - low).abs() / 255
+            # By a tensor: to divide by a number, CUDA multiplies by its rounded reciprocal.
+            scale = (rows.amax(dim=1, keepdim=True) - low).abs() / torch.full_like(low, 255)
             self._require_finite(scale * 255 + low, table)
             steps = (rows - low).div_(torch.where(scale > 0, scale, 1)).round_().clamp_(0, 255)
             terms = torch.cat([scale, low], dim=1).view(torch.uint8)
@@ -56,3 +57,9 @@ class Encoding:
                 f"Table '{table}' has values that {self.dtype} cannot hold: NaN, infinite or too "
                 "large. Check the training run, or export with dtype='float32'."
             )
+
+
+def differ(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Which of the stored `rows` are not their `others`, byte for byte."""
+    word = next(f"u{size}" for size in (8, 4, 2, 1) if rows.shape[1] % size == 0)
+    return np.asarray((rows.view(word) != others.view(word)).any(axis=1))

@@ -11,19 +11,25 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
 import xxhash
 
-from .errors import SnapshotError
-from .manifest import FileSpec
+from ..errors import SnapshotError
+from ..manifest import FileSpec
 
 BLOCK = 1 << 16
 CHECKSUMS = "checksums"
 _ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
-_DTYPES = {"F32": "<f4", "F16": "<f2", "U8": "u1", "U32": "<u4", "I64": "<i8"}
+# By safetensors' codes. What NumPy has no type for is bytes of the same size.
+_DTYPES = {
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    **{f"I{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
+    **{f"U{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
+    **{"BOOL": "?", "BF16": "V2", "F8_E4M3": "V1", "F8_E5M2": "V1"},
+}
 _CODES = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
 
 
@@ -34,7 +40,7 @@ def address_of(array: np.ndarray) -> int:
 class TensorWriter:
     """Streams tensors into `file`, then writes the header into the `header_bytes` kept for it."""
 
-    def __init__(self, file: BinaryIO, header_bytes: int) -> None:
+    def __init__(self, file: IO[bytes], header_bytes: int) -> None:
         self.metadata: dict[str, str] = {}
         self._file, self._entries = file, dict[str, Any]()
         self._start = -(-(8 + header_bytes) // _ALIGNMENT) * _ALIGNMENT
@@ -56,18 +62,24 @@ class TensorWriter:
                 self._append(np.ascontiguousarray(chunk).data.cast("B"))
                 rows += len(chunk)
         if rows:
-            self._record(name, dtype, [rows, *row], begin)
-            if gap := -self._length % _ALIGNMENT:  # the format allows no holes
-                self._append(memoryview(bytes(gap)))
-                self._record(f"padding.{len(self._entries)}", "u1", [gap], self._length - gap)
+            self._end_tensor(name, _CODES[np.dtype(dtype)], [rows, *row], begin)
         return rows
 
+    def add_bytes(
+        self, name: str, code: str, shape: Sequence[int], chunks: Iterable[np.ndarray]
+    ) -> None:
+        """Write a tensor of any shape from its bytes. `code` is safetensors' name of its type."""
+        begin = self._length
+        for chunk in chunks:
+            self._append(chunk.data)
+        self._end_tensor(name, code, list(shape), begin)
+
     def finish(self, name: str) -> FileSpec:
-        """Complete the file and wait until it is on the disk."""
+        """Complete the file."""
         if self._length % BLOCK:
             self._end_block()
         begin, self._length = self._length, self._length + len(self._checksums)
-        self._record(CHECKSUMS, "<i8", [len(self._checksums) // 8], begin)
+        self._record(CHECKSUMS, "I64", [len(self._checksums) // 8], begin)
         text = json.dumps({"__metadata__": self.metadata, **self._entries}, separators=(",", ":"))
         header = (self._start - 8).to_bytes(8, "little") + text.encode().ljust(self._start - 8)
         if len(header) > self._start:
@@ -75,13 +87,16 @@ class TensorWriter:
         self._file.write(self._pending + self._checksums)
         self._file.seek(0)
         self._file.write(header)
-        self._file.flush()
-        os.fsync(self._file.fileno())
         checksum = xxhash.xxh3_64_hexdigest(header + self._checksums)
         return FileSpec(name, self._start + self._length, checksum)
 
-    def _record(self, name: str, dtype: Any, shape: list[int], begin: int) -> None:
-        code = _CODES[np.dtype(dtype)]
+    def _end_tensor(self, name: str, code: str, shape: list[int], begin: int) -> None:
+        self._record(name, code, shape, begin)
+        if gap := -self._length % _ALIGNMENT:  # the format allows no holes
+            self._append(memoryview(bytes(gap)))
+            self._record(f"padding.{len(self._entries)}", "U8", [gap], self._length - gap)
+
+    def _record(self, name: str, code: str, shape: list[int], begin: int) -> None:
         self._entries[name] = {"dtype": code, "shape": shape, "data_offsets": [begin, self._length]}
 
     def _append(self, data: memoryview) -> None:
@@ -104,8 +119,8 @@ class TensorWriter:
 class MappedFile:
     """A file mapped read-only. It is unmapped when the last array that points into it goes."""
 
-    def __init__(self, folder: Path, spec: FileSpec) -> None:
-        self.path, self.spec = folder / spec.name, spec
+    def __init__(self, path: Path, spec: FileSpec) -> None:
+        self.path, self.spec = path, spec
         try:
             self._map = self._open()
         except FileNotFoundError:
@@ -135,6 +150,11 @@ class MappedFile:
                 f"{list(array.shape[1:])}, not of {np.dtype(dtype)} {list(row)}"
             )
         return array
+
+    def whole(self, name: str) -> np.ndarray:
+        """A tensor of any shape and type, checked."""
+        self.check_size()
+        return self.check(self._entries[name])
 
     def check_size(self) -> None:
         """Reading a mapped page that was cut off the file would end the process."""
@@ -188,12 +208,14 @@ class MappedFile:
         header, data = self._map[:start], self._bytes[start:]
         entries = json.loads(header[8:])
         self.metadata: dict[str, str] = dict(entries.pop("__metadata__"))
+        self.codes: dict[str, str] = {name: entry["dtype"] for name, entry in entries.items()}
         self._entries: dict[str, np.ndarray] = {}
         end = 0
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
             dtype, shape = np.dtype(_DTYPES[entry["dtype"]]), entry["shape"]
             begin, end = end, end + math.prod(shape) * dtype.itemsize
-            if entry["data_offsets"] != [begin, end] or min(shape) < 0 or begin % dtype.itemsize:
+            misplaced = entry["data_offsets"] != [begin, end] or begin % dtype.itemsize
+            if misplaced or min(shape, default=0) < 0:
                 raise ValueError(f"misplaced tensor {name}")
             self._entries[name] = data[begin:end].view(dtype).reshape(shape)
         checksums = self._entries[CHECKSUMS]

@@ -10,8 +10,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..core import hashing
-from .manifest import TableSpec
+from ...core import hashing
+from ..manifest import TableSpec
 
 POSITIONS = 1 << 32
 # How many ids are sorted and compared at a time.
@@ -63,6 +63,16 @@ def first_of_each(keys: np.ndarray) -> np.ndarray:
     ordered, first = keys[order], np.ones(len(keys), bool)
     first[1:] = ordered[1:] != ordered[:-1]
     return order[first]
+
+
+def match(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of sorted keys: each new one's place in `old`, whether it is there, and the old ones gone."""
+    places = old.searchsorted(new)
+    known = places < len(old)
+    known[known] = old[places[known]] == new[known]
+    gone = np.ones(len(old), bool)
+    gone[places[known]] = False
+    return places, known, gone
 
 
 class Slots:

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .contents import Contents
-from .encoding import Encoding
-from .manifest import TableSpec
-from .parts import Entries
+from ..manifest import TableSpec
+from ..reading.contents import Contents
+from ..storage import order
+from ..storage.encoding import Encoding, differ
+from ..storage.parts import Entries
+from .shares import NO_IDS, Chunk, Share
 from .sources import Held, Source
-from .writing import NO_IDS, Chunk, Share
 
 
 class Changes:
@@ -30,7 +31,7 @@ class Changes:
         source, old = self._source, self._old
         partitions, rows = np.array(source.partitions, np.int64), source.fallback_rows()
         if old is not None and old.spec.num_partitions == self._spec.num_partitions:
-            changed = _differ(rows, old.fallback_rows()[partitions])
+            changed = differ(rows, old.fallback_rows()[partitions])
             partitions, rows = partitions[changed], rows[changed]
         outline = self._name, self._spec, self._encoding, source.positions
         return Share(*outline, self._chunks(), partitions, rows)
@@ -47,21 +48,12 @@ class Changes:
                 yield Chunk(held.ids[at : at + step], source.encoded(held.rows[at : at + step]))
 
     def _differences(self, held: Held, old: Contents, entries: Entries) -> Iterator[Chunk]:
-        places = entries.keys.searchsorted(held.keys)
-        known = places < len(entries.keys)
-        known[known] = entries.keys[places[known]] == held.keys[known]
-        gone = np.ones(len(entries.ids), bool)
-        gone[places[known]] = False
+        places, known, gone = order.match(entries.keys, held.keys)
         yield Chunk(NO_IDS, np.empty((0, self._encoding.row_bytes), np.uint8), entries.ids[gone])
         for at in range(0, len(held.ids), self._encoding.chunk_rows):
             chunk = slice(at, at + self._encoding.chunk_rows)
             rows, kept = self._source.encoded(held.rows[chunk]), known[chunk]
             changed = ~kept
             before = old.rows(entries.addresses[places[chunk][kept]])
-            changed[kept] = _differ(rows if kept.all() else rows[kept], before)
+            changed[kept] = differ(rows if kept.all() else rows[kept], before)
             yield Chunk(held.ids[chunk][changed], rows[changed])
-
-
-def _differ(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    word = next(f"u{size}" for size in (8, 4, 2, 1) if rows.shape[1] % size == 0)
-    return np.asarray((rows.view(word) != others.view(word)).any(axis=1))

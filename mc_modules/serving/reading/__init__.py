@@ -1,0 +1,1 @@
+"""A version's tables, read from its mapped files."""

@@ -1,0 +1,1 @@
+"""A snapshot's data files: what they hold, and where they lie on this machine."""

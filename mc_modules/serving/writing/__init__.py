@@ -1,0 +1,1 @@
+"""Turns a model, or a version, into the files of a new version, and publishes them."""

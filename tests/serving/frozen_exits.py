@@ -1,0 +1,81 @@
+"""Run as a script: ends a frozen module's owner and two workers that share it in every order.
+
+Takes the snapshot's folder and a device. PyTorch shares a GPU's memory only while its owner lives,
+so workers that outlive the owner copy the module first.
+"""
+
+import copy
+import multiprocessing
+import signal
+import sys
+
+import torch
+import torch.multiprocessing as mp
+from orphans import report_statuses
+
+SCENARIOS = ("worker_first", "parent_first", "worker_killed")
+KEPT = []  # alive when the interpreter shuts down
+
+
+def check(module, device, shift=0):
+    """Id `i` below 100 has the vector of all `i`s, and the others have none."""
+    import torchrec  # not before a fork, since it starts CUDA
+
+    ids = torch.arange(200, device=device)
+    output = module(torchrec.KeyedJaggedTensor(["f"], ids, lengths=torch.ones_like(ids))).values()
+    assert output.device == ids.device
+    assert output.tolist() == [[shift + (i if i < 100 else 0)] * 4 for i in range(200)]
+
+
+def work(device, connection):
+    module = connection.recv()
+    check(module, device)
+    connection.send("ready")
+    order = connection.recv()
+    if order == "outlive":
+        module = copy.deepcopy(module)
+    check(module, device, shift=1)  # the owner's write shows that the memory is shared
+    connection.send("shared")
+    while order == "loop":
+        check(module, device, shift=1)
+    if order == "outlive":
+        multiprocessing.parent_process().join()
+        check(module, device, shift=1)
+    KEPT.append(module)
+
+
+def own(folder, device, scenario):
+    from mc_modules import serving
+
+    with serving.load(folder) as snapshot:
+        module = snapshot.module(frozen=True).to(device)
+    context, workers, pipes = mp.get_context("spawn"), [], []
+    for _ in range(2):
+        ours, theirs = context.Pipe()
+        workers.append(context.Process(target=work, args=(device, theirs)))
+        workers[-1].start()
+        theirs.close()
+        ours.send(module)
+        pipes.append(ours)
+    assert [pipe.recv() for pipe in pipes] == ["ready"] * 2
+    max(module.buffers(), key=torch.numel).add_(1)
+    check(module, device, shift=1)  # also waits for the GPU
+    orders = {"parent_first": ["outlive"] * 2, "worker_killed": ["loop", "finish"]}
+    for pipe, order in zip(pipes, orders.get(scenario, ["finish"] * 2), strict=True):
+        pipe.send(order)
+        assert pipe.recv() == "shared"
+    if scenario == "parent_first":
+        multiprocessing.process._children.clear()  # or the exit would wait for them
+        KEPT.extend([module, workers])
+        return
+    if scenario == "worker_killed":
+        workers[0].kill()
+    for worker in workers:
+        worker.join()
+    first = -signal.SIGKILL if scenario == "worker_killed" else 0
+    assert [worker.exitcode for worker in workers] == [first, 0]
+    check(module, device, shift=1)
+
+
+if __name__ == "__main__":
+    report_statuses(lambda scenario: own(*sys.argv[1:], scenario), SCENARIOS)
