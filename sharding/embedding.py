@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.embedding_types import KJTList
 from torchrec.distributed.types import CommOp, NoWait, ParameterSharding, ShardingEnv
+from torchrec.modules.embedding_configs import DataType, data_type_to_dtype
 from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.optim.keyed import CombinedOptimizer
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
@@ -76,13 +77,13 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         )
         self._optimizer = fused_optimizer(child, self._look_up, ranks)
 
-        registry, options = sharder.qcomm_codecs_registry or {}, sharder.fused_params or {}
+        registry = sharder.qcomm_codecs_registry or {}
         self._return_remapped_features = module.returns_remapped_features
         self._exchange = Exchange(
             self._tables,
             self._return_remapped_features,
             next((registry[name] for name in self._codec_names if name in registry), None),
-            options["output_dtype"].as_dtype() if "output_dtype" in options else torch.float32,
+            _output_dtype(plan, sharder.fused_params or {}),
         )
         internals.offer_for_fusion(self, [] if stores else [self._exchange.input_dist])
         self.returns_pair, self.training = module.returns_pair, module.training
@@ -134,6 +135,17 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
     @property
     def unsharded_module_type(self) -> type[nn.Module]:
         return self._unsharded_type
+
+
+def _output_dtype(plan: Plan, fused_params: Mapping[str, Any]) -> torch.dtype:
+    """The widest that any table is to give, by its plan or else by `fused_params`."""
+    wanted = [entry.output_dtype or fused_params.get("output_dtype") for entry in plan.values()]
+    dtypes = [
+        data_type_to_dtype(own) if isinstance(own, DataType) else own.as_dtype()
+        for own in wanted
+        if own
+    ]
+    return reduce(torch.promote_types, dtypes) if all(wanted) else torch.float32
 
 
 def _warn_of_shared_weights(tables: TableSet) -> None:

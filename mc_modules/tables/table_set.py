@@ -23,6 +23,9 @@ from .sharing import claim_weights
 from .step import Step
 from .table import Table
 
+# The scratch memory of a longer launch would be mapped, and faulted in, anew in every step.
+_IDS_PER_CPU_LAUNCH = 1 << 17
+
 
 def stage(name: str) -> AbstractContextManager[object]:
     """A profiler range for one stage of a batch's path. With no profiler, it costs nothing."""
@@ -129,8 +132,11 @@ class TableSet(nn.Module):
         sharers = {table.name: table.sharers() for table in tables if table.id_map is not None}
         found = self._find_stored(batch, sharers, stepping, fetches)
 
-        def launch_of(table: Table) -> tuple[bool, str] | None:
-            return None if table.id_map is None else (table.name in stepping, table.id_map.backend)
+        def launch_of(table: Table) -> tuple[bool, str, int] | None:
+            if table.id_map is None:
+                return None
+            part = spans[table.name].start // _IDS_PER_CPU_LAUNCH if batch.ids.is_cpu else 0
+            return table.name in stepping, table.id_map.backend, part
 
         step, pieces = Step(batch, batch.ids), []
         for launch, group in groupby(tables, launch_of):

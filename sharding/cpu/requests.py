@@ -5,11 +5,17 @@ A lookup writes from its own offset in the batch on, so no task depends on anoth
 
 import numpy as np
 import torch
-from numba import float32, int32, int64
+from numba import float32, int32, int64, uint8
 
 from mc_modules.batch.features import Batch
 from mc_modules.core.cpu import probe
-from mc_modules.core.cpu.intrinsics import advance, atomic_add, pointer, shift_right
+from mc_modules.core.cpu.intrinsics import (
+    advance,
+    atomic_add,
+    pointer,
+    shift_right,
+    wrapping_multiply,
+)
 from mc_modules.core.cpu.launch import (
     ARGS,
     Kernel,
@@ -25,8 +31,8 @@ from ..exchange.layout import Costs, Requests, Routes
 _IDS, _LENGTHS, _SCALES, _SENT, _KINDS, _SENT_SCALES, _CODES, _TERMS = range(ARGS, ARGS + 8)
 _LOOKUPS, _RANKS, _PER_ID, _SCRATCH, _MOST_IDS, _WORKERS = range(ARGS + 8, ARGS + 14)
 # A lookup: its ids, its bags, its table, a result, and then some arrays of one entry a rank.
-_FIRST, _SIZE, _FIRST_BAG, _BAGS, _PARTITIONS, _PER_REQUEST, _ONLY_RANK, _BY_ID = range(8)
-_FIELDS = 8
+_FIRST, _SIZE, _FIRST_BAG, _BAGS, _PARTITIONS, _PER_REQUEST, _BY_ID = range(7)
+_FIELDS = 7
 _FIRSTS, _SIZES, _ASKS, _ID_CURSORS, _ASK_CURSORS, _LAST_BAGS = range(6)
 _ARRAYS = 6
 # Scratch words for each id: its rank, a distinct id's place and count, and a hash table.
@@ -50,19 +56,25 @@ def _last_at_most(firsts: Pointer, count: int, key: int) -> int:
 
 
 @compiled
-def _find_owners(lookup: Pointer, ranks: int, ids: Pointer, owners: Pointer) -> None:
+def _find_owners(
+    lookup: Pointer, ranks: int, ids: Pointer, owners: Pointer, table: Pointer
+) -> None:
     size, partitions = lookup[_SIZE], lookup[_PARTITIONS]
-    firsts, only = _by_rank(lookup, _FIRSTS, ranks), lookup[_ONLY_RANK]
-    if only >= 0:
-        for i in range(size):
-            owners[i] = only
-    elif partitions:
-        for i in range(size):
-            key = probe.scale(shift_right(probe.id_hash(ids[i]), 32), partitions)
-            owners[i] = _last_at_most(firsts, ranks, key)
-    else:
+    firsts = _by_rank(lookup, _FIRSTS, ranks)
+    if not partitions:
         for i in range(size):
             owners[i] = _last_at_most(firsts, ranks, ids[i])
+        return
+    for partition in range(partitions):
+        table[partition] = _last_at_most(firsts, ranks, partition)
+    if table[0] == table[partitions - 1]:
+        for i in range(size):
+            owners[i] = table[0]
+        return
+    for i in range(size):
+        owners[i] = probe.scale(shift_right(probe.id_hash(ids[i]), 32), partitions)
+    for i in range(size):
+        owners[i] = table[owners[i]]
 
 
 @compiled
@@ -83,6 +95,34 @@ def _count_parts(lookup: Pointer, ranks: int, lengths: Pointer, owners: Pointer)
     return parts
 
 
+@inlined
+def _bits_for(count: int) -> int:
+    bits = 1
+    while 1 << bits < count:
+        bits += 1
+    return bits
+
+
+@inlined
+def _slot(id_: int, bits: int) -> int:
+    return shift_right(wrapping_multiply(id_ ^ shift_right(id_, 32), probe.GOLDEN), 64 - bits)
+
+
+@compiled
+def _surely_over(ids: Pointer, size: int, most: int, seen: Pointer) -> bool:
+    """Whether the ids reach over `most` slots of a table: a tenth of the cost of counting them."""
+    bits, reached = _bits_for(8 * most), 0
+    for at in range(1 << bits):
+        seen[at] = 0
+    for i in range(size):
+        at = _slot(ids[i], bits)
+        reached += 1 - seen[at]
+        seen[at] = 1
+        if reached > most:
+            return True
+    return False
+
+
 @compiled
 def _find_distinct(
     ids: Pointer,
@@ -94,14 +134,12 @@ def _find_distinct(
     table: Pointer,
 ) -> int:
     """Number the distinct ids in `slots`, and return how many; or -1 once there are over `most`."""
-    bits = 1
-    while 1 << bits < 2 * most:
-        bits += 1
+    bits = _bits_for(2 * most)
     mask, distinct = (1 << bits) - 1, 0
     for i in range(mask + 1):
         table[i] = -1
     for i in range(size):
-        at = probe.id_hash(ids[i]) & mask
+        at = _slot(ids[i], bits)
         while table[at] >= 0 and ids[places[table[at]]] != ids[i]:
             at = (at + 1) & mask
         if table[at] < 0:
@@ -190,7 +228,8 @@ def _plan_kernel(job: Pointer) -> None:
     """Leaves each term a code: its rank << 32 | its request's number within the lookup."""
     ranks, most_ids = job[_RANKS], job[_MOST_IDS]
     worker = atomic_add(job, _WORKERS, -1) - 1
-    owners = advance(pointer(job[_SCRATCH], int32), worker * most_ids * _SCRATCH_WORDS)
+    scratch = job[_SCRATCH] + 4 * worker * most_ids * _SCRATCH_WORDS
+    owners, table = pointer(scratch, int32), pointer(scratch + 12 * most_ids, int32)
     places, counts = advance(owners, most_ids), advance(owners, 2 * most_ids)
     while worker >= 0:
         task = next_task(job)
@@ -198,17 +237,17 @@ def _plan_kernel(job: Pointer) -> None:
             return
         lookup = advance(pointer(job[_LOOKUPS], int64), task * (_FIELDS + _ARRAYS * ranks))
         ids, size = advance(pointer(job[_IDS], int64), lookup[_FIRST]), lookup[_SIZE]
-        _find_owners(lookup, ranks, ids, owners)
+        _find_owners(lookup, ranks, ids, owners, table)
         most, parts, per_request = size, 0, lookup[_PER_REQUEST]
         if per_request:
             lengths = advance(pointer(job[_LENGTHS], int32), lookup[_FIRST_BAG])
             parts = _count_parts(lookup, ranks, lengths, owners)
             most = (parts * per_request + size * job[_PER_ID]) // (per_request + job[_PER_ID])
-        slots, table = (
-            advance(pointer(job[_CODES], int64), lookup[_FIRST]),
-            advance(counts, most_ids),
-        )
-        distinct = _find_distinct(ids, size, most, slots, places, counts, table)
+        slots, distinct = advance(pointer(job[_CODES], int64), lookup[_FIRST]), -1
+        if most == size or not _surely_over(
+            ids, size, most, pointer(scratch + 12 * most_ids, uint8)
+        ):
+            distinct = _find_distinct(ids, size, most, slots, places, counts, table)
         lookup[_BY_ID] = distinct >= 0
         if distinct >= 0:
             _ask_by_id(job, lookup, distinct, owners, places, counts)
@@ -238,18 +277,17 @@ def _describe(batch: Batch, routes: Routes, costs: Costs | None) -> np.ndarray:
     fields[1:, _FIRST], fields[1:, _FIRST_BAG] = fields[:-1, [_SIZE, _BAGS]].cumsum(axis=0).T
     fields[:, _PARTITIONS] = routes.partitions
     fields[:, _PER_REQUEST] = 0 if costs is None else costs.per_request
-    is_whole = (
-        np.diff(routes.firsts, append=routes.partitions[:, None]) == routes.partitions[:, None]
-    )
-    one_owner = is_whole.any(axis=1) & (routes.partitions > 0)
-    fields[:, _ONLY_RANK] = np.where(one_owner, is_whole.argmax(axis=1), -1)
     fields[:, _FIELDS : _FIELDS + ranks] = routes.firsts
     return fields
 
 
 def plan_on_cpu(batch: Batch, routes: Routes, costs: Costs | None) -> Requests:
     """What `exchange.requests.plan_requests` returns, by hashing rather than sorting."""
-    (lookups, ranks), size, most = routes.firsts.shape, len(batch.ids), max(*batch.sizes, 1)
+    (lookups, ranks), size, most = (
+        routes.firsts.shape,
+        len(batch.ids),
+        max(*batch.sizes, int(routes.partitions.max()), 1),
+    )
     fields, threads = _describe(batch, routes, costs), min(threads_for(size), lookups)
     words = batch.lengths.new_empty(size * (3 if batch.scales is None else 4))
     codes, lengths = torch.empty_like(batch.ids), torch.empty_like(batch.lengths)

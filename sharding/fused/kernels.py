@@ -22,8 +22,12 @@ _OUR_OPTIMIZERS = (
     EmbOptimType.EXACT_ADAGRAD,
     EmbOptimType.EXACT_ROWWISE_ADAGRAD,
 )
-# With any other of FBGEMM's options set, its own kernels run. These change nothing in ours' case.
-_OUR_OPTIONS = {"optimizer", "learning_rate", "eps", "beta1", "beta2", "stochastic_rounding"}
+# With any other of FBGEMM's options set, its own kernels run. Ours follow the first three of
+# these, and the rest have no effect on these optimizers' float32 rows.
+_OUR_OPTIONS = {
+    *("optimizer", "learning_rate", "eps", "beta1", "beta2", "stochastic_rounding"),
+    *("cache_precision", "cache_load_factor", "bounds_check_mode"),
+}
 
 ByWidth = Mapping[int, torch.Tensor]
 
