@@ -54,6 +54,9 @@ class Case:
     meta: bool = False
     planned: bool = True  # False leaves the plan to TorchRec's planner
     pipelined: bool = False
+    like_a_gpu: bool = False  # sharded, it takes PyTorch's and FBGEMM's ops rather than Numba's
+    fused: dict = field(default_factory=dict)  # more fused_params
+    step_in_backward: bool = True
 
 
 def collection_of(case, device=CPU):
@@ -101,7 +104,7 @@ def paired(case):
     return kinds[case.sequence](collection_of(case), maps_alone(case), True)
 
 
-def draw_samples(case, steps, size=12, seed=0, vocabulary=400):
+def draw_samples(case, steps, size=12, seed=0, vocabulary=400, longest=3):
     """For each step, `size` samples: dicts from a feature to its bag of (id, weight)."""
     draw = random.Random(seed)
     pool = EXTREME_IDS + [draw.randrange(-(2**63), 2**63) for _ in range(vocabulary)]
@@ -111,7 +114,7 @@ def draw_samples(case, steps, size=12, seed=0, vocabulary=400):
             pools |= {f: range(min(spec.rows, len(pools[f]))) for f in spec.features}
 
     def bag(ids):
-        picks = [int(draw.random() ** 2 * len(ids)) for _ in range(draw.randrange(4))]
+        picks = [int(draw.random() ** 2 * len(ids)) for _ in range(draw.randrange(longest + 1))]
         return [(ids[pick], draw.randrange(1, 9) / 4) for pick in picks]
 
     return [[{f: bag(pools[f]) for f in pools} for _ in range(size)] for _ in range(steps)]
@@ -186,7 +189,11 @@ class Model(nn.Module):
 
 def sharders_for(case):
     fused = {"optimizer": OPTIMIZERS[case.optimizer][1], "learning_rate": LR, "eps": EPS}
-    return sharding.default_sharders(fused_params={**fused, "stochastic_rounding": False})
+    sharding.cpu.ENABLED = not case.like_a_gpu
+    return sharding.default_sharders(
+        fused_params={**fused, "stochastic_rounding": False, **case.fused},
+        step_in_backward=case.step_in_backward,
+    )
 
 
 def plan_for(case, sparse, sharders):

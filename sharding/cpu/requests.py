@@ -33,7 +33,7 @@ _LOOKUPS, _RANKS, _PER_ID, _SCRATCH, _MOST_IDS, _WORKERS = range(ARGS + 8, ARGS 
 # A lookup: its ids, its bags, its table, a result, and then some arrays of one entry a rank.
 _FIRST, _SIZE, _FIRST_BAG, _BAGS, _PARTITIONS, _PER_REQUEST, _BY_ID = range(7)
 _FIELDS = 7
-_FIRSTS, _SIZES, _ASKS, _ID_CURSORS, _ASK_CURSORS, _LAST_BAGS = range(6)
+_FIRSTS, _SIZES, _ASKS, _STARTS, _CURSORS, _MARKS = range(6)
 _ARRAYS = 6
 # Scratch words for each id: its rank, a distinct id's place and count, and a hash table.
 _SCRATCH_WORDS = 7
@@ -79,19 +79,16 @@ def _find_owners(
 
 @compiled
 def _count_parts(lookup: Pointer, ranks: int, lengths: Pointer, owners: Pointer) -> int:
-    """Count each rank's ids and its non-empty parts of bags. Returns all parts."""
-    sizes, asks = _by_rank(lookup, _SIZES, ranks), _by_rank(lookup, _ASKS, ranks)
-    last_bags, at = _by_rank(lookup, _LAST_BAGS, ranks), 0
+    """Count each rank's ids, and return the number of the bags' non-empty parts."""
+    sizes, last_bags = _by_rank(lookup, _SIZES, ranks), _by_rank(lookup, _MARKS, ranks)
+    at = parts = 0
     for bag in range(1, lookup[_BAGS] + 1):
         for i in range(at, at + lengths[bag - 1]):
             rank = owners[i]
             sizes[rank] += 1
-            asks[rank] += last_bags[rank] != bag
+            parts += last_bags[rank] != bag
             last_bags[rank] = bag
         at += lengths[bag - 1]
-    parts = 0
-    for rank in range(ranks):
-        parts += asks[rank]
     return parts
 
 
@@ -154,13 +151,12 @@ def _find_distinct(
 
 @compiled
 def _start_cursors(lookup: Pointer, ranks: int) -> None:
-    sizes, asks = _by_rank(lookup, _SIZES, ranks), _by_rank(lookup, _ASKS, ranks)
-    id_at = ask_at = lookup[_FIRST]
+    """A rank's ids and its requests' kinds both start where the ids of the ranks before it end."""
+    at = lookup[_FIRST]
     for rank in range(ranks):
-        _by_rank(lookup, _ID_CURSORS, ranks)[rank] = id_at
-        _by_rank(lookup, _ASK_CURSORS, ranks)[rank] = ask_at
-        _by_rank(lookup, _LAST_BAGS, ranks)[rank] = 0
-        id_at, ask_at = id_at + sizes[rank], ask_at + asks[rank]
+        for which in (_STARTS, _CURSORS, _MARKS):
+            _by_rank(lookup, which, ranks)[rank] = at
+        at += _by_rank(lookup, _SIZES, ranks)[rank]
 
 
 @compiled
@@ -176,7 +172,7 @@ def _ask_by_id(
     for rank in range(ranks):
         asks[rank] = sizes[rank]
     _start_cursors(lookup, ranks)
-    cursors, ids = _by_rank(lookup, _ID_CURSORS, ranks), advance(pointer(job[_IDS], int64), first)
+    cursors, ids = _by_rank(lookup, _CURSORS, ranks), advance(pointer(job[_IDS], int64), first)
     for slot in range(distinct):
         rank = owners[places[slot]]
         at = cursors[rank]
@@ -194,38 +190,38 @@ def _ask_by_id(
 
 
 @compiled
-def _ask_by_part(job: Pointer, lookup: Pointer, parts: int, owners: Pointer) -> None:
+def _ask_by_part(job: Pointer, lookup: Pointer, owners: Pointer) -> None:
     ranks, first = job[_RANKS], lookup[_FIRST]
     _start_cursors(lookup, ranks)
-    id_cursors = _by_rank(lookup, _ID_CURSORS, ranks)
-    ask_cursors = _by_rank(lookup, _ASK_CURSORS, ranks)
-    last_bags, kinds = _by_rank(lookup, _LAST_BAGS, ranks), pointer(job[_KINDS], int32)
+    starts, asks = _by_rank(lookup, _STARTS, ranks), _by_rank(lookup, _ASKS, ranks)
+    cursors, marks = _by_rank(lookup, _CURSORS, ranks), _by_rank(lookup, _MARKS, ranks)
     ids, sent = advance(pointer(job[_IDS], int64), first), pointer(job[_SENT], int64)
     codes, scales = advance(pointer(job[_CODES], int64), first), job[_SCALES]
-    for at in range(first, first + parts):
-        kinds[at] = 0
     at = terms = 0
     for bag in range(lookup[_FIRST_BAG], lookup[_FIRST_BAG] + lookup[_BAGS]):
         before, length = terms, pointer(job[_LENGTHS], int32)[bag]
         for i in range(at, at + length):
-            rank = int64(owners[i])
-            is_new = last_bags[rank] != bag + 1
-            last_bags[rank] = bag + 1
-            ask, place = ask_cursors[rank] + is_new - 1, id_cursors[rank]
-            ask_cursors[rank], id_cursors[rank] = ask + 1, place + 1
-            kinds[ask] -= 1
+            place = cursors[owners[i]]
+            cursors[owners[i]] = place + 1
             sent[place] = ids[i]
             if scales:
                 pointer(job[_SENT_SCALES], float32)[place] = pointer(scales, float32)[first + i]
-            codes[terms] = rank << 32 | ask - first  # kept only if the part is new
-            terms += is_new
+        # This form is chosen where bags are longer than there are ranks.
+        for rank in range(ranks if length else 0):
+            if cursors[rank] > marks[rank]:
+                ask = starts[rank] + asks[rank]
+                pointer(job[_KINDS], int32)[ask] = marks[rank] - cursors[rank]
+                codes[terms] = rank << 32 | ask - first
+                marks[rank] = cursors[rank]
+                asks[rank] += 1
+                terms += 1
         pointer(job[_TERMS], int32)[bag] = terms - before
         at += length
 
 
 @Kernel
 def _plan_kernel(job: Pointer) -> None:
-    """Leaves each term a code: its rank << 32 | its request's number within the lookup."""
+    """Leaves each term a code: its rank << 32 | its request's place from the lookup's first."""
     ranks, most_ids = job[_RANKS], job[_MOST_IDS]
     worker = atomic_add(job, _WORKERS, -1) - 1
     scratch = job[_SCRATCH] + 4 * worker * most_ids * _SCRATCH_WORDS
@@ -238,7 +234,7 @@ def _plan_kernel(job: Pointer) -> None:
         lookup = advance(pointer(job[_LOOKUPS], int64), task * (_FIELDS + _ARRAYS * ranks))
         ids, size = advance(pointer(job[_IDS], int64), lookup[_FIRST]), lookup[_SIZE]
         _find_owners(lookup, ranks, ids, owners, table)
-        most, parts, per_request = size, 0, lookup[_PER_REQUEST]
+        most, per_request = size, lookup[_PER_REQUEST]
         if per_request:
             lengths = advance(pointer(job[_LENGTHS], int32), lookup[_FIRST_BAG])
             parts = _count_parts(lookup, ranks, lengths, owners)
@@ -252,7 +248,7 @@ def _plan_kernel(job: Pointer) -> None:
         if distinct >= 0:
             _ask_by_id(job, lookup, distinct, owners, places, counts)
         else:
-            _ask_by_part(job, lookup, parts, owners)
+            _ask_by_part(job, lookup, owners)
 
 
 _FROM, _TO, _SPANS, _SHIFTS, _NUM_LOOKUPS, _NUM_RANKS = range(ARGS, ARGS + 6)
@@ -306,12 +302,12 @@ def plan_on_cpu(batch: Batch, routes: Routes, costs: Costs | None) -> Requests:
     )
     by_rank = fields[:, _FIELDS:].reshape(lookups, _ARRAYS, ranks)
     sizes, asks, first = by_rank[:, _SIZES], by_rank[:, _ASKS], fields[:, _FIRST, None]
-    id_starts, ask_starts = sizes.cumsum(axis=1) - sizes, asks.cumsum(axis=1) - asks
-    starts = [2 * (first + id_starts), 2 * size + first + ask_starts, 3 * size + first + id_starts]
+    own = by_rank[:, _STARTS]
+    starts = [2 * own, 2 * size + own, 3 * size + own]
 
     terms = np.where(fields[:, _BY_ID], batch.sizes, asks.sum(axis=1))
     spans, picks = np.stack([first[:, 0], terms], axis=1), codes.new_empty(int(terms.sum()))
-    shifts = np.ascontiguousarray(routes.reply_starts(asks) - ask_starts)
+    shifts = np.ascontiguousarray(routes.reply_starts(asks) - (own - first))
     addresses = codes.data_ptr(), picks.data_ptr(), spans.ctypes.data, shifts.ctypes.data
     _picks_kernel((*addresses, lookups, ranks))
     by_id = fields[:, _BY_ID].astype(bool).tolist()

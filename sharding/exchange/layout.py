@@ -30,7 +30,7 @@ class Routes(NamedTuple):
 
     def reply_starts(self, asks: np.ndarray) -> np.ndarray:
         """Where each segment's replies start in the tensor of their width."""
-        starts = np.empty_like(asks)
+        starts = np.empty(asks.shape, np.int64)
         for width in self.widths:
             starts[self.dims == width] = starts_of(asks[self.dims == width].T).T
         return starts
