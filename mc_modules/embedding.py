@@ -91,7 +91,7 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         )
         for own in self._tables.stores.values():
             own.open()
-        self._zero_fallback_rows()
+        self._start_untrained()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -115,11 +115,12 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         emptied = not keeps_values(fn, self.device)
         super()._apply(fn, recurse)
         if emptied and recurse:
-            self._zero_fallback_rows()
+            self._start_untrained()
         return self
 
-    def _zero_fallback_rows(self) -> None:
+    def _start_untrained(self) -> None:
         for table in self._tables.tables.values():
+            table.note_load()
             table.zero_fallback_rows()
 
     def forward(self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True) -> Any:

@@ -29,7 +29,7 @@ from .exchange.exchange import Exchange
 from .exchange.parcel import Parcel
 from .fused.building import fused_tables
 from .fused.optimizer import fused_optimizer
-from .placement import align_plan
+from .placement import ROW_WISE, TABLE_WISE, align_plan
 from .stores import Arrival, carry_over_stores
 
 Plan = Mapping[str, ParameterSharding]
@@ -44,7 +44,6 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
 
     _embedding_module: Any
     _managed_collision_collection: ShardedManagedCollisionCollection
-    _codec_names: tuple[str, ...]  # replies take the first of these that the registry has
 
     def __init__(
         self,
@@ -77,12 +76,11 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         )
         self._optimizer = fused_optimizer(child, self._look_up, ranks)
 
-        registry = sharder.qcomm_codecs_registry or {}
         self._return_remapped_features = module.returns_remapped_features
         self._exchange = Exchange(
             self._tables,
             self._return_remapped_features,
-            next((registry[name] for name in self._codec_names if name in registry), None),
+            _codecs(plan, whole.outline.pooled, sharder.qcomm_codecs_registry or {}),
             _output_dtype(plan, sharder.fused_params or {}),
         )
         internals.offer_for_fusion(self, [] if stores else [self._exchange.input_dist])
@@ -137,6 +135,17 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         return self._unsharded_type
 
 
+def _codecs(plan: Plan, pooled: bool, registry: Mapping[str, Any]) -> Any:
+    """Those that TorchRec would take under this plan; the row-wise ones if it mixes both kinds."""
+    kinds = {entry.sharding_type for entry in plan.values()}
+    wanted = [
+        (CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL, not pooled),
+        (CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER, pooled and ROW_WISE in kinds),
+        (CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL, pooled and TABLE_WISE in kinds),
+    ]
+    return next((registry[op.name] for op, used in wanted if used and op.name in registry), None)
+
+
 def _output_dtype(plan: Plan, fused_params: Mapping[str, Any]) -> torch.dtype:
     """The widest that any table is to give, by its plan or else by `fused_params`."""
     wanted = [entry.output_dtype or fused_params.get("output_dtype") for entry in plan.values()]
@@ -163,11 +172,6 @@ def _warn_of_shared_weights(tables: TableSet) -> None:
 
 class ShardedManagedCollisionEmbeddingBagCollection(_ShardedEmbeddings):
     """What the sharder makes of a `ManagedCollisionEmbeddingBagCollection`. Outputs are lazy."""
-
-    _codec_names = (
-        CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL.name,
-        CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER.name,
-    )
 
     def __init__(
         self,
@@ -198,8 +202,6 @@ class ShardedManagedCollisionEmbeddingBagCollection(_ShardedEmbeddings):
 
 class ShardedManagedCollisionEmbeddingCollection(_ShardedEmbeddings):
     """What the sharder makes of a `ManagedCollisionEmbeddingCollection`. Outputs are lazy."""
-
-    _codec_names = (CommOp.SEQUENCE_EMBEDDINGS_ALL_TO_ALL.name,)
 
     def __init__(
         self,

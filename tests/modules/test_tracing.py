@@ -83,30 +83,105 @@ def arguments(features):
     return features.values(), features.lengths(), features.weights()
 
 
+class Counting:
+    """A back end that runs `aot_eager`, and counts the runs of the graphs that it was given."""
+
+    def __init__(self):
+        self.runs = 0
+        torch.compiler.reset()
+
+    def __call__(self, graph, inputs):
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        def run(*arguments):
+            self.runs += 1
+            return compiled(*arguments)
+
+        return run
+
+
+class Doubled(nn.Module):
+    """The batch is built outside: one built inside would have all of the forward run eagerly."""
+
+    def __init__(self, sparse):
+        super().__init__()
+        self.sparse = sparse
+
+    def forward(self, features):
+        return tuple(2 * tensor for tensor in tensors(self.sparse(features)))
+
+
 @KINDS
 def test_compiled_training_equals_eager(build, case):
-    torch.compiler.reset()
-    compiled = torch.compile(OnTensors(build(case)), backend="aot_eager")
-    assert_trains_alike(OnTensors(build(case)), compiled, case, lambda m, f: m(*arguments(f)))
+    backend = Counting()
+    compiled = torch.compile(Doubled(build(case)), backend=backend, dynamic=True)
+    assert_trains_alike(Doubled(build(case)), compiled, case)
+    assert backend.runs >= 12  # a graph ran in each step
+
+
+def trained_on_tensors(build, case, steps):
+    model = OnTensors(build(case))
+    for samples in steps:
+        model(*arguments(features_of(samples, "xyz")))
+    return model.eval()
+
+
+@KINDS
+def test_evaluation_compiles_to_one_graph(build, case):
+    steps, backend = draw_samples(case, 4), Counting()
+    model = trained_on_tensors(build, case, steps[:3])
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    with torch.no_grad():
+        for size in (12, 5):
+            inputs = arguments(features_of(steps[3][:size], "xyz"))
+            torch.testing.assert_close(compiled(*inputs), model(*inputs))
+    assert backend.runs == 2
 
 
 @KINDS
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_takes_any_batch_size(build, case, strict):
-    model = OnTensors(build(case))
     steps = draw_samples(case, 4)
-    for samples in steps[:3]:
-        model(*arguments(features_of(samples, "xyz")))
+    model = trained_on_tensors(build, case, steps[:3])
     any_size = {0: torch.export.Dim.DYNAMIC}
     program = torch.export.export(
-        model.eval(),
+        model,
         arguments(features_of(steps[0], "xyz")),
         dynamic_shapes=[any_size] * 3,
         strict=strict,
     ).module()
-    for size in (1, 2, 5, 12):
+    for size in (0, 1, 2, 5, 12):
         inputs = arguments(features_of(steps[3][:size], "xyz"))
         torch.testing.assert_close(program(*inputs), model(*inputs))
+
+
+class OneFeature(OnTensors):
+    def forward(self, values, lengths):
+        return tensors(self.sparse(torchrec.KeyedJaggedTensor(["x"], values, lengths=lengths)))[0]
+
+
+def export_one_feature(sparse):
+    example, any_size = (torch.arange(3), torch.tensor([2, 1])), {0: torch.export.Dim.DYNAMIC}
+    model = OneFeature(sparse).eval()
+    return torch.export.export(model, example, dynamic_shapes=[any_size] * 2).module()
+
+
+@pytest.mark.parametrize("sequence", [False, True])
+def test_an_exported_program_of_one_feature_takes_one_sample(sequence):
+    model = OneFeature(managed(Case((Spec("a", ("x",), mean=True),), sequence=sequence)))
+    model(torch.arange(5), torch.tensor([5]))
+    program = export_one_feature(model.sparse)
+    for size in (2, 1, 0):
+        request = torch.arange(size), torch.tensor([size])
+        torch.testing.assert_close(program(*request), model(*request))
+    for lengths in ([3], [3, -1]):
+        with pytest.raises(RuntimeError):
+            program(torch.arange(2), torch.tensor(lengths))
+
+
+def test_a_weighted_collection_is_not_exported_without_weights():
+    with pytest.raises(ValueError, match="is weighted"):
+        export_one_feature(managed(Case((Spec("a", ("x",)),), weighted=True)))
 
 
 def test_exporting_in_training_mode_is_refused():

@@ -1,5 +1,7 @@
 """Modules that release cf84427 pickled or exported load, and go on as they did there."""
 
+import io
+import pickle
 import shutil
 from pathlib import Path
 
@@ -43,6 +45,26 @@ def test_a_new_module_trains_to_the_same_maps_and_outputs(name):
     module = recipes.MODULES[name]()
     recipes.train(module, range(30))
     assert_as_recorded(recipes.carry_on(module), name)
+
+
+class Naming(pickle.Unpickler):
+    """Notes the names of this library that a pickle has."""
+
+    def __init__(self, module):
+        super().__init__(io.BytesIO(pickle.dumps(module)))
+        self.names = set()
+
+    def find_class(self, module, name):
+        if module.startswith("mc_modules"):
+            self.names.add(name.split(".")[0])
+        return super().find_class(module, name)
+
+
+@pytest.mark.parametrize("name", recipes.MODULES)
+def test_an_old_module_is_pickled_anew_in_public_names(name):
+    unpickler = Naming(load(name))
+    assert_as_recorded(recipes.carry_on(unpickler.load()), name)
+    assert unpickler.names - {*mc.__all__, *mc.store.__all__} == set()
 
 
 def test_a_pickled_id_map_keeps_its_ids_options_and_stats():

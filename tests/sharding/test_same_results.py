@@ -22,6 +22,7 @@ MIXED = (
     Spec("plain_whole", ("q",), rows=9, partitions=None, place=2),
 )
 MIXED_SEQUENCES = tuple(replace(spec, dim=4) for spec in MIXED)
+BOTH_PATHS = pytest.mark.parametrize("like_a_gpu", [False, True], ids=["numba", "like a gpu"])
 
 
 def check(ranks, world_size, case, steps, shares=None, tolerance=1e-4):
@@ -32,22 +33,25 @@ def check(ranks, world_size, case, steps, shares=None, tolerance=1e-4):
     return expected[2]
 
 
+@BOTH_PATHS
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 @pytest.mark.parametrize("pipelined", [False, True])
 @pytest.mark.parametrize("sequence", [False, True])
-def test_training_with_evictions(ranks, world_size, pipelined, sequence):
-    case = Case(sequence=sequence, pipelined=pipelined, meta=pipelined)
+def test_training_with_evictions(ranks, world_size, pipelined, sequence, like_a_gpu):
+    case = Case(sequence=sequence, pipelined=pipelined, meta=pipelined, like_a_gpu=like_a_gpu)
     stats = check(ranks, world_size, case, draw_samples(case, 12))
     assert all(table.evictions > 20 for table in stats.values())
 
 
+@BOTH_PATHS
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad"])
 @pytest.mark.parametrize("planned", [False, True])
-def test_other_optimizers_and_the_default_planner(ranks, optimizer, planned):
+def test_other_optimizers_and_the_default_planner(ranks, optimizer, planned, like_a_gpu):
     case = Case(optimizer=optimizer, planned=planned, meta=True, sequence=optimizer == "sgd")
-    check(ranks, 2, case, draw_samples(case, 10))
+    check(ranks, 2, replace(case, like_a_gpu=like_a_gpu), draw_samples(case, 10))
 
 
+@BOTH_PATHS
 @pytest.mark.parametrize(
     "shares", [None, [0, 0.2, 0.9], [0, 0, 0.5]], ids=["even", "uneven", "idle"]
 )
@@ -56,7 +60,8 @@ def test_other_optimizers_and_the_default_planner(ranks, optimizer, planned):
     [Case(MIXED), Case(MIXED, weighted=True, pipelined=True), Case(MIXED_SEQUENCES, sequence=True)],
     ids=["pooled", "weighted", "sequence"],
 )
-def test_awkward_tables_and_batches(ranks, case, shares):
+def test_awkward_tables_and_batches(ranks, case, shares, like_a_gpu):
+    case = replace(case, like_a_gpu=like_a_gpu)
     steps = draw_samples(case, 6)
     steps[1] = []
     steps[2] = [{feature: [] for feature in sample} for sample in steps[2]]
@@ -113,10 +118,12 @@ def variable_batch_outputs(case):
     return results
 
 
+@BOTH_PATHS
 @pytest.mark.parametrize(
     "case", [Case(MIXED[:4], weighted=True), Case(MIXED_SEQUENCES[:4], sequence=True)]
 )
-def test_variable_batch_per_feature_equals_the_batch_written_out(ranks, case):
+def test_variable_batch_per_feature_equals_the_batch_written_out(ranks, case, like_a_gpu):
+    case = replace(case, like_a_gpu=like_a_gpu)
     for variable, plain in [variable_batch_outputs(case), *ranks(2, variable_batch_outputs, case)]:
         torch.testing.assert_close(variable, plain)
 
@@ -165,6 +172,7 @@ def test_any_tables_plans_batches_and_save_point(ranks, tmp_path_factory, specs,
         leg = replace(
             case, tables=placed, pipelined=data.draw(st.booleans()), meta=data.draw(st.booleans())
         )
+        leg = replace(leg, like_a_gpu=data.draw(st.booleans()))
         shares = [0, *sorted(data.draw(st.floats(0, 1)) for _ in range(size - 1))]
         actual = ranks(size, run, leg, part, shares, **files)
     assert_same_run(actual, run(case, steps))

@@ -1,0 +1,163 @@
+"""Maps and weights that serve two collections work, or are refused before any harm."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torchrec
+
+import mc_modules as mc
+
+from ..models import Case, Spec, collection_of, ids_only, managed
+from ..store.support import DictStore
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*attach_optimizer")
+
+ONE = Case((Spec("a", ("x",), rows=40, partitions=1),))
+SEQUENCE, WIDER = Case(ONE.tables, sequence=True), Case((Spec("a", ("x",), rows=40, dim=8),))
+STREAM = torch.arange(240).split(8)
+
+
+def behind(maps, case, **options):
+    inner = collection_of(case)
+    if isinstance(maps, mc.ManagedCollisionModule):
+        configs = inner.embedding_configs() if case.sequence else inner.embedding_bag_configs()
+        maps = mc.ManagedCollisionCollection({"a": maps}, configs)
+    kinds = mc.ManagedCollisionEmbeddingBagCollection, mc.ManagedCollisionEmbeddingCollection
+    return kinds[case.sequence](inner, maps, **options)
+
+
+def vectors(sparse, ids):
+    output = sparse(ids_only(x=ids))
+    output = output[0] if isinstance(output, tuple) else output
+    return output["x"].values() if isinstance(output, dict) else output.values()
+
+
+def train(parts, stream=STREAM):
+    """Each step's vectors, from every part."""
+    optimizer = torch.optim.SGD(torch.nn.ModuleList(parts).parameters(), lr=0.1)
+    results = []
+    for ids in stream:
+        optimizer.zero_grad()
+        outputs = [vectors(part, ids) for part in parts]
+        sum(output.square().sum() for output in outputs).backward()
+        optimizer.step()
+        results.append([output.detach() for output in outputs])
+    return results
+
+
+@pytest.mark.parametrize("shared", ["module", "collection"])
+@pytest.mark.parametrize("copied", [None, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_one_map_refreshes_the_rows_of_every_table_behind_it(shared, copied):
+    module = mc.ManagedCollisionModule(40)
+    first = behind(module, ONE)
+    parts = [
+        first,
+        behind(module if shared == "module" else first.managed_collision_collection, WIDER),
+    ]
+    parts = copied(parts) if copied else parts
+    alone = [behind(mc.ManagedCollisionModule(1000), case_of(1000, dim)) for dim in (4, 8)]
+    torch.testing.assert_close(train(parts), train(alone), rtol=0, atol=0)
+    assert parts[1].stats()["a"].evictions > 150
+
+
+def case_of(rows, dim):
+    return Case((Spec("a", ("x",), rows=rows, dim=dim),))
+
+
+def tied(rows=40, store=None):
+    module, spec = mc.ManagedCollisionModule(rows), case_of(rows, 4).tables
+    pooled, sequence = behind(module, Case(spec)), behind(module, Case(spec, True), store=store)
+    sequence.embeddings["a"].weight = pooled.embedding_bags["a"].weight
+    return [pooled, sequence]
+
+
+def test_one_map_and_one_weight_are_read_both_pooled_and_as_a_sequence():
+    for pooled, sequence in train(tied()):
+        assert torch.equal(pooled, sequence)
+    torch.testing.assert_close(train(tied()), train(tied(1000)), rtol=0, atol=0)
+
+
+def test_the_store_of_either_collection_keeps_what_both_evict():
+    torch.testing.assert_close(
+        train(tied(store=DictStore()), STREAM * 2), train(tied(1000), STREAM * 2), rtol=0, atol=0
+    )
+
+
+def test_two_stores_behind_one_map_are_refused():
+    module = mc.ManagedCollisionModule(40)
+    parts = [behind(module, case, store=DictStore()) for case in (ONE, WIDER)]
+    with pytest.raises(RuntimeError, match="both have a store"):
+        train(parts)
+    assert not module.stats().occupancy
+
+
+def managed_twice():
+    inner = collection_of(ONE)
+    first = mc.manage(inner)
+    train([first])
+    return first, mc.manage(inner, num_partitions=3)
+
+
+def tied_behind_two_maps():
+    first, second = managed(ONE), managed(SEQUENCE)
+    train([first])
+    second.embeddings["a"].weight = first.embedding_bags["a"].weight
+    return first, second
+
+
+@pytest.mark.parametrize("build", [managed_twice, tied_behind_two_maps])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda sparse: sparse(ids_only(x=[1])),
+        lambda sparse: sparse.write_vectors("a", torch.tensor([1]), torch.ones(1, 4)),
+        lambda sparse: sparse.load_state_dict(sparse.state_dict()),
+        lambda sparse: sparse.reset_parameters(),
+        lambda sparse: mc.resize(managed(ONE), sparse),
+    ],
+)
+def test_a_weight_behind_a_second_map_is_refused_and_left_as_it_was(build, use):
+    first, second = build()
+    with pytest.raises(RuntimeError, match="already hold the ids of another map"):
+        use(second)
+    untouched = managed(ONE)
+    train([untouched])
+    torch.testing.assert_close(first.state_dict(), untouched.state_dict(), rtol=0, atol=0)
+
+
+def test_two_tables_of_one_collection_with_one_weight_are_refused():
+    sparse = managed(Case((Spec("a", ("x",)), Spec("b", ("y",)))))
+    sparse.embedding_bags["b"].weight = sparse.embedding_bags["a"].weight
+    with pytest.raises(RuntimeError, match="They are tied"):
+        sparse(ids_only(x=[1], y=[2]))
+    assert not any(stats.occupancy for stats in sparse.stats().values())
+
+
+def test_weights_can_be_managed_again_once_their_collection_is_dropped():
+    inner = collection_of(ONE)
+    sparse = mc.manage(inner)
+    old_graph = vectors(sparse, [1, 2])
+    sparse = mc.manage(inner)
+    torch.testing.assert_close(train([sparse]), train([managed(ONE)]))
+    assert old_graph.requires_grad
+
+
+def test_a_map_is_replaced_only_outside_a_collection():
+    module = mc.ManagedCollisionModule(40)
+    module.id_map = replacement = mc.IdMap(40)
+    module({"x": torchrec.JaggedTensor(torch.arange(3), lengths=torch.tensor([3]))})
+    assert replacement.stats().occupancy == 3
+    sparse = behind(module, ONE)
+    with pytest.raises(RuntimeError, match="cannot be replaced"):
+        module.id_map = mc.IdMap(40)
+    assert sparse.stats()["a"].occupancy == 3
+
+
+def test_calling_the_maps_of_a_collection_refreshes_its_rows():
+    sparse = managed(ONE)
+    for ids in STREAM:
+        sparse.managed_collision_collection(ids_only(x=ids))
+    assert torch.equal(sparse.read_vectors("a", ids)[0], vectors(managed(ONE), ids))
+    assert sparse.managed_collision_collection.evict() == {"a": None}

@@ -1,0 +1,293 @@
+"""Requests take the cheaper of two forms, give the same sums either way, and carry failures."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torchrec
+from fbgemm_gpu.split_embedding_configs import SparseType
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torchrec.distributed import TrainPipelineSparseDist
+from torchrec.distributed.fbgemm_qcomm_codec import (
+    CommType,
+    QCommsConfig,
+    get_qcomm_codecs_registry,
+)
+
+import sharding
+from mc_modules.batch.features import Batch
+from mc_modules.core.hashing import partition_of
+from sharding.exchange.layout import Costs, Routes
+from sharding.exchange.requests import plan_requests
+
+from ..models import (
+    CPU,
+    Case,
+    Model,
+    Spec,
+    Trainer,
+    assert_same_run,
+    batches_of,
+    draw_samples,
+    ids_only,
+    maps_alone,
+    paired,
+    run,
+    shard,
+)
+from .test_same_results import BOTH_PATHS, MIXED, check
+
+
+def answers(requests, routes, has_scales):
+    """For each width, what every request stands for, in the order of the replies."""
+    words, replies = requests.words, {width: [] for width in routes.widths}
+    for rank, lookup in np.ndindex(*requests.asks.T.shape):
+        starts = requests.starts[:, lookup, rank]
+        size, asks = requests.sizes[lookup, rank], requests.asks[lookup, rank]
+        ids = words[starts[0] :][: 2 * size].clone().view(torch.int64).tolist()
+        scales = (
+            words[starts[2] :][:size].view(torch.float32).tolist() if has_scales else [1] * size
+        )
+        terms = iter(zip(ids, scales, strict=True))
+        for kind in words[starts[1] :][:asks].tolist():
+            own = [next(terms) for _ in range(max(-kind, 1))]
+            replies[routes.dims[lookup]].append((lookup, rank, kind, own))
+        assert next(terms, None) is None
+    return replies
+
+
+@BOTH_PATHS
+@settings(max_examples=60)
+@given(st.data())
+def test_requests_add_up_to_the_batch_in_the_cheaper_form(like_a_gpu, data):
+    ranks, count, draw = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 4)), data.draw
+    partitions = [draw(st.sampled_from([0, 1, 7])) for _ in range(count)]
+    firsts = [
+        sorted([0, *(draw(st.integers(0, p or 50)) for _ in range(ranks - 1))]) for p in partitions
+    ]
+    dims = [draw(st.sampled_from([4, 32])) for _ in range(count)]
+    routes = Routes(np.array(partitions), np.array(firsts), np.array(dims))
+    costs = Costs(4 + 8 * routes.dims, 8)
+    bags = [
+        draw(
+            st.lists(
+                st.lists(
+                    st.integers(0, draw(st.sampled_from([3, 49]))),
+                    max_size=draw(st.sampled_from([1, 30])),
+                ),
+                max_size=5,
+            )
+        )
+        for _ in range(count)
+    ]
+    ids = torch.tensor([id_ for own in bags for bag in own for id_ in bag], dtype=torch.int64)
+    lengths = torch.tensor([len(bag) for own in bags for bag in own], dtype=torch.int32)
+    sizes, scales = [sum(map(len, own)) for own in bags], ids / 4 if draw(st.booleans()) else None
+    batch = Batch([None] * count, ids, sizes, lengths, list(map(len, bags)), scales)
+    with mock.patch.object(sharding.cpu, "ENABLED", not like_a_gpu):
+        requests = plan_requests(batch, routes, costs)
+
+    replies = answers(requests, routes, scales is not None)
+    picks = iter(requests.picks.split(requests.lengths.tolist()))
+    for lookup, own in enumerate(bags):
+
+        def owner(id_, lookup=lookup):
+            total = partitions[lookup]
+            key = int(partition_of(torch.tensor(id_), total)) if total else id_
+            return max(rank for rank, first in enumerate(firsts[lookup]) if first <= key)
+
+        flat = [id_ for bag in own for id_ in bag]
+        by_id = len(set(flat)) * (costs.per_request[lookup] + 8)
+        parts = sum(len(set(map(owner, bag))) for bag in own)
+        assert requests.by_id[lookup] == (
+            by_id <= parts * costs.per_request[lookup] + 8 * len(flat)
+        )
+        for bag in own:
+            summed = [replies[dims[lookup]][pick] for pick in next(picks).tolist()]
+            assert sorted(id_ for *_, terms in summed for id_, _ in terms) == sorted(bag)
+            for of_lookup, rank, kind, terms in summed:
+                assert of_lookup == lookup and all(owner(id_) == rank for id_, _ in terms)
+                if requests.by_id[lookup]:
+                    assert (kind, terms[0][1]) == (flat.count(terms[0][0]), 1)
+                else:
+                    assert all(scale == (1 if scales is None else id_ / 4) for id_, scale in terms)
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize("weighted", [False, True])
+def test_long_bags_beside_short_ones_train_as_unsharded(ranks, like_a_gpu, weighted):
+    options = {"read_only_features": ["y"]}
+    case = Case(
+        MIXED, weighted=weighted, like_a_gpu=like_a_gpu, options=options, pipelined=weighted
+    )
+    steps, long = draw_samples(case, 6), draw_samples(case, 6, longest=30, seed=1)
+    for samples, others in zip(steps, long, strict=True):
+        for sample, other in zip(samples[:6], others, strict=False):  # so that the ranks differ
+            sample |= {"x": other["x"], "y": other["y"], "q": other["q"]}
+    check(ranks, 3, case, steps, tolerance=1e-3)
+
+
+@contextmanager
+def counting_bytes():
+    """The bytes that leave this rank. Any collective but an all-to-all fails the count."""
+    sent, real, group = [], dist.all_to_all_single, dist.group.WORLD
+
+    def counted(output, input, output_split_sizes=None, input_split_sizes=None, **options):
+        splits = input_split_sizes or [len(input) // dist.get_world_size()] * dist.get_world_size()
+        sent.append((sum(splits) - splits[dist.get_rank()]) * input.element_size())
+        return real(output, input, output_split_sizes, input_split_sizes, **options)
+
+    before = group._get_sequence_number_for_group()
+    with mock.patch.object(dist, "all_to_all_single", counted):
+        yield sent
+    assert group._get_sequence_number_for_group() - before == len(sent) == 5
+
+
+def traffic(bag, place, samples=512, dim=32):
+    """The bytes that this rank sends in a step, and those that it causes in each bare form."""
+    size, rank = dist.get_world_size(), dist.get_rank()
+    trainer = Trainer(Case((Spec("a", ("x",), 4096, dim, 8, place),), optimizer="sgd"))
+    draws = torch.rand(samples * bag, generator=torch.Generator().manual_seed(rank))
+    ids = (3000**draws).long()
+    features = torchrec.KeyedJaggedTensor(["x"], ids, lengths=torch.full((samples,), bag))
+    with counting_bytes() as sent:
+        trainer.sparse(features).wait().values().sum().backward()
+    owners = partition_of(ids, 8) * size // 8 if place == "rows" else torch.full_like(ids, place)
+    away = owners != rank
+    parts = (torch.arange(len(ids)) // bag * size + owners)[away].unique()
+    by_id = len(ids[away].unique()) * (8 + 8 * dim)
+    return sum(sent), by_id, len(parts) * 8 * dim + 8 * int(away.sum())
+
+
+@pytest.mark.filterwarnings("ignore:.*is full")
+@pytest.mark.parametrize("world_size", [2, 4, 8])
+@pytest.mark.parametrize("bag", [1, 20])
+def test_traffic_is_that_of_the_cheaper_form(ranks, world_size, bag):
+    for place in ("rows", 1):
+        sent, by_id, by_part = np.sum(ranks(world_size, traffic, bag, place), axis=0)
+        assert min(by_id, by_part) <= sent <= 1.05 * min(by_id, by_part)
+
+
+def train_quantised(case, options):
+    """A run, and the types in which its values travelled."""
+    codecs = get_qcomm_codecs_registry(QCommsConfig(**options), device=CPU)
+    sharders = partial(sharding.default_sharders, qcomm_codecs_registry=codecs)
+    with (
+        mock.patch.object(sharding, "default_sharders", sharders),
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sending,
+    ):
+        results = run(case, draw_samples(case, 4))
+    return results, {
+        call.kwargs["input"].dtype for call in sending.call_args_list if "input" in call.kwargs
+    }
+
+
+@pytest.mark.parametrize("sequence", [False, True])
+@pytest.mark.parametrize(
+    ("options", "dtype", "tolerance"),
+    [
+        ({"forward_precision": CommType.FP16}, torch.float16, 1e-2),
+        ({"forward_precision": CommType.INT8}, torch.uint8, 0.1),
+    ],
+    ids=["fp16", "int8, in rows of 32"],
+)
+def test_quantised_replies(ranks, sequence, options, dtype, tolerance):
+    case = Case(Case().tables if sequence else MIXED[:3], sequence=sequence)
+    results = ranks(2, train_quantised, case, options | {"backward_precision": CommType.FP16})
+    assert_same_run([own for own, _ in results], run(case, draw_samples(case, 4)), tolerance)
+    assert all(dtype in dtypes and torch.float32 not in dtypes for _, dtypes in results)
+
+
+def output_dtypes():
+    trainers = [
+        Trainer(Case(sequence=sequence, fused={"output_dtype": SparseType.FP16}))
+        for sequence in (False, True)
+    ]
+    steps = draw_samples(Case(), 2)
+    return {v.dtype for trainer in trainers for v in trainer.train(steps)[-1][1].values()}
+
+
+def test_outputs_have_the_dtype_that_fused_params_name(ranks):
+    assert ranks(2, output_dtypes) == [{torch.float16}] * 2
+
+
+def remapped(build, case):
+    model = Model(build(case))
+    sparse = shard(case, model).module.sparse if dist.is_initialized() else model.sparse
+    results = []
+    for batch in batches_of(case, draw_samples(case, 4, longest=20)):
+        output = sparse(batch.features)
+        output = output[1] if isinstance(output, tuple) else output
+        output = output.wait() if dist.is_initialized() else output
+        results.append({key: own.values() for key, own in output.to_dict().items()})
+    return results
+
+
+@BOTH_PATHS
+@pytest.mark.filterwarnings("ignore:.*is full", "ignore:.*attach_optimizer")
+@pytest.mark.parametrize("build", [paired, maps_alone])
+def test_remapped_features_have_rows_of_the_whole_tables(ranks, build, like_a_gpu):
+    case = Case(MIXED[:4], like_a_gpu=like_a_gpu)
+    steps = zip(*ranks(3, remapped, build, case), strict=True)
+    joined = [{key: torch.cat([own[key] for own in step]) for key in step[0]} for step in steps]
+    torch.testing.assert_close(joined, remapped(build, case))
+
+
+def edited_lengths():
+    features = ids_only(x=[1, 2], y=[3, 4], z=[5, 6])
+    features.length_per_key()
+    features.lengths()[0] = 0
+    return features
+
+
+BAD = [
+    (lambda: ids_only(x=[1], y=[2]), KeyError, "needs the feature 'z'"),
+    (lambda: ids_only(x=[1.0], y=[2.0], z=[3.0]), TypeError, "must be integers"),
+    (edited_lengths, ValueError, "lengths add up to 5"),
+]
+
+
+def train_past_bad_batches(case):
+    trainer, steps, results = Trainer(case), draw_samples(case, 3), []
+    for samples, (bad, kind, cause) in zip(steps, BAD, strict=True):
+        features = bad() if dist.get_rank() == 1 else ids_only(x=[7], y=[8], z=[9])
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        with pytest.raises(kind, match=f"Rank 1 has a bad batch.*{cause}"):
+            trainer.sparse(features)
+        assert dist.group.WORLD._get_sequence_number_for_group() - before == 3  # as for a good one
+        results += trainer.train([samples])
+    return results, trainer.contents(), None
+
+
+@BOTH_PATHS
+def test_a_bad_batch_raises_on_every_rank_and_the_next_step_works(ranks, like_a_gpu):
+    case = Case(like_a_gpu=like_a_gpu)
+    assert_same_run(ranks(3, train_past_bad_batches, case), run(case, draw_samples(case, 3)))
+
+
+def pipeline_past_a_bad_batch(case):
+    trainer, batches = Trainer(case), batches_of(case, draw_samples(case, 5))
+    bad = replace(batches[0], features=edited_lengths()) if dist.get_rank() else batches[0]
+    pipeline = TrainPipelineSparseDist(trainer.model, trainer.optimizer, CPU)
+    source, results, failures = iter([*batches[:2], bad, *batches[2:]]), [], 0
+    while len(results) < len(batches):
+        try:
+            results.append(pipeline.progress(source))
+        except ValueError:  # as the manual has it
+            failures += 1
+            if len(pipeline.contexts) > 1:
+                pipeline.wait_sparse_data_dist(pipeline.contexts[1])
+            pipeline.dequeue_batch()
+    return results, trainer.contents(), failures
+
+
+def test_a_pipeline_can_drop_a_bad_batch(ranks):
+    results = ranks(2, pipeline_past_a_bad_batch, Case())
+    assert [failures for *_, failures in results] == [1, 1]
+    assert_same_run(results, run(Case(), draw_samples(Case(), 5)))
