@@ -164,8 +164,9 @@ class ManagedCollisionCollection(MapsByTable):
         return TableSet(tables, outline, stores, recipe)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_remapper" in state["_modules"]:  # the first release's name
-            state["_modules"]["_tables"] = state["_modules"].pop("_remapper")
+        if "_remapper" in state["_modules"]:  # as the first release pickled it
+            state["_modules"]["_tables"] = tables = state["_modules"].pop("_remapper")
+            state["first_stores"] = tables.first_stores
         super().__setstate__(state)
 
 

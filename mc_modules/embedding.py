@@ -97,7 +97,7 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         super().__setstate__(state)
         if "_tables" not in self._modules:  # as the first release pickled it
             maps: Any = self._managed_collision_collection
-            self._tables = maps.tables_for(self._embedding_module, maps.table_set.first_stores)
+            self._tables = maps.tables_for(self._embedding_module, maps.first_stores)
             self.returns_pair = not vars(self).pop("_returns_bare_output", False)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -36,5 +36,5 @@ class Remapper(TableSet):
 def embed(maps: Any, embeddings: nn.Module, features: Any, with_remapped: bool) -> Any:
     """The leaf of a traced embedding collection, which kept its tables in its maps."""
     if not hasattr(maps, "embedding_tables"):
-        maps.embedding_tables = maps.tables_for(embeddings, maps.table_set.first_stores)
+        maps.embedding_tables = maps.tables_for(embeddings, maps.first_stores)
     return take_batch(maps.embedding_tables, features, with_remapped)

@@ -101,8 +101,6 @@ class Counting:
 
 
 class Doubled(nn.Module):
-    """The batch is built outside: one built inside would have all of the forward run eagerly."""
-
     def __init__(self, sparse):
         super().__init__()
         self.sparse = sparse

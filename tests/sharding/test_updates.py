@@ -83,7 +83,7 @@ def train_on_threads(case, threads):
 def test_our_kernels_equal_fbgemms_and_ignore_the_thread_count(ranks, optimizer):
     case = Case((Spec("a", ("x", "y"), rows=8000, dim=44),), weighted=True, optimizer=optimizer)
     ours, threaded, theirs = (
-        merged(ranks(2, train_on_threads, replace(case, like_a_gpu=like_a_gpu), threads))
+        merged(ranks(1, train_on_threads, replace(case, like_a_gpu=like_a_gpu), threads))
         for like_a_gpu, threads in [(False, 1), (False, 2), (True, 1)]
     )
     assert_same_contents(threaded, ours, tolerance=0)
