@@ -19,6 +19,7 @@ from .core.id_map import IdMap
 from .core.stats import Changes, Stats
 from .module import ManagedCollisionModule
 from .store.base import Store
+from .store.table_store import set_aside
 from .tables.table import Table
 from .tables.table_set import TableSet
 from .tables.weights import ModuleWeights
@@ -45,7 +46,8 @@ class HasTables(nn.Module):
             for name, child in self.named_modules():
                 if isinstance(child, IdMap):
                     child.check_format(state_dict, f"{prefix}{name}.")
-            check_entries(state_dict, prefix, self.state_dict(), type(self).__name__)
+            with set_aside(self._tables.stores.values()):
+                check_entries(state_dict, prefix, self.state_dict(), type(self).__name__)
             self._tables.refuse_rivals()
         super()._load_from_state_dict(state_dict, prefix, *args)
 

@@ -6,7 +6,7 @@ from typing import Any
 from torchrec.distributed.types import Awaitable
 
 from mc_modules.store import Store
-from mc_modules.store.base import place_of, reporting
+from mc_modules.store.drivers import place_of
 from mc_modules.tables.ranks import Ranks
 from mc_modules.tables.table_set import TableSet
 
@@ -22,10 +22,7 @@ def carry_over_stores(unsharded: TableSet, ranks: Ranks) -> dict[str, Store]:
     with ranks.together():
         for own in unsharded.stores.values():
             own.disconnect()
-        own_places = {}
-        for name, store in stores.items():
-            with reporting(store, "open"):
-                own_places[name] = place_of(store)
+        own_places = {name: place_of(store) for name, store in stores.items()}
     gathered = ranks.gather(own_places)
     for name in stores:
         if len(places := {str(theirs.get(name)) for theirs in gathered}) > 1:

@@ -2,7 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,13 +17,13 @@ class StoreError(RuntimeError):
 class Store(ABC):
     """For each table, a map from bytes to bytes. Subclass it to keep rows anywhere.
 
-    Reads come from several threads, also during a write. Writes come one at a time. A method that
-    fails must raise. Messages name the store by `str(store)`.
+    Reads come from several threads, also during a write. Writes and deletes come one at a time. A
+    method that fails must raise. Messages name the store by `str(store)`.
     """
 
     @abstractmethod
     def read(self, table: str, keys: Sequence[bytes]) -> Sequence[bytes | None]:
-        """The value of each key, or None if it has never been written."""
+        """The value of each key, or None if it was never written or has been deleted."""
 
     @abstractmethod
     def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
@@ -32,6 +32,10 @@ class Store(ABC):
     @abstractmethod
     def scan(self, table: str) -> Iterable[tuple[bytes, bytes]]:
         """Every key with its value, each once, in any order."""
+
+    def delete(self, table: str, keys: Sequence[bytes]) -> None:
+        """Optional: forget each key that is there. A delete that raised is repeated later."""
+        raise NotImplementedError(f"{type(self).__name__} has no delete(table, keys).")
 
     def flush(self) -> None:  # noqa: B027  (optional)
         """Make what has been written durable. Called before a checkpoint."""
@@ -42,28 +46,17 @@ class Store(ABC):
     def __str__(self) -> str:
         return type(self).__name__  # not repr(), which may show a password
 
-    def _place(self) -> str | None:
-        """Where the rows are, if that can be told: the ranks of a table must agree on it."""
-        return None
-
-    def _identity(self) -> Hashable:
-        """Equal for objects of this process that reach the same rows."""
-        return id(self)
-
-    def _check(self) -> None:  # noqa: B027  (optional)
-        """Refuse a configuration under which rows would be lost."""
-
 
 @contextmanager
-def reporting(store: object, action: str, advice: str = "") -> Iterator[None]:
+def reporting(store: object, action: str) -> Iterator[None]:
     """Turn any failure into a StoreError that names `store`."""
     try:
         yield
+    except (StoreError, ImportError):
+        raise
     except Exception as error:
-        if isinstance(error, StoreError | ImportError) and not advice:
-            raise
         cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
-        raise StoreError(f"Could not {action} the store {store} ({cause}).{advice}") from error
+        raise StoreError(f"Could not {action} the store {store} ({cause}).") from error
 
 
 def client_library(name: str) -> Any:
@@ -74,8 +67,3 @@ def client_library(name: str) -> Any:
         if error.name != name:
             raise
         raise ImportError(f"This store needs {name}: pip install {name}") from error
-
-
-def place_of(store: Store) -> str | None:
-    """Where a store's rows are, if that can be told: the ranks of a table must agree on it."""
-    return store._place()

@@ -1,7 +1,7 @@
 """The reads and writes under way between this process and one store.
 
 A row goes from a staging buffer to `_waiting` to `_writing`, and is forgotten only when the store
-has acknowledged it. Reads look in those places first.
+has acknowledged it. Reads look in those places first. A delete is queued as the value None.
 
 The writer is no daemon, and lives only while there are rows to write. So Python waits for it
 before it tears anything down, also in the children of `multiprocessing`, which skip `atexit`.
@@ -12,15 +12,20 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from .base import Store, StoreError, reporting
+from .drivers import CHUNK_ROWS, driver_of
+from .journal import Journal
+from .keys import KEY_BYTES, Rows, Share
 from .records import split
+from .shelter import sheltered
 from .staging import Buffer, StagingPool
 
 MOST_PENDING_BYTES = 128 << 20
@@ -30,7 +35,7 @@ _EXIT_POLL_SECONDS = 0.05
 _STAGING_BUFFERS, _STAGING_BYTES = 4, 4 << 20
 _READERS = 4
 
-Rows = dict[bytes, bytes]
+Changes = dict[bytes, bytes | None]
 log = logging.getLogger("mc_modules.store")
 
 # Keeps a channel alive while it has rows to write, even if its modules are gone.
@@ -43,7 +48,7 @@ class Read:
     def __init__(self, store: Store, table: str, keys: Sequence[bytes]) -> None:
         self.store, self.table, self.keys = store, table, keys
         self._key_set = set(keys)
-        self.newer: Rows = {}  # guarded by the channel's lock
+        self.newer: Changes = {}  # guarded by the channel's lock
         self.future: Future[Rows] | None = None
 
     def from_store(self) -> Rows:
@@ -53,7 +58,7 @@ class Read:
                 raise ValueError(f"read() gave {len(values)} values for {len(self.keys)} keys")
             return {k: v for k, v in zip(self.keys, values, strict=True) if v is not None}
 
-    def notice(self, rows: Mapping[bytes, bytes]) -> None:
+    def notice(self, rows: Mapping[bytes, bytes | None]) -> None:
         for key in rows.keys() & self._key_set:
             self.newer[key] = rows[key]
 
@@ -62,7 +67,7 @@ class Channel:
     """Any thread may call any method. A failure is raised to a caller, and loses no row."""
 
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self.store, self.driver = store, driver_of(store)
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         self.trainers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._start_afresh()
@@ -73,8 +78,9 @@ class Channel:
         self._lock = threading.Lock()  # guards the rest, and is never held in a call to the store
         self._pool = StagingPool(_STAGING_BUFFERS)
         self._staged: deque[tuple[str, Buffer, torch.Tensor]] = deque()
-        self._waiting: dict[str, Rows] = {}
-        self._writing: dict[str, Rows] = {}
+        self._waiting: dict[str, Changes] = {}
+        self._writing: dict[str, Changes] = {}
+        self.journals: dict[str, Journal] = {}  # of the tables that a checkpoint may build on
         self._waiting_bytes = self._writing_bytes = 0
         self._reads: weakref.WeakSet[Read] = weakref.WeakSet()
         self._readers = ThreadPoolExecutor(_READERS, "mc-modules-read")
@@ -91,44 +97,75 @@ class Channel:
         """Unless it is in the `background`, the store is asked by `finish_read`."""
         self._refuse_if_behind()
         read = Read(self.store, table, keys)
-        with self._lock:
-            self._collect(wait=True)
-            for pending in (self._writing, self._waiting):
-                read.notice(pending.get(table, {}))
-            self._reads.add(read)
         if background:
-            with suppress(RuntimeError):  # Python is exiting, and starts no more threads
-                read.future = self._readers.submit(read.from_store)
+            self._start_in_background(read)
         return read
 
+    @sheltered
+    def _start_in_background(self, read: Read) -> None:
+        self._keep_informed(read)
+        with suppress(RuntimeError):  # Python is exiting, and starts no more threads
+            read.future = self._readers.submit(read.from_store)
+
+    def _keep_informed(self, read: Read) -> None:
+        with self._lock:
+            if read not in self._reads:
+                self._collect(wait=True)
+                for pending in (self._writing, self._waiting):
+                    read.notice(pending.get(read.table, {}))
+                self._reads.add(read)
+
+    @sheltered
     def finish_read(self, read: Read) -> Rows:
         """The keys that have a value."""
+        self._keep_informed(read)
         future, read.future = read.future, None
         rows = read.from_store() if future is None or future.cancel() else future.result()
         with self._lock:
             self._collect(wait=True)
-            rows.update(read.newer)
+            for key, value in read.newer.items():
+                if value is None:
+                    rows.pop(key, None)
+                else:
+                    rows[key] = value
         return rows
 
     def read(self, table: str, keys: Sequence[bytes]) -> Rows:
         return self.finish_read(self.start_read(table, keys, background=False))
 
-    def scan(self, table: str) -> Iterator[tuple[bytes, bytes]]:
-        """What the store has; flush first."""
+    def scan(self, table: str, share: Share, chunk_rows: int = CHUNK_ROWS) -> Iterator[Rows]:
+        """The ids of `share` that the store has, with their values, in chunks. Flush first."""
         with reporting(self.store, "scan"):
-            yield from self.store.scan(table)
+            chunks = self.driver.scan(table, share, chunk_rows)
+            yield from filter(None, iter(partial(sheltered(next), chunks, None), None))
 
     def make_room(self) -> None:
-        """Wait while the queue is full, and repeat a write that failed. Call it before `put`."""
+        """Wait while the queue is full, and repeat a write that failed. Call it before queueing."""
         self._refuse_if_behind()
-        if self._has_failed or self.pending_bytes >= MOST_PENDING_BYTES:
-            with self._turn:
-                if self._has_failed or self.pending_bytes >= MOST_PENDING_BYTES:
-                    self._write_pending()
+        if self._is_stuck():
+            self._unstick()
 
-    def put(self, table: str, block: torch.Tensor) -> None:
-        """Queue a copy of what `records.pack` made. It neither waits for the store nor fails."""
-        with self._lock:
+    def _is_stuck(self) -> bool:
+        return self._has_failed or self.pending_bytes >= MOST_PENDING_BYTES
+
+    @sheltered
+    def _unstick(self) -> None:
+        with self._turn:
+            if self._is_stuck():
+                self._write_pending()
+
+    def put(self, table: str, block: torch.Tensor, notes: Rows | None = None) -> None:
+        """Queue `notes`, and a copy of what `records.pack` made.
+
+        It neither waits for the store nor fails. If it is interrupted, all is queued or nothing.
+        """
+        stream = torch.cuda.current_stream(block.device) if block.is_cuda else None
+        self._put(table, block, notes or {}, stream)
+
+    @sheltered
+    def _put(self, table: str, block: torch.Tensor, notes: Rows, stream: Any) -> None:
+        with self._lock, torch.cuda.stream(stream) if stream else nullcontext():
+            self._queue(table, notes)
             for part in block.split(max(_STAGING_BYTES // block.shape[1], 1)):
                 while (buffer := self._pool.borrow()) is None:
                     self._collect(wait=True)
@@ -140,25 +177,79 @@ class Channel:
                     raise
                 self._waiting_bytes += part.numel() + len(part) * _BYTES_PER_ENTRY
                 self._collect(wait=False)
-            _unfinished.add(self)
-            if self._waiting_bytes >= MOST_PENDING_BYTES // 2:
-                self._hurry.set()
-            if self._writer is None and not self._has_failed:
-                writer = threading.Thread(
-                    None, self._keep_writing, "mc-modules-write", daemon=False
-                )
-                with suppress(RuntimeError):  # Python is exiting, and a flush is still to come
-                    writer.start()
-                    self._writer = writer
+            self._wake_writer()
 
+    @sheltered
+    def can_delete(self) -> bool:
+        with reporting(self.store, "open"):
+            return self.driver.can_delete()
+
+    @sheltered
+    def delete(self, table: str, keys: Sequence[bytes], notes: Rows | None = None) -> None:
+        """Queue `notes`, and the removal of `keys`, as `put` does. Ask `can_delete` first."""
+        with self._lock:
+            self._collect(wait=True)
+            self._queue(table, {**(notes or {}), **dict.fromkeys(keys)})
+            self._waiting_bytes += len(keys) * _BYTES_PER_ENTRY
+            # The files of earlier checkpoints hold these rows, and no later one may share them.
+            self.journals.pop(table, None)
+            self._wake_writer()
+
+    def _wake_writer(self) -> None:
+        """With the lock held."""
+        _unfinished.add(self)
+        if self._waiting_bytes >= MOST_PENDING_BYTES // 2:
+            self._hurry.set()
+        if self._writer is None and not self._has_failed:
+            writer = threading.Thread(None, self._keep_writing, "mc-modules-write", daemon=False)
+            with suppress(RuntimeError):  # Python is exiting, and a flush is still to come
+                writer.start()
+                self._writer = writer
+
+    @sheltered
     def write_now(self, table: str, rows: Rows) -> None:
-        """Write past the queue, for keys that are never queued."""
+        """Write past the queue, for keys that are not in it."""
         with self._turn, reporting(self.store, "write to"):
             self._needs_flush = True
             self.store.write(table, rows)
         with self._lock:
             self._tell_reads(table, rows)
 
+    @sheltered
+    def rewrite(self, table: str, keys: Sequence[bytes], change: Callable[[Rows], Rows]) -> None:
+        """Write what `change` makes of the store's values, with no write of ours in between.
+
+        Reads that have already fetched the table's values fetch them again.
+        """
+        with self._lock:
+            for read in self._reads:
+                if read.table == table:
+                    read.future = None
+        with self._turn:
+            if rows := change(Read(self.store, table, keys).from_store()):
+                with reporting(self.store, "write to"):
+                    self._needs_flush = True
+                    self.store.write(table, rows)
+
+    @sheltered
+    def clear(self, table: str, notes: Sequence[bytes]) -> None:
+        """Make every id of a table gone from the store, and keep the keys `notes`."""
+        with self._turn, reporting(self.store, "clear"):
+            self._needs_flush = True
+            self.driver.clear(table, notes)
+
+    @sheltered
+    def forget(self, table: str) -> None:
+        """A table's contents are being replaced: drop its queue, and have its reads ask again."""
+        with self._turn, self._lock:
+            self._collect(wait=True)
+            for by_table in (self._waiting, self._writing, self.journals):
+                by_table.pop(table, None)
+            for read in self._reads:
+                if read.table == table:
+                    read.future, read.newer = None, {}
+
+    @sheltered
     def drain(self) -> None:
         """Return once the store has acknowledged every row that was queued before."""
         with self._turn:
@@ -166,6 +257,7 @@ class Channel:
         if self._writer is not None:
             self._hurry.set()  # it has nothing left to linger for
 
+    @sheltered
     def flush(self) -> None:
         """Drain, and have the store make its rows durable."""
         self._refuse_if_behind()
@@ -175,6 +267,7 @@ class Channel:
                 self.store.flush()
                 self._needs_flush = False
 
+    @sheltered
     def close(self) -> None:
         """Release the threads and the store, after a flush."""
         if (writer := self._writer) is not None:
@@ -221,12 +314,18 @@ class Channel:
             table, buffer, block = self._staged[0]
             buffer.wait()
             rows = split(block.numpy())
-            self._waiting.setdefault(table, {}).update(rows)
-            self._tell_reads(table, rows)
+            self._queue(table, rows)
+            if (journal := self.journals.get(table)) is not None:
+                journal.note(rows)
             self._staged.popleft()
             self._pool.give_back(buffer)
 
-    def _tell_reads(self, table: str, rows: Rows) -> None:
+    def _queue(self, table: str, changes: Mapping[bytes, bytes | None]) -> None:
+        if changes:
+            self._waiting.setdefault(table, {}).update(changes)
+            self._tell_reads(table, changes)
+
+    def _tell_reads(self, table: str, rows: Mapping[bytes, bytes | None]) -> None:
         for read in self._reads:
             if read.table == table:
                 read.notice(rows)
@@ -243,11 +342,7 @@ class Channel:
             self._waiting, self._waiting_bytes = {}, 0
         try:
             for table, rows in list(self._writing.items()):
-                count = sum(map(len, self._writing.values()))
-                advice = f" {count:,} rows are kept in memory: mend the store, then call flush()."
-                with reporting(self.store, "write to", advice):
-                    self._needs_flush = True
-                    self.store.write(table, rows)
+                self._write(table, rows)
                 with self._lock:
                     del self._writing[table]
         finally:
@@ -257,6 +352,23 @@ class Channel:
                     self._writing_bytes = 0
                     if not self._waiting_bytes:
                         _unfinished.discard(self)
+
+    def _write(self, table: str, changes: Changes) -> None:
+        values: Any = changes
+        if gone := [key for key, value in changes.items() if value is None]:
+            values = {key: value for key, value in changes.items() if value is not None}
+        try:
+            with reporting(self.store, "write to"):
+                self._needs_flush = True
+                if values:
+                    self.store.write(table, values)
+                if gone:
+                    self.driver.delete(table, gone)
+        except StoreError as error:
+            count = sum(len(key) == KEY_BYTES for rows in self._writing.values() for key in rows)
+            raise StoreError(
+                f"{error} {count:,} rows are kept in memory: mend the store, then call flush()."
+            ) from error.__cause__
 
     def _linger(self) -> None:
         deadline = time.monotonic() + _LINGER_SECONDS

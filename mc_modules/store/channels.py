@@ -8,18 +8,22 @@ from collections.abc import Hashable
 
 from .base import Store
 from .channel import Channel
+from .drivers import driver_of
+from .shelter import sheltered
 
 _lock = threading.RLock()
 _channels: weakref.WeakValueDictionary[Hashable, Channel] = weakref.WeakValueDictionary()
 
 
+@sheltered
 def join(store: Store, user: object) -> Channel:
     """The channel to `store`, which stays open for `user`."""
     with _lock:
-        identity = store._identity()
+        driver = driver_of(store)
+        identity = driver.identity()
         channel = _channels.get(identity)
         if channel is None:
-            store._check()
+            driver.check()
             channel = _channels[identity] = Channel(store)
         elif channel.store is not store:
             store.close()  # it is another object for the same rows
@@ -27,6 +31,7 @@ def join(store: Store, user: object) -> Channel:
         return channel
 
 
+@sheltered
 def leave(channel: Channel, user: object, close: bool) -> None:
     """The last user to leave a flushed channel may `close` its store."""
     with _lock:
@@ -38,25 +43,25 @@ def leave(channel: Channel, user: object, close: bool) -> None:
             channel.close()
 
 
-def _open_channels() -> list[Channel]:
-    with _lock:
-        return list(_channels.values())
+def open_channels() -> list[Channel]:
+    """Takes no lock, since the main thread calls it."""
+    return [channel for ref in _channels.valuerefs() if (channel := ref()) is not None]
 
 
 def _flush_at_exit() -> None:
-    for channel in _open_channels():
+    for channel in open_channels():
         channel.flush_at_exit()
 
 
 def _before_fork() -> None:
-    for channel in _open_channels():
+    for channel in open_channels():
         channel.before_fork()
 
 
 def _after_fork_in_child() -> None:
     global _lock
     _lock = threading.RLock()
-    for channel in _open_channels():
+    for channel in open_channels():
         channel.after_fork_in_child()
 
 

@@ -1,56 +1,115 @@
-"""What a store says about a table, in format version 1. Each of the two keys is written once.
+"""What a store says about a table: notes in JSON, under keys that no id has.
 
-    format      {"format_version": 1, "embedding_dim": 64, "dtype": "float32"}
-    optimizer   {"sum": 1}: the values per row of each state; absent until an optimizer is known
+    format      format_version, table, embedding_dim and dtype; has_version_1 until every row
+                has been migrated; and is_restoring while a checkpoint is being loaded
+    optimizer   states: the values per row of each; absent or null until an optimizer is known
 
-Every other key is an id, and has 8 bytes.
+In version 2 each note has a `checksum` of its other fields. In version 1, `optimizer` is the bare
+states.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from .base import StoreError
+from xxhash import xxh3_64_hexdigest
 
-FORMAT_VERSION = 1
+from .base import StoreError
+from .keys import Rows
+from .values import SEAL_BYTES, USES_BYTES, upgraded, without_tombstones
+
+FORMAT_VERSION = 2
 FORMAT_KEY, OPTIMIZER_KEY = HEADER_KEYS = b"format", b"optimizer"
-KEY_BYTES = 8
 DTYPE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+
+def encode_note(**fields: Any) -> bytes:
+    """`fields` as JSON, with their checksum."""
+    checksum = xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())
+    return json.dumps({**fields, "checksum": checksum}, sort_keys=True).encode()
+
+
+def decode_note(note: bytes) -> dict[str, Any]:
+    """The fields that `encode_note` was given. Raises ValueError if they are damaged."""
+    fields = json.loads(note)
+    if not isinstance(fields, dict) or not fields.pop("checksum", None):
+        raise ValueError("it has no checksum")
+    if encode_note(**fields) != note:
+        raise ValueError("its checksum is wrong")
+    return fields
+
+
+@contextmanager
+def reading_notes(owner: str) -> Iterator[None]:
+    """Turn a failure to make sense of a note into a StoreError."""
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise StoreError(f"{owner} has a damaged header. Restore it from a copy.") from error
 
 
 class Header(NamedTuple):
     embedding_dim: int
     dtype: str
     states: Mapping[str, int] | None = None  # in order of name; None if they are not known
+    has_version_1: bool = False  # whether some rows may have no checksum
+    is_restoring: bool = False
+    version: int = FORMAT_VERSION
 
-    def encoded(self) -> dict[bytes, bytes]:
-        """The keys and their values."""
-        shape = {"embedding_dim": self.embedding_dim, "dtype": self.dtype}
-        values: dict[bytes, Any] = {FORMAT_KEY: {"format_version": FORMAT_VERSION, **shape}}
+    def encoded(self, table: str) -> Rows:
+        """The keys and their values, in the current version."""
+        fields = {"table": table, "embedding_dim": self.embedding_dim, "dtype": self.dtype}
+        flags = {name: True for name in ("has_version_1", "is_restoring") if getattr(self, name)}
+        notes = {FORMAT_KEY: encode_note(format_version=FORMAT_VERSION, **fields, **flags)}
         if self.states is not None:
-            values[OPTIMIZER_KEY] = self.states
-        return {key: json.dumps(value, sort_keys=True).encode() for key, value in values.items()}
+            notes[OPTIMIZER_KEY] = encode_note(states=self.states)
+        return notes
+
+    def value_bytes(self) -> tuple[int, int]:
+        """The length of a row's value, without optimizer state and with it."""
+        size = DTYPE_BYTES[self.dtype]
+        bare = USES_BYTES + self.embedding_dim * size + SEAL_BYTES
+        return bare, bare + sum((self.states or {}).values()) * max(size, 4)
+
+    def check_length(self, length: int, owner: str) -> None:
+        if length not in (due := self.value_bytes()):
+            raise StoreError(
+                f"{owner} has rows of {length} bytes, where {due[1]} are due. "
+                "It is damaged: restore it from a copy."
+            )
+
+    def current(self, rows: Rows) -> Rows:
+        """`rows`, which were read after this header, in the current version and none gone."""
+        return without_tombstones(rows | upgraded(rows) if self.has_version_1 else rows)
 
 
 def parse_header(format_: bytes | None, optimizer: bytes | None, owner: str) -> Header | None:
     """The header with these values of its keys; None if the table has not been written."""
     if format_ is None:
         return None
-    try:
+    with reading_notes(owner):
         fields = json.loads(format_)
-        if (version := fields["format_version"]) != FORMAT_VERSION:
+        if (version := fields["format_version"]) not in (1, FORMAT_VERSION):
             raise StoreError(
-                f"{owner} has format version {version}, and this release reads version "
+                f"{owner} has format version {version}, and this release reads versions 1 and "
                 f"{FORMAT_VERSION}. Upgrade mc-modules."
             )
-        states = None
-        if optimizer is not None:
-            states = {name: int(width) for name, width in sorted(json.loads(optimizer).items())}
+        if version != 1 or "checksum" in fields:
+            fields = decode_note(format_)
         if fields["dtype"] not in DTYPE_BYTES:
             raise ValueError(fields["dtype"])
-        return Header(int(fields["embedding_dim"]), fields["dtype"], states)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise StoreError(f"{owner} has a damaged header. Restore it from a copy.") from error
+        is_old = version == 1 or fields.get("has_version_1", False)
+        dim, is_restoring = int(fields["embedding_dim"]), fields.get("is_restoring", False)
+        states = None if optimizer is None else _states(optimizer, is_old or is_restoring)
+        return Header(dim, fields["dtype"], states, is_old, is_restoring, version)
+
+
+def _states(note: bytes, may_be_old: bool) -> dict[str, int] | None:
+    states = json.loads(note)
+    if not may_be_old or isinstance(states.get("checksum"), str):
+        states = decode_note(note)["states"]
+    return None if states is None else {name: int(width) for name, width in sorted(states.items())}
 
 
 def states_in_words(states: Mapping[str, int] | None) -> str:

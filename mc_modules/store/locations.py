@@ -4,17 +4,13 @@ import os
 import re
 from collections.abc import Collection, Mapping
 
+from ..files import is_url
 from .base import Store
 from .lmdb_store import LmdbStore
 from .redis_store import RedisStore
 
 Location = str | os.PathLike[str] | Store
 StoreOption = Location | Mapping[str, Location | None] | None
-
-
-def is_url(location: str) -> bool:
-    """Also one that `pathlib` has robbed of a slash, which must not become a folder's name."""
-    return "://" in location or location.startswith(("redis:/", "rediss:/"))
 
 
 def store_at(location: Location) -> Store:

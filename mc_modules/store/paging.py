@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from ..core.state import Admissions
-from .channel import Rows
+from .keys import Rows, distinct
+from .raw_table import Request
 from .records import Records
-from .table_store import Request, TableStore
+from .table_store import TableStore
 
 
 class Found(NamedTuple):
@@ -48,7 +49,7 @@ class Fetch:
         else:
             places = (rows < 0).nonzero().view(-1)
             self._places, self._missing = torch.stack([places, self._ids[places]]).cpu().numpy()
-        wanted = _distinct(self._missing)
+        wanted = distinct(self._missing)
         if len(self._asked):
             wanted = wanted[~np.isin(wanted, self._asked)]
         if len(wanted):
@@ -69,14 +70,6 @@ class Fetch:
         which, picks = _matches(self._missing, records.ids.numpy())
         places = torch.from_numpy(self._places[which]).to(self._ids.device)
         return Found(places, torch.from_numpy(picks), records)
-
-
-def _distinct(ids: np.ndarray) -> np.ndarray:
-    """In ascending order. `np.unique` hashes first, which takes several times as long."""
-    ordered = np.sort(ids)
-    is_first = np.ones(len(ordered), bool)
-    is_first[1:] = ordered[1:] != ordered[:-1]
-    return ordered[is_first]
 
 
 def _matches(ids: np.ndarray, ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,40 +1,37 @@
-"""Rows as bytes, in format version 1.
+"""Rows as tensors, to and from the values that `values.py` describes."""
 
-    key     the id, 8 bytes, big-endian
-    value   int64 stamp, the vector in the table's dtype, then each optimizer state in order of
-            name, as float32 (float64 for a float64 table); all little-endian
-
-A value ends after the vector if the row had no optimizer state yet.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from .base import StoreError
-from .header import DTYPE_BYTES, KEY_BYTES, Header
-
-_STAMP_BYTES = 8
+from .header import Header
+from .keys import KEY_BYTES, Rows
+from .values import SEAL_BYTES, blocks_of, check, sealed
 
 
 class Records(NamedTuple):
-    """Decoded rows, on the CPU."""
+    """Some rows of a table, by id."""
 
     ids: torch.Tensor  # int64[n]
-    stamps: torch.Tensor  # int64[n]
+    uses: torch.Tensor  # int64[n]: the step of the last use << 24 | the count
     vectors: torch.Tensor  # [n, dim]
     states: dict[str, torch.Tensor]  # [n, width] each
 
     def pick(self, index: torch.Tensor) -> "Records":
         states = {name: state[index] for name, state in self.states.items()}
-        return Records(self.ids[index], self.stamps[index], self.vectors[index], states)
+        return Records(self.ids[index], self.uses[index], self.vectors[index], states)
 
+    def cpu(self) -> "Records":
+        states = {name: state.cpu() for name, state in self.states.items()}
+        return Records(self.ids.cpu(), self.uses.cpu(), self.vectors.cpu(), states)
 
-def keys_of(ids: np.ndarray) -> list[bytes]:
-    """The keys of int64 ids."""
-    return ids.astype(">i8").view(f"V{KEY_BYTES}").tolist()
+    @classmethod
+    def joined(cls, parts: Sequence["Records"]) -> "Records":
+        ids, uses, vectors, states = zip(*parts, strict=True)
+        named = {name: torch.cat([state[name] for state in states]) for name in states[0]}
+        return cls(torch.cat(ids), torch.cat(uses), torch.cat(vectors), named)
 
 
 def _state_dtype(vectors: torch.dtype) -> torch.dtype:
@@ -42,44 +39,43 @@ def _state_dtype(vectors: torch.dtype) -> torch.dtype:
 
 
 def pack(records: Records) -> torch.Tensor:
-    """uint8[n, bytes], on the records' device: each id, little-endian, and then its value."""
+    """uint8[n, bytes], on the records' device: each id, little-endian, and then its body."""
     wide = _state_dtype(records.vectors.dtype)
     states = [state.to(wide) for _, state in sorted(records.states.items())]
-    columns = (records.ids, records.stamps, records.vectors, *states)
+    columns = (records.ids, records.uses, records.vectors, *states)
     count = len(records.ids)
     return torch.cat(
         [c.contiguous().view(-1).view(torch.uint8).view(count, -1) for c in columns], 1
     )
 
 
-def split(block: np.ndarray) -> dict[bytes, bytes]:
+def split(block: np.ndarray) -> Rows:
     """The keys and values in what `pack` made. They are copies."""
-    keys = keys_of(block[:, :KEY_BYTES].view("<i8")[:, 0])
-    values = block[:, KEY_BYTES:].view(f"V{block.shape[1] - KEY_BYTES}")[:, 0].tolist()
-    return dict(zip(keys, values, strict=True))
+    return sealed(block[:, :KEY_BYTES].view("<i8")[:, 0].copy(), block[:, KEY_BYTES:])
 
 
-def decode(
-    values: Mapping[bytes, bytes], header: Header, initial: Mapping[str, float], owner: str
-) -> Records:
-    """Records in ascending order of id. One without state gets `initial`'s values, or zeros."""
+def decode(rows: Rows, header: Header, initial: Mapping[str, float], owner: str) -> Records:
+    """Checked records in ascending order of id, on the CPU.
+
+    A row without optimizer state gets `initial`'s values, or zeros.
+    """
     dtype, widths = getattr(torch, header.dtype), header.states or {}
-    wide = _state_dtype(dtype)
-    bare = _STAMP_BYTES + header.embedding_dim * DTYPE_BYTES[header.dtype]
-    full = bare + sum(widths.values()) * wide.itemsize
-    parts = list(values.values())
-    if (sizes := set(map(len, parts))) - {bare, full}:
-        raise StoreError(
-            f"{owner} has rows of {sorted(sizes - {bare, full})} bytes, where {full} are due. "
-            "It is damaged: restore it from a copy."
-        )
-    if sizes - {full}:
-        fresh = [initial.get(name, 0.0) for name, width in widths.items() for _ in range(width)]
-        padding = torch.tensor(fresh, dtype=wide, device="cpu").numpy().tobytes()
-        parts = [part if len(part) == full else part + padding for part in parts]
-    ids = np.frombuffer(b"".join(values), ">i8").astype(np.int64)
+    wide, full = _state_dtype(dtype), header.value_bytes()[1] - SEAL_BYTES
+    id_parts, body_parts = [np.empty(0, np.int64)], []
+    for ids, values in blocks_of(rows):
+        header.check_length(values.shape[1], owner)
+        check(ids, values, owner)
+        bodies = values[:, :-SEAL_BYTES]
+        if bodies.shape[1] < full:
+            fresh = [initial.get(name, 0.0) for name, width in widths.items() for _ in range(width)]
+            padding = torch.tensor(fresh, dtype=wide, device="cpu").numpy().view(np.uint8)
+            bodies = np.concatenate([bodies, np.tile(padding, (len(ids), 1))], axis=1)
+        id_parts.append(ids)
+        body_parts.append(bodies)
+    ids, start = np.concatenate(id_parts), 0
     order = ids.argsort(kind="stable")
-    block, start = np.frombuffer(b"".join(parts), np.uint8).reshape(len(ids), full), 0
+    nothing = np.empty((0, full), np.uint8)
+    block = body_parts[0] if len(body_parts) == 1 else np.concatenate([nothing, *body_parts])
 
     def column(width: int, kind: torch.dtype) -> torch.Tensor:
         nonlocal start
@@ -87,6 +83,6 @@ def decode(
         integers = np.ascontiguousarray(block[order, begin:start]).view(f"<i{kind.itemsize}")
         return torch.from_numpy(integers).view(kind)
 
-    stamps, vectors = column(1, torch.int64).view(-1), column(header.embedding_dim, dtype)
+    uses, vectors = column(1, torch.int64).view(-1), column(header.embedding_dim, dtype)
     states = {name: column(width, wide) for name, width in widths.items()}
-    return Records(torch.from_numpy(ids[order]), stamps, vectors, states)
+    return Records(torch.from_numpy(ids[order]), uses, vectors, states)

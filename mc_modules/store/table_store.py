@@ -1,39 +1,26 @@
-"""One table's rows in a store: the header that they must fit, and who may write them."""
+"""One table's rows in a store, as tensors: whether they fit the table, and who may write them."""
 
 import gc
 import warnings
-from collections.abc import Iterator, Mapping
-from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from ..core.hashing import partition_of
 from ..core.id_map import IdMap
-from ..core.state import STEP
+from ..core.state import COUNT_BITS, STEP
 from . import channels
 from .base import Store, StoreError, reporting
-from .channel import Channel, Read, Rows
-from .header import (
-    DTYPE_BYTES,
-    FORMAT_KEY,
-    HEADER_KEYS,
-    KEY_BYTES,
-    OPTIMIZER_KEY,
-    Header,
-    check_fit,
-    parse_header,
-    states_in_words,
-)
-from .records import Records, decode, keys_of, pack
+from .channel import Channel
+from .drivers import CHUNK_ROWS
+from .header import DTYPE_BYTES, Header, check_fit, states_in_words
+from .keys import Rows, Share
+from .raw_table import RawTable, Request
+from .records import Records, decode, pack
 
-
-class Request(NamedTuple):
-    """A read of some ids, and of the header, which shows that the store still has the table."""
-
-    read: Read
-    expects_header: bool
+_EXACT = "For an exact resume use mc_modules.checkpoint.save and load, which include the store."
 
 
 class Resident(Protocol):
@@ -59,12 +46,11 @@ class TableStore:
 
     def __init__(self, store: Store, name: str, id_map: IdMap, weights: Resident) -> None:
         self.store, self.name, self.id_map, self._weights = store, name, id_map, weights
-        self.header: Header | None = None  # the fullest that the store has shown
         self.is_closed = False
-        self._channel: Channel | None = None
-        self._is_copy = self._is_superseded = False
+        self._raw: RawTable | None = None
+        self._is_copy = self._is_superseded = self._is_set_aside = False
+        self._is_compared = self._is_loaded = False  # see `warn_unless_in_step`
         self._warnings: set[str] = set()
-        self._parsed: tuple[bytes | None, bytes | None] = (None, None)
 
     @property
     def owner(self) -> str:
@@ -72,46 +58,96 @@ class TableStore:
         return f"Table '{self.name}': the store {self.store}"
 
     @property
-    def channel(self) -> Channel:
+    def raw(self) -> RawTable:
+        """The same rows, as bytes."""
         if self.is_closed:
             raise StoreError(f"{self.owner} was closed. Build a new collection to use it again.")
-        if self._channel is None:
+        if self._raw is None:
             with reporting(self.store, "open"):
-                self._channel = channels.join(self.store, self)
-        return self._channel
+                self._raw = RawTable(channels.join(self.store, self), self.name, self.owner)
+        return self._raw
+
+    @property
+    def channel(self) -> Channel:
+        return self.raw.channel
+
+    @property
+    def share(self) -> Share:
+        """The ids that this rank owns."""
+        partitions = self.id_map.partitions
+        return Share(partitions.start, partitions.stop, self.id_map.num_partitions)
+
+    @property
+    def step(self) -> int:
+        """The map's step; 0 on a rank that holds none of it."""
+        clock = self.id_map.clock
+        return 0 if clock.is_meta or not len(clock) else int(clock[0, STEP])
 
     def open(self) -> None:
         """Refuse a store that cannot be reached or has another width. The dtype may yet change."""
-        self._read_header()
-        if self.header is not None:
-            check_fit(self.header, self._wanted()._replace(dtype=self.header.dtype), self.owner)
+        if (header := self.raw.read_header()) is not None:
+            check_fit(header, self.wanted()._replace(dtype=header.dtype), self.owner)
 
     def request(self, ids: np.ndarray, background: bool = False) -> Request:
         """Start to read distinct ids."""
-        keys, expects_header = [*keys_of(ids), *HEADER_KEYS], self.header is not None
-        return Request(self.channel.start_read(self.name, keys, background), expects_header)
+        return self.raw.request(ids, background)
 
     def answer(self, request: Request) -> Rows:
         """The values of those requested ids that the store has."""
-        rows = self.channel.finish_read(request.read)
-        self._take_header(rows, request.expects_header)
-        if self.header is not None:
-            check_fit(self.header, self._wanted(), self.owner)
+        rows = self.raw.answer(request)
+        self._compare_at_first_use()
+        if self.raw.header is not None:
+            check_fit(self.raw.header, self.wanted(), self.owner)
         return rows
 
     def decode(self, rows: Rows) -> Records:
-        """In ascending order of id."""
-        if rows and self.header is None:
-            raise StoreError(f"{self.owner} has rows but no header. Restore it from a copy.")
+        """Checked, on the CPU, in ascending order of id."""
         initial = {name: state.initial for name, state in self._weights.states().items()}
-        return decode(rows, self.header or self._wanted(), initial, self.owner)
+        return decode(rows, self.raw.header or self.wanted(), initial, self.owner)
 
-    def prepare_to_write(self) -> None:
-        """Everything about a write that can fail or wait, so call it before changing the table."""
-        self.channel.make_room()
-        if self.header is None or self.header.states is None:
-            self._read_header()
-        self._agree_on(self._wanted(self._weights.state_widths()))
+    def records(self, chunk_rows: int = CHUNK_ROWS) -> Iterator[Records]:
+        """Each stored id that this rank owns, once. The map may have a newer row of it.
+
+        Ids may be stored and deleted meanwhile. Whether those show is left open.
+        """
+        if chunk_rows < 1:
+            raise ValueError(f"chunk_rows must be at least 1, not {chunk_rows}.")
+        if self.id_map.partitions:
+            self.answer(self.request(np.empty(0, np.int64)))
+            yield from map(self.decode, self.raw.scan(self.share, chunk_rows))
+
+    def records_outside(self, chunk_rows: int = CHUNK_ROWS) -> Iterator[Records]:
+        """Those of `records` whose ids have no row in the map, in chunks that may be empty."""
+        for records in self.records(chunk_rows):
+            outside = (self.id_map.find(records.ids.to(self.id_map.device)) < 0).cpu()
+            yield records if outside.all() else records.pick(outside)
+
+    def prepare_to_write(self, states: Mapping[str, int] | None = None) -> None:
+        """Everything about a write that can fail or wait, so call it before changing the table.
+
+        `states` are the widths of the rows' optimizer state, for a table that has none yet.
+        """
+        self._compare_at_first_use()
+        known = self._weights.state_widths()
+        if (
+            known is None
+            and states
+            and not (self.raw.header and self.raw.header.states is not None)
+        ):
+            known = dict(sorted(states.items()))
+        self.raw.prepare_to_write(self.wanted(known), self.share, lambda: self.step)
+
+    def prepare_to_delete(self) -> None:
+        """`prepare_to_write`, and refuse a store that cannot delete."""
+        if not self.can_delete():
+            raise StoreError(
+                f"{self.owner} cannot delete rows. A Store of your own needs a delete(table, keys) "
+                "method, a folder must be writable, and a Redis user needs HDEL."
+            )
+        self.prepare_to_write()
+
+    def can_delete(self) -> bool:
+        return self.channel.can_delete()
 
     def prepare_to_evict(self, learns: bool) -> None:
         """`prepare_to_write`, for the one module of this process that trains the table."""
@@ -123,61 +159,58 @@ class TableStore:
         self._mind_stored_state(learns)
         if takes_over:
             if (earlier := trainers.get(name)) is not None:
-                earlier._is_superseded = True
+                earlier._is_superseded, earlier.raw.is_writer = True, False
             trainers[name], self._is_superseded = self, False
 
-    def put(self, records: Records) -> None:
-        """Queue rows, after `prepare_to_write`. State that the header does not name is left out."""
+    def put(self, records: Records, is_edit: bool = False) -> None:
+        """Queue rows, after `prepare_to_write`. State that the header does not name is left out.
+
+        Unless it `is_edit`, the map's latest step evicted them. Repeating it does no harm.
+        """
         if len(records.ids):
             widths = {name: state.shape[1] for name, state in records.states.items()}
-            if self.header is None or widths != self.header.states:
+            if self.raw.header is None or widths != self.raw.header.states:
                 records = records._replace(states={})
-            self.channel.put(self.name, pack(records))
+            self.raw.put(pack(records), self.step, is_edit)
 
     def put_moved(self, records: Records) -> None:
         """Queue rows of another table. Their state is kept if this one has no optimizer yet."""
-        self.prepare_to_write()
-        if records.states and self.header is not None and self.header.states is None:
-            states = sorted(records.states.items())
-            self._agree_on(self._wanted({name: state.shape[1] for name, state in states}))
-        self.put(records._replace(vectors=records.vectors.to(self._weights.tensor.dtype)))
+        self.prepare_to_write({name: state.shape[1] for name, state in records.states.items()})
+        vectors = records.vectors.to(self._weights.tensor.dtype)
+        self.put(records._replace(vectors=vectors), is_edit=True)
 
-    def stamps(self, ids: torch.Tensor) -> torch.Tensor:
-        """The map's step, for each of `ids`."""
-        return self.id_map.clock[0, STEP].to(ids.device).repeat(len(ids))
+    def delete(self, ids: torch.Tensor) -> None:
+        """Queue the removal of any ids, after `prepare_to_delete`. Reads see it at once."""
+        if len(ids):
+            self.raw.delete(ids.cpu().numpy(), self.step)
 
-    def records(self, chunk_rows: int) -> Iterator[Records]:
-        """Flush, then yield each id that this rank owns once."""
-        if chunk_rows < 1:
-            raise ValueError(f"chunk_rows must be at least 1, not {chunk_rows}.")
-        if not self.id_map.partitions:
-            return
-        self.channel.flush()
-        self.answer(self.request(np.empty(0, np.int64)))
-        items = (item for item in self.channel.scan(self.name) if len(item[0]) == KEY_BYTES)
-        while rows := dict(islice(items, chunk_rows)):
-            records = self.decode(rows)
-            if len(own := self.id_map.partitions) < self.id_map.num_partitions:
-                partitions = partition_of(records.ids, self.id_map.num_partitions)
-                records = records.pick((partitions >= own.start) & (partitions < own.stop))
-            if len(records.ids):
-                yield records
-        self._read_header()
+    def seen_once(self, ids: torch.Tensor) -> torch.Tensor:
+        """For each of `ids`, the `uses` of an id that was first seen in the map's latest step."""
+        return torch.full_like(ids, self.step << COUNT_BITS | 1)
 
     def note_copy(self) -> None:
         """This belongs to a deep copy, which may train only once the original has stopped."""
-        self._is_copy = True
+        self._is_copy = self._is_compared = True
 
     def note_load(self) -> None:
         """The table's contents were replaced, as in a resume."""
-        self._is_superseded = False
+        self._is_superseded, self._is_loaded = False, not self._is_set_aside
+        if self._raw is not None:
+            self._raw.flushed_at = 0
+
+    def warn_unless_in_step(self) -> None:
+        """If a state dict was loaded, say so unless the store is as it was when that was taken."""
+        if self._is_loaded and self.id_map.partitions:
+            self._is_loaded = self._is_compared = False
+            with suppress(StoreError):  # the next use raises it, or else compares
+                self.compare_with(self.step)
 
     def flush(self) -> None:
         """Return once every row is durable in a store that still has the earlier ones."""
-        if self._channel is not None:
-            self._channel.flush()
-            if self.header is not None:
-                self._read_header()
+        if self._raw is None or self._is_set_aside:
+            return
+        if (loss := self._raw.flush(self.step)) is not None:
+            warnings.warn(f"{self.owner} {loss} {_EXACT}", RuntimeWarning, stacklevel=2)
 
     def disconnect(self) -> None:
         """Flush, and leave the store open for other modules. Any use connects again."""
@@ -191,11 +224,11 @@ class TableStore:
         self._leave(close=True)
 
     def _leave(self, close: bool) -> None:
-        channel, self._channel = self._channel, None
-        if channel is not None:
-            if channel.trainers.get(self.name) is self:
-                del channel.trainers[self.name]
-            channels.leave(channel, self, close)
+        raw, self._raw = self._raw, None
+        if raw is not None:
+            if raw.channel.trainers.get(self.name) is self:
+                del raw.channel.trainers[self.name]
+            channels.leave(raw.channel, self, close)
 
     def _refuse_second_trainer(self) -> None:
         if self._is_superseded:
@@ -214,7 +247,7 @@ class TableStore:
 
     def _mind_stored_state(self, learns: bool) -> None:
         """A table with no optimizer state cannot hold that of the rows that pass through it."""
-        weights, states = self._weights, self.header and self.header.states
+        weights, states = self._weights, self.raw.header and self.raw.header.states
         if not states or weights.state_widths() is not None:
             return
         holds = f"{self.owner} holds the optimizer state {states_in_words(states)}"
@@ -233,42 +266,40 @@ class TableStore:
             self._warnings.add(message)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _wanted(self, states: Mapping[str, int] | None = None) -> Header:
+    def wanted(self, states: Mapping[str, int] | None = None) -> Header:
+        """The header of a store that fits the table."""
         dtype = str(self._weights.tensor.dtype).removeprefix("torch.")
         if dtype not in DTYPE_BYTES:
             raise TypeError(f"{self.owner} takes weights of {list(DTYPE_BYTES)}, not {dtype}.")
         return Header(self._weights.tensor.shape[1], dtype, states)
 
-    def _agree_on(self, wanted: Header) -> None:
-        if self.header is not None:
-            check_fit(self.header, wanted, self.owner)
-        if self.header is None or (self.header.states is None and wanted.states is not None):
-            self.channel.write_now(self.name, wanted.encoded())
-            self.header = wanted
+    def _compare_at_first_use(self) -> None:
+        """A resume need not go through `load_state_dict`, as a pickle's does not."""
+        if not self._is_compared and not self._is_set_aside and self.step:
+            self.compare_with(self.step)
+        self._is_compared = True
 
-    def _read_header(self) -> None:
-        expects_header = self.header is not None
-        self._take_header(self.channel.read(self.name, HEADER_KEYS), expects_header)
-
-    def _take_header(self, rows: Rows, is_expected: bool) -> None:
-        values = rows.pop(FORMAT_KEY, None), rows.pop(OPTIMIZER_KEY, None)
-        if values[0] is None and is_expected:
-            raise StoreError(
-                f"{self.owner} has lost this table's rows: it was emptied, or restarted without "
-                "persistence. Restore its data, since stored ids would be taken for new ones."
-            )
-        if values[0] is None:
-            self._warn_if_resumed()
-        elif values != self._parsed:
-            header = parse_header(*values, self.owner)
-            if header is not None and (self.header is None or header.states is not None):
-                self.header = header
-            self._parsed = values
-
-    def _warn_if_resumed(self) -> None:
-        clock = self.id_map.clock
-        if self.header is None and not clock.is_meta and clock[:, STEP].any():
+    def compare_with(self, step: int) -> None:
+        """Warn unless the store is as it was when a state dict was taken at `step`."""
+        header, mismatch = self.raw.read_header(), self.raw.mismatch(step)
+        self._is_compared = True
+        if header is None and step:
             self._warn_once(
                 f"{self.owner} has nothing of this table, which has been trained. Any id that was "
-                "evicted starts afresh. If that run had a store, name the same one."
+                f"evicted starts afresh. If that run had a store, name the same one. {_EXACT}"
             )
+        elif mismatch is not None:
+            warnings.warn(f"{self.owner} {mismatch} {_EXACT}", RuntimeWarning, stacklevel=2)
+
+
+@contextmanager
+def set_aside(stores: Iterable[TableStore]) -> Iterator[None]:
+    """In the block, taking or loading a state dict neither flushes `stores` nor compares them."""
+    own = [store for store in stores if not store._is_set_aside]
+    try:
+        for store in own:
+            store._is_set_aside = True
+        yield
+    finally:
+        for store in own:
+            store._is_set_aside = False

@@ -109,11 +109,11 @@ def _write_to_store(
     """Write the `rowless` of distinct `ids`. Those that were `stored` keep their state."""
     if not rowless.any():
         return
-    records = Records(ids.cpu(), store.stamps(ids).cpu(), vectors.cpu(), {})
+    records = Records(ids.cpu(), store.seen_once(ids).cpu(), vectors.cpu(), {})
     is_new = rowless.to("cpu", copy=True)
     if stored is not None:
         places = stored.places.cpu()
         states = stored.records.pick(stored.picks).states
-        store.put(records.pick(places)._replace(states=states).pick(is_new[places]))
+        store.put(records.pick(places)._replace(states=states).pick(is_new[places]), True)
         is_new[places] = False
-    store.put(records.pick(is_new))
+    store.put(records.pick(is_new), is_edit=True)

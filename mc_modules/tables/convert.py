@@ -1,17 +1,27 @@
 """Takes over what TorchRec's own managed-collision collections have learned."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torchrec.sparse.jagged_tensor import JaggedTensor
 
 from ..core.refill import Pace
 from ..core.state import COUNT_BITS, MAX_COUNT
-from .moving import prepare_target
+from ..store.records import Records
+from .moving import (
+    Source,
+    Stream,
+    fill,
+    hash_signature,
+    prepare_store,
+    ranges_of,
+    refuse_other_hash,
+    scores_only,
+)
 from .ranks import Ranks
-from .resize import Contents, put_contents
 from .table import Table
 from .table_set import tables_of
 
@@ -26,7 +36,8 @@ def convert(source: nn.Module | Mapping[str, Any], target: nn.Module) -> dict[st
     `HashZchManagedCollisionModule`s, a model that holds some, or the state dict of either.
     `target` is one of our embedding collections, or a model that holds some; its tables can have
     other sizes. Either can be sharded, and then every rank must call it. Optimizer state starts
-    afresh. Ids that do not fit go to the target's store, if it has one.
+    afresh. Ids that do not fit go to the target's store, if it has one. The target needs the
+    source's `input_hash_func`, which is checked unless `source` is a state dict.
 
     Returns the number of ids left out of each table, and warns if there are any.
     """
@@ -39,10 +50,12 @@ def convert(source: nn.Module | Mapping[str, Any], target: nn.Module) -> dict[st
     state = source.state_dict() if isinstance(source, nn.Module) else source
     tables = tables_of(target)
     contents = {name: _read_table(state, table) for name, table in tables.items()}
-    for table in tables.values():
+    for name, table in tables.items():
+        if isinstance(source, nn.Module):
+            _refuse_other_hash(source, table)
         table.prepare(writes=True)
-        prepare_target(table)
-    left_out = {name: put_contents(table, contents[name]) for name, table in tables.items()}
+        prepare_store(table, contents[name].ranks)
+    left_out = {name: fill(table, contents[name]) for name, table in tables.items()}
     if any(left_out.values()):
         warnings.warn(
             f"These tables had no room for this many of their weakest ids: {left_out}. The source "
@@ -51,6 +64,20 @@ def convert(source: nn.Module | Mapping[str, Any], target: nn.Module) -> dict[st
             stacklevel=2,
         )
     return left_out
+
+
+def _refuse_other_hash(source: nn.Module, table: Table) -> None:
+    for collection in source.modules():
+        maps = getattr(collection, "_managed_collision_modules", {})
+        if table.name in maps and hasattr(module := maps[table.name], "_input_hash_func"):
+
+            def hashed(ids: torch.Tensor, module: Any = module) -> torch.Tensor:
+                feature = JaggedTensor(ids, lengths=ids.new_tensor([len(ids)]))
+                return module.preprocess({"ids": feature})["ids"].values()
+
+            is_applied = getattr(collection, "need_preprocess", True)
+            signature = hash_signature(hashed, table.weight.device) if is_applied else ""
+            refuse_other_hash(table, signature)
 
 
 def _entry(state: Mapping[str, Any], table: Table, *endings: str) -> Any:
@@ -70,7 +97,7 @@ def _local(value: Any) -> tuple[torch.Tensor, int]:
     return shard.tensor.detach(), shard.metadata.shard_offsets[0]
 
 
-def _read_table(state: Mapping[str, Any], table: Table) -> Contents:
+def _read_table(state: Mapping[str, Any], table: Table) -> Source:
     name, dim = table.name, table.config.embedding_dim
 
     def of_map(key: str) -> torch.Tensor | None:
@@ -86,10 +113,10 @@ def _read_table(state: Mapping[str, Any], table: Table) -> Contents:
     if table.id_map is None:
         if whole.size()[0] != table.config.num_embeddings:
             raise ValueError(f"Table '{name}' is not managed, so it must keep its size.")
-        return Contents(rows + first_row, rows, weight, ranks=ranks)
+        return Source(_stream(rows + first_row, rows, weight, rows), ranks)
 
     counts, stamps, step = torch.ones_like(rows), torch.zeros_like(rows), 0
-    fallback = torch.zeros(1, dim)
+    fallback = torch.zeros(1, dim, device="cpu")
     ids, mapping = of_map("_mch_sorted_raw_ids"), of_map("_mch_remapped_ids_mapping")
     if ids is not None and mapping is not None:
         used, rows = ids != _MCH_FREE, mapping - first_row
@@ -97,7 +124,7 @@ def _read_table(state: Mapping[str, Any], table: Table) -> Contents:
         stamps = saved if (saved := of_map("_mch_last_access_iter")) is not None else stamps
         step = int(saved) if (saved := of_map("_current_iter_tensor")) is not None else 0
         if not ranks:  # MCH's unknown ids read the last row; sharded, each rank has its own
-            fallback = weight[-1:]
+            fallback = weight[-1:].cpu()
     elif (ids := of_map("_hash_zch_identities")) is not None:
         ids = ids.view(-1).long()
         used = ids != _HASH_ZCH_FREE
@@ -114,4 +141,20 @@ def _read_table(state: Mapping[str, Any], table: Table) -> Contents:
     uses = stamps.clamp(0, step) << COUNT_BITS | counts.clamp(1, MAX_COUNT)
     # Two steps on, so that no row starts out held.
     pace = Pace(step + 2, 0.0)
-    return Contents(ids[used], uses[used], weight[rows[used]], {}, [fallback], pace, ranks)
+    nobody = torch.zeros(1, dtype=torch.int64, device="cpu")
+    stream = _stream(ids[used], uses[used], weight, rows[used])
+    return Source(stream, ranks, pace, Records(nobody, nobody, fallback, {}))
+
+
+def _stream(
+    ids: torch.Tensor, uses: torch.Tensor, weight: torch.Tensor, rows: torch.Tensor
+) -> Stream:
+    """Each of `ids`, with the vector in its one of `rows`."""
+
+    def spans(size: int) -> Iterator[slice]:
+        return (slice(span.start, span.stop) for span in ranges_of(range(len(ids)), size))
+
+    return Stream(
+        lambda size: (Records(ids[s], uses[s], weight[rows[s]], {}) for s in spans(size)),
+        scores=lambda size: (scores_only(ids[s], uses[s]) for s in spans(size)),
+    )

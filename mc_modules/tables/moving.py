@@ -1,70 +1,254 @@
-"""The stores' part in `resize` and `convert`. Sharded, every rank makes the same calls."""
+"""Streams trained rows into a table, by id, for `resize`, `convert` and a checkpoint's load.
 
-from collections.abc import Iterator
+The source is read twice. First its ids and scores go to their owners, who pick the best. Then its
+values follow, a few megabytes at a time. Sharded, every rank makes the same calls.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch
 
+from ..core.refill import Pace, Refill, pace_of
 from ..store.records import Records
-from ..store.table_store import TableStore
-from .ranks import Ranks
+from .ranks import Delivery, Ranks
 from .table import Table
 
-CHUNK_ROWS = 1 << 15
+_CHUNK_BYTES = 8 << 20
+_SCORE_BYTES = 64  # of an id and its `uses`, with what sorting them takes
+
+# Given a number of rows, yields chunks of at most that many. It can be called again.
+Chunks = Callable[[int], Iterator[Records]]
 
 
-def prepare_target(target: Table, source: Table | None = None) -> None:
-    """Flush the source's store, and refuse one that does not fit the target, before any move."""
-    theirs, ours = None if source is None else source.store, target.store
-    if theirs is not None or ours is not None:
-        with (target.ranks or (source or target).ranks).together():
-            if theirs is not None:
-                theirs.flush()
-            if ours is not None and target.rows:
-                ours.prepare_to_write()
+@dataclass
+class Stream:
+    """Some rows of a source. For a table that is not managed, ids are row numbers."""
+
+    records: Chunks
+    widths: Mapping[str, int] = field(default_factory=dict)  # of their optimizer state
+    scores: Chunks | None = None  # a cheaper `records`, for when only ids and uses matter
 
 
-def lacks_rows_of(target: Table, source: Table) -> bool:
-    """Whether the source has a store that the target does not share."""
-    theirs, ours = source.store, target.store
-    return theirs is not None and (ours is None or ours.channel is not theirs.channel)
+@dataclass
+class Source:
+    """What a table is to hold. All but the streams are the same on every rank."""
+
+    resident: Stream
+    ranks: Ranks = field(default_factory=Ranks)  # if none, a rank's streams have all that it needs
+    pace: Pace = field(default_factory=Pace)
+    fallback: Records | None = None  # a row for each partition, or for all
+    stored: Stream | None = None  # other ids, which only get the rows that are left over
 
 
-def _chunks(store: TableStore) -> Iterator[Records]:
-    """This rank's stored rows, but for those that the table has a newer row of."""
-    id_map = store.id_map
-    for records in store.records(CHUNK_ROWS):
-        yield records.pick((id_map.find(records.ids.to(id_map.device)) < 0).cpu())
+def scores_only(ids: torch.Tensor, uses: torch.Tensor) -> Records:
+    """A chunk for `Stream.scores`."""
+    return Records(ids, uses, ids.new_empty((len(ids), 0)), {})
 
 
-def chunks_on_all_ranks(store: TableStore, ranks: Ranks) -> Iterator[Records]:
-    """This rank's rows that are in the store only. Empty chunks make all ranks yield alike."""
-    chunks = _chunks(store)
+def ranges_of(rows: range, size: int) -> Iterator[range]:
+    """`rows` in consecutive pieces of at most `size`."""
+    return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def hash_signature(hashed: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> str:
+    """Equal for functions that do the same to a sample of ids, and "" for one that does nothing."""
+    generator, digest = torch.Generator().manual_seed(0), hashlib.blake2b(digest_size=8)
+    drawn = torch.randint(2**63 - 1, (1024,), generator=generator, device="cpu")
+    changes = False
+    for sample in (
+        torch.arange(64, device="cpu"),
+        drawn >> torch.arange(1024, device="cpu") % 63,
+        ~drawn,
+    ):
+        try:
+            result = hashed(sample.to(device, copy=True)).cpu().long()
+        except (IndexError, ValueError, RuntimeError, AssertionError):  # it takes only some ids
+            result = sample[:0]
+        changes |= not torch.equal(result, sample)
+        digest.update(result.numpy().tobytes())
+    return digest.hexdigest() if changes else ""
+
+
+def refuse_other_hash(table: Table, signature: str) -> None:
+    """A map holds ids after its `input_hash_func`, so it finds them under no other."""
+    if table.id_map is not None and hash_signature(table.hashed, table.id_map.device) != signature:
+        raise ValueError(
+            f"Table '{table.name}': the source and the target differ in their input_hash_func or "
+            "input_hash_size, so no id would find its row. Give the target the source's."
+        )
+
+
+def prepare_store(table: Table, source_ranks: Ranks) -> None:
+    """Refuse a store that does not fit the table, before anything moves."""
+    if table.store is not None:
+        with (table.ranks or source_ranks).together():
+            if table.rows:
+                table.store.prepare_to_write()
+
+
+@torch.no_grad()
+def fill(table: Table, source: Source) -> int:
+    """Replace what `table` holds. Returns the number of ids left out, on all ranks together."""
+    if table.id_map is None:
+        _reset_weights(table)
+        return _write(table, source.ranks, source.resident)
+    refill = Refill(table.id_map, source.pace)
+    _offer(table, source.ranks, source.resident, refill)
+    refill.empty()
+    refill.place()
+    if source.stored is not None and table.store is None:
+        _place_stored(table, source.ranks, source.stored, refill)
+    return follow(table, source)
+
+
+@torch.no_grad()
+def top_up(table: Table, stored: Stream) -> int:
+    """Give a table's free rows to the best of some other ids. Returns the number left out."""
+    id_map = table.managed_map
+    refill = Refill(id_map, Pace.of_whole(table.ranks.gather(pace_of(id_map.clock))))
+    _place_stored(table, Ranks(), stored, refill)
+    return _write(table, Ranks(), stored)
+
+
+def _place_stored(table: Table, ranks: Ranks, stored: Stream, refill: Refill) -> None:
+    # Other weights behind the same map would have nothing for these ids.
+    if all(own is table or own.weights.is_same(table.weights) for own in table.sharers()):
+        _offer(table, ranks, stored, refill)
+        refill.place()
+
+
+@torch.no_grad()
+def follow(table: Table, source: Source) -> int:
+    """`fill`, for a table whose map has just been filled from the same ids."""
+    _reset_weights(table)
+    if source.fallback is not None and table.rows:
+        _write_fallback(table, source.fallback)
+    left_out = _write(table, source.ranks, source.resident)
+    if source.stored is not None:
+        left_out += _write(table, source.ranks, source.stored)
+    with (table.ranks or source.ranks).together():
+        if table.store is not None:
+            table.store.flush()
+    return left_out
+
+
+def _reset_weights(table: Table) -> None:
+    for tensor, initial in table.weights.states().values():
+        tensor.fill_(initial) if initial else tensor.zero_()  # a sparse tensor has no fill_
+    table.weights.drop_gradient()
+    table.note_load()
+
+
+def _offer(table: Table, ranks: Ranks, stream: Stream, refill: Refill) -> None:
+    size = _chunk_rows(ranks, _SCORE_BYTES if stream.scores else _row_bytes(table, stream))
+    chunks = (scores_only(c.ids, c.uses) for c in (stream.scores or stream.records)(size))
+    nothing = scores_only(*torch.empty((2, 0), dtype=torch.int64, device="cpu"))
+    _deliver(table, ranks, chunks, nothing, lambda own: refill.offer(own.ids, own.uses))
+
+
+def _write(table: Table, ranks: Ranks, stream: Stream) -> int:
+    """Give the values to their rows, or else to the store. Returns how many got neither."""
+    left_out = 0
+
+    def take(own: Records) -> None:
+        nonlocal left_out
+        ids = own.ids.to(table.weight.device)
+        rows = ids - table.rows.start if table.id_map is None else table.id_map.find(ids)
+        kept = (rows >= 0).to(own.ids.device)
+        if not kept.all():
+            if table.store is None:
+                left_out += int((~kept).sum())
+            else:
+                table.store.put_moved(own.pick(~kept))
+            own, rows = own.pick(kept), rows[rows >= 0]
+        _write_rows(table, rows, own)
+
+    wide = torch.promote_types(table.weight.dtype, torch.float32)
+    nobody = torch.empty(0, dtype=torch.int64, device="cpu")
+    nothing = Records(
+        nobody,
+        nobody,
+        table.weight[:0].cpu(),
+        {n: torch.empty((0, w), dtype=wide, device="cpu") for n, w in stream.widths.items()},
+    )
+    chunks = stream.records(_chunk_rows(ranks, _row_bytes(table, stream)))
+    _deliver(table, ranks, chunks, nothing, take)
+    return table.ranks.sum(left_out)
+
+
+def _write_rows(table: Table, rows: torch.Tensor, records: Records) -> None:
+    table.weight[rows] = records.vectors.to(table.weight)
+    for name, (tensor, _) in table.weights.states().items():
+        values = records.states.get(name)
+        if values is not None and values.shape[1] == tensor.shape[1:].numel():
+            tensor.view(len(tensor), -1)[rows] = values.to(tensor)
+
+
+def _write_fallback(table: Table, old: Records) -> None:
+    """With other partitions, each fallback row starts from the mean of the old ones."""
+    id_map = table.managed_map
+    if len(old.ids) == id_map.num_partitions:
+        own = old.pick(torch.tensor(id_map.partitions, device="cpu"))
+    else:
+        means = {name: state.float().mean(0, keepdim=True) for name, state in old.states.items()}
+        own = old._replace(vectors=old.vectors.float().mean(0, keepdim=True), states=means)
+    _write_rows(table, id_map.fallback_rows(), own)
+
+
+def _row_bytes(table: Table, stream: Stream) -> int:
+    return _SCORE_BYTES + 4 * (table.config.embedding_dim + sum(stream.widths.values()))
+
+
+def _chunk_rows(ranks: Ranks, row_bytes: int) -> int:
+    """All ranks may send their chunks to one."""
+    return max(_CHUNK_BYTES // row_bytes // ranks.size, 64)
+
+
+def _deliver(
+    table: Table,
+    ranks: Ranks,
+    chunks: Iterator[Records],
+    nothing: Records,
+    take: Callable[[Records], None],
+) -> None:
+    """Have each rank `take` the rows that are its own in `table`, of the `chunks` of `ranks`.
+
+    `nothing` is an empty chunk with the dtypes that are sent. A failure raises on every rank.
+    """
+    if not ranks:
+        with table.ranks.together():
+            for chunk in chunks if table.rows else ():
+                if table.ranks:
+                    chunk = chunk.pick(table.owner_ranks(chunk.ids) == table.ranks.rank)
+                if len(chunk.ids):
+                    take(chunk)
+        return
     while True:
         with ranks.together():
-            chunk = next(chunks, None)
-        empty = None if chunk is None else chunk.pick(torch.zeros(0, dtype=torch.int64))
-        outlines = [theirs for theirs in ranks.gather(empty) if theirs is not None]
-        if not outlines:
+            following = next(chunks, None)
+        if not ranks.sum(int(following is not None)):
             return
-        yield outlines[0] if chunk is None else chunk
+        own = _exchanged(table, ranks, following or nothing, nothing)
+        with ranks.together():
+            if len(own.ids):
+                take(own)
 
 
-def outside_of(store: TableStore, ranks: Ranks, most: int) -> tuple[Records, int]:
-    """The `most` lowest of this rank's ids that are in the store only, and how many more it has."""
-    parts: list[Records] = []
-    total = 0
-    with ranks.together():
-        for chunk in _chunks(store):
-            parts.append(chunk)
-            total += len(chunk.ids)
-            if sum(len(part.ids) for part in parts) > 2 * most:
-                parts = [_lowest(parts, most)]
-    kept = _lowest(parts, most) if parts else store.decode({})
-    return kept, total - len(kept.ids)
+def _exchanged(table: Table, ranks: Ranks, chunk: Records, like: Records) -> Records:
+    if table.ranks:
+        destinations = table.owner_ranks(chunk.ids)
+    else:  # each rank has a whole table
+        places = torch.arange(len(chunk.ids) * ranks.size, device=chunk.ids.device)
+        chunk, destinations = chunk.pick(places // ranks.size), places % ranks.size
+    delivery = Delivery(ranks, destinations.to(ranks.device))
 
+    def sent(column: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+        return delivery.send(column.to(ranks.device, model.dtype))
 
-def _lowest(parts: list[Records], count: int) -> Records:
-    ids, stamps, vectors, states = zip(*parts, strict=True)
-    joined = {name: torch.cat([state[name] for state in states]) for name in states[0]}
-    whole = Records(torch.cat(ids), torch.cat(stamps), torch.cat(vectors), joined)
-    return whole.pick(whole.ids.argsort()[:count])
+    ids, uses = sent(chunk.ids, like.ids), sent(chunk.uses, like.uses)
+    if not like.vectors.shape[1]:
+        return scores_only(ids, uses)
+    states = {name: sent(chunk.states[name], model) for name, model in like.states.items()}
+    return Records(ids, uses, sent(chunk.vectors, like.vectors), states)

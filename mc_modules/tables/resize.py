@@ -1,36 +1,28 @@
 """Moves trained state, by id, into tables of another size or partition count."""
 
 import warnings
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from ..core.id_map import IdMap
-from ..core.refill import Pace, pace_of, refill
+from ..core.refill import Pace, Refill, pace_of
 from ..store.records import Records
-from .moving import CHUNK_ROWS, chunks_on_all_ranks, lacks_rows_of, outside_of, prepare_target
-from .ranks import Delivery, Ranks
+from .moving import (
+    Source,
+    Stream,
+    fill,
+    hash_signature,
+    prepare_store,
+    ranges_of,
+    refuse_other_hash,
+    scores_only,
+)
 from .table import Table
 from .table_set import tables_of
 
-# Of a store that is far larger than the target, so many ids for each row are enough to fill it.
-_STORED_PER_ROW = 2
-
-
-@dataclass
-class Contents:
-    """What one rank holds of a table, apart from where it lies."""
-
-    ids: torch.Tensor  # for a table that is not managed, row numbers
-    uses: torch.Tensor
-    vectors: torch.Tensor
-    states: dict[str, torch.Tensor] = field(default_factory=dict)
-    # The same on every rank:
-    fallback: list[torch.Tensor] = field(default_factory=list)  # [partitions, ...] of each tensor
-    pace: Pace = field(default_factory=Pace)
-    ranks: Ranks = field(default_factory=Ranks)  # those that hold the rest
-    origin: Table | None = None
+_SCORED_ROWS = 1 << 17
 
 
 def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
@@ -49,63 +41,43 @@ def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
     if source is target:
         raise ValueError("resize needs a second module to move into. Build one of the new size.")
     if isinstance(source, IdMap) and isinstance(target, IdMap):
-        ids, rows = source.items()
-        left = int((refill(target, ids, source.uses[rows], pace_of(source)) < 0).sum())
+        left = _resize_map(source, target)
         _warn_if_grown(source, target, left)
         return {"": left}
     sources, targets = tables_of(source), tables_of(target)
     if sources.keys() != targets.keys():
         raise ValueError(f"The source has the tables {list(sources)}, the target {list(targets)}.")
-    for name, table in targets.items():
+    moved = {name: table for name, table in targets.items() if table is not sources[name]}
+    for name, table in moved.items():
         _check_pair(sources[name], table)
-        prepare_target(table, sources[name])
-    left_out = {name: _move(sources[name], table) for name, table in targets.items()}
-    for name, table in targets.items():
+    for name, table in moved.items():
+        with sources[name].ranks.together():
+            if (store := sources[name].store) is not None:
+                store.flush()
+        prepare_store(table, sources[name].ranks)
+    left_out = dict.fromkeys(targets, 0)
+    for name, table in moved.items():
+        contents = _source_of(sources[name], table)
+        table.weights.adopt_state(sources[name].weights)
+        left_out[name] = fill(table, contents)
+    for name, table in moved.items():
         if table.id_map is not None:
             _warn_if_grown(sources[name].managed_map, table.id_map, left_out[name])
     return left_out
 
 
-def _move(source: Table, target: Table) -> int:
-    contents, theirs, ours = _contents_of(source), source.store, target.store
-    if theirs is None or not lacks_rows_of(target, source):
-        return put_contents(target, contents)
-    if ours is None:
-        stored, dropped = outside_of(
-            theirs, source.ranks, _STORED_PER_ROW * target.config.num_embeddings
-        )
-        left_out = put_contents(target, _with_stored(contents, stored, source))
-        return left_out + source.ranks.sum(dropped)
-    left_out = put_contents(target, contents)
-    for ids, stamps, vectors, states in chunks_on_all_ranks(theirs, source.ranks):
-        chunk = _delivered(target, Contents(ids, stamps, vectors, states, ranks=source.ranks))
-        with (target.ranks or source.ranks).together():
-            if len(chunk.ids):
-                ours.put_moved(Records(chunk.ids, chunk.uses, chunk.vectors, chunk.states))
-    with (target.ranks or source.ranks).together():
-        ours.flush()
-    return left_out
+def _resize_map(source: IdMap, target: IdMap) -> int:
+    refill = Refill(target, pace_of(source.clock))
+    for rows in _used_rows(source, _SCORED_ROWS):
+        refill.offer(source.ids[rows], source.uses[rows])
+    refill.empty()
+    refill.place()
+    return source.stats().occupancy - target.stats().occupancy
 
 
-def _with_stored(contents: Contents, stored: Records, source: Table) -> Contents:
-    """Stored ids rank below all others: they count as seen once, at the start."""
-    if not len(stored.ids):
-        return contents
-
-    def joined(own: torch.Tensor, more: torch.Tensor) -> torch.Tensor:
-        return torch.cat([own, more.to(own)])
-
-    states = {}
-    for name, own in contents.states.items():
-        fresh = own.new_full((len(stored.ids), own.shape[1]), source.weights.states()[name].initial)
-        states[name] = joined(own, stored.states.get(name, fresh))
-    return replace(
-        contents,
-        ids=joined(contents.ids, stored.ids),
-        uses=joined(contents.uses, torch.ones_like(stored.ids)),
-        vectors=joined(contents.vectors, stored.vectors),
-        states=states,
-    )
+def _used_rows(id_map: IdMap, size: int) -> Iterator[torch.Tensor]:
+    for span in ranges_of(range(len(id_map.rows)), size):
+        yield id_map.tags[span.start : span.stop].nonzero().view(-1) + span.start
 
 
 def _warn_if_grown(source: IdMap, target: IdMap, left_out: int) -> None:
@@ -126,6 +98,10 @@ def _state_widths(table: Table) -> dict[str, int]:
     return max(table.ranks.gather(widths), key=len)
 
 
+def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(one.numel()) and one.data_ptr() == other.data_ptr()
+
+
 def _check_pair(source: Table, target: Table) -> None:
     owner = f"Table '{target.name}'"
     if source.config.embedding_dim != target.config.embedding_dim:
@@ -138,6 +114,12 @@ def _check_pair(source: Table, target: Table) -> None:
         raise ValueError(f"{owner}: shard the source and the target over the same process group.")
     if source.weight.is_meta or target.weight.is_meta:
         raise ValueError(f"{owner} is on the meta device. Shard it or call to_empty() first.")
+    if source.id_map is not None:
+        refuse_other_hash(target, hash_signature(source.hashed, source.id_map.device))
+    if source.id_map is target.id_map is not None or _overlap(source.weight, target.weight):
+        raise ValueError(
+            f"{owner}: the source and the target share it. Build another to move into."
+        )
     target.prepare(writes=True)
     had, has = _state_widths(source), _state_widths(target)
     if had and had != has and not (not has and target.weights.can_adopt_state(source.weights)):
@@ -148,84 +130,40 @@ def _check_pair(source: Table, target: Table) -> None:
         )
 
 
-def _contents_of(table: Table) -> Contents:
-    weight, states, widths = table.weight, table.weights.states(), _state_widths(table)
-    tensors = [weight] + [
-        states[name].tensor.to_dense().reshape(-1, width)
-        if states
-        else weight.new_empty((0, width)).float()
-        for name, width in widths.items()
-    ]
-    if table.id_map is None:
-        rows = torch.arange(len(table.rows), device=weight.device)
-        contents = Contents(rows + table.rows.start, rows, weight, ranks=table.ranks)
-    else:
-        ids, rows = table.id_map.items()
-        spare = [tensor[table.id_map.fallback_rows()].cpu() for tensor in tensors]
-        fallback = [torch.cat(parts) for parts in zip(*table.ranks.gather(spare), strict=True)]
-        pace = Pace.of_whole(table.ranks.gather(pace_of(table.id_map)))
-        uses = table.id_map.uses[rows]
-        contents = Contents(ids, uses, weight[rows], {}, fallback, pace, table.ranks)
-    contents.states = {name: t[rows] for name, t in zip(widths, tensors[1:], strict=True)}
-    contents.origin = table
-    return contents
+def _source_of(table: Table, target: Table) -> Source:
+    """What `table` holds, in its rows and in a store that `target` does not share."""
+    id_map, ranks, widths = table.id_map, table.ranks, _state_widths(table)
+    states = {name: state.tensor.to_dense() for name, state in table.weights.states().items()}
 
+    def read(rows: torch.Tensor) -> Records:
+        own = {name: states[name][rows].view(-1, width) for name, width in widths.items()}
+        if id_map is None:
+            return Records(rows + table.rows.start, rows, table.weight[rows], own)
+        return Records(id_map.ids[rows], id_map.uses[rows], table.weight[rows], own)
 
-def _delivered(table: Table, contents: Contents) -> Contents:
-    """The contents that belong to this rank's share of `table`."""
-    columns = [contents.ids, contents.uses, contents.vectors, *contents.states.values()]
-    columns = [column.to(table.weight.device) for column in columns]
-    if table.ranks and contents.ranks:
-        delivery = Delivery(table.ranks, table.owner_ranks(columns[0]))
-        columns = [delivery.send(column) for column in columns]
-    elif table.ranks:
-        mine = table.owner_ranks(columns[0]) == table.ranks.rank
-        columns = [column[mine] for column in columns]
-    elif contents.ranks:
-        parts = contents.ranks.gather([column.cpu() for column in columns])
-        columns = [torch.cat(part).to(table.weight.device) for part in zip(*parts, strict=True)]
-    ids, uses, vectors, *states = columns
-    named = dict(zip(contents.states, states, strict=True))
-    return replace(contents, ids=ids, uses=uses, vectors=vectors, states=named)
+    def records(size: int) -> Iterator[Records]:
+        if id_map is not None:
+            return map(read, _used_rows(id_map, size))
+        spans, device = ranges_of(range(len(table.rows)), size), table.weight.device
+        return (read(torch.arange(span.start, span.stop, device=device)) for span in spans)
 
-
-@torch.no_grad()
-def put_contents(table: Table, contents: Contents) -> int:
-    """Replace what `table` holds. Returns the number of ids left out, on all ranks together."""
-    contents, id_map, store = _delivered(table, contents), table.id_map, table.store
-    if contents.origin is not None:
-        table.weights.adopt_state(contents.origin.weights)
     if id_map is None:
-        rows = contents.ids - table.rows.start
-    else:
-        rows = refill(id_map, contents.ids, contents.uses, contents.pace)
-    kept, states = rows >= 0, table.weights.states()
-    for tensor, initial in states.values():
-        tensor.fill_(initial) if initial else tensor.zero_()  # a sparse tensor has no fill_
-    table.weights.drop_gradient()
-    table.note_load()
-    if table.rows:
-        tensors = [table.weight, *(states[name].tensor for name in contents.states)]
-        columns = [contents.vectors, *contents.states.values()]
-        for index, (tensor, column) in enumerate(zip(tensors, columns, strict=True)):
-            tensor = tensor.view(len(tensor), -1)
-            tensor[rows[kept]] = column[kept].to(tensor)
-            if id_map is not None:
-                tensor[id_map.fallback_rows()] = _fallback(id_map, contents.fallback[index]).to(
-                    tensor
-                )
-    if store is None:
-        return table.ranks.sum(int((~kept).sum()))
-    with (table.ranks or contents.ranks).together():
-        for rest in (~kept).nonzero().view(-1).split(CHUNK_ROWS) if table.rows else ():
-            ids, others = contents.ids[rest], {n: s[rest] for n, s in contents.states.items()}
-            store.put_moved(Records(ids, store.stamps(ids), contents.vectors[rest], others))
-        store.flush()
-    return 0
+        return Source(Stream(records, widths), ranks)
+
+    def scores(size: int) -> Iterator[Records]:
+        return (scores_only(id_map.ids[r], id_map.uses[r]) for r in _used_rows(id_map, size))
+
+    own = read(id_map.fallback_rows()).cpu() if table.rows else None
+    fallback = Records.joined([part for part in ranks.gather(own) if part is not None])
+    pace = Pace.of_whole(ranks.gather(pace_of(id_map.clock)))
+    return Source(Stream(records, widths, scores), ranks, pace, fallback, _stored(table, target))
 
 
-def _fallback(id_map: IdMap, old: torch.Tensor) -> torch.Tensor:
-    """With other partitions, each fallback row starts from the mean of the old ones."""
-    if len(old) == id_map.num_partitions:
-        return old[id_map.partitions.start : id_map.partitions.stop]
-    return old.float().mean(dim=0)
+def _stored(source: Table, target: Table) -> Stream | None:
+    theirs, ours = source.store, target.store
+    if theirs is None:
+        return None
+    with source.ranks.together():
+        header = theirs.raw.read_header()
+        is_shared = ours is not None and ours.channel is theirs.channel
+    return None if is_shared else Stream(theirs.records_outside, (header and header.states) or {})

@@ -260,12 +260,11 @@ class Table:
 
     def _save(self, store: TableStore, handover: Handover, admissions: Admissions) -> None:
         if handover.evicted is None and len(reused := admissions.reused.nonzero().view(-1)):
-            rows, ids = (
-                c.index_select(0, reused) for c in (admissions.rows, admissions.evicted_ids)
-            )
+            columns = admissions.rows, admissions.evicted_ids, admissions.evicted_uses
+            rows, ids, uses = (column.index_select(0, reused) for column in columns)
             vectors, states = self.weights.read(self.managed_map.kernels(rows), rows)
             if handover.evicted is None:  # or a signal's handler has just finished this step
-                handover.evicted = Records(ids, store.stamps(ids), vectors, states)
+                handover.evicted = Records(ids, uses, vectors, states)
         if handover.evicted is not None:
             store.put(handover.evicted)
 

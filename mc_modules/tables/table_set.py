@@ -258,6 +258,8 @@ class TableSet(nn.Module):
         """This set comes after the maps in its collection, so they have been loaded."""
         for table in self._managed:
             table.note_load()
+        for store in self.stores.values():
+            store.warn_unless_in_step()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.recipe is None:

@@ -55,7 +55,7 @@ def start_redis(tmp_path):
 
     yield start
     try:
-        for channel in channels._open_channels():  # or its writer would outlive the server
+        for channel in channels.open_channels():  # or its writer would outlive the server
             channel.drain()
     finally:
         for server in servers:

@@ -97,6 +97,17 @@ class DictStore(Store):
     def close(self):
         self.closed += 1
 
+    def rows(self, table="a"):
+        return {key: value for key, value in self.tables[table].items() if len(key) == 8}
+
     def ids(self, table="a"):
-        keys = [key for key in self.tables[table] if len(key) == 8]
-        return sorted(int.from_bytes(key, "big", signed=True) for key in keys)
+        return sorted(int.from_bytes(key, "big", signed=True) for key in self.rows(table))
+
+
+class DeletingStore(DictStore):
+    def delete(self, table, keys):
+        self.gate.wait()
+        if "delete" in self.broken:
+            raise OSError("the cable is out")
+        for key in keys:
+            self.tables[table].pop(key, None)

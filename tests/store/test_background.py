@@ -31,7 +31,7 @@ def packed(ids, value):
 
 
 def unpacked(rows):
-    values = {k: set(np.frombuffer(v, "<i8").tolist()) for k, v in rows.items()}
+    values = {k: set(np.frombuffer(v[:-5], "<i8").tolist()) for k, v in rows.items()}
     assert all(len(numbers) == 1 for numbers in values.values())
     return {int.from_bytes(k, "big", signed=True): numbers.pop() for k, numbers in values.items()}
 
@@ -214,8 +214,8 @@ def test_many_threads_evaluate_one_module(location, busy_switching):
 
 
 def test_a_dropped_module_still_writes_its_rows_and_leaves_no_thread(store):
-    before = set(threading.enumerate())
     pair = Pair(store).train(0)
+    before = set(threading.enumerate())
     store.gate.clear()
     pair.train(*range(1, 8))
     evictions = pair.sparse.stats()["a"].evictions

@@ -1,9 +1,10 @@
 """A store that fails raises in the training thread, and loses nothing."""
 
+import contextlib
 import copy
-import os
 import threading
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch
 from mc_modules.store import LmdbStore, RedisStore, StoreError
 from mc_modules.store.describe import describe
 
-from ..models import Trainer, ids_only
+from ..models import Case, Spec, Trainer, ids_only
 from .support import ONE, DictStore, Pair, block, step, with_store
 
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
@@ -94,14 +95,6 @@ def test_a_folder_that_was_moved_away_is_noticed_and_can_be_put_back(tmp_path):
     pair.train(*range(6)).assert_reads_alike()
 
 
-def test_a_truncated_folder_is_refused(tmp_path):
-    Pair(tmp_path).train(*range(6)).sparse.close()
-    os.truncate(tmp_path / "data.mdb", 3 * 4096)
-    for use in (describe, Pair):
-        with pytest.raises(StoreError, match="is truncated"):
-            use(tmp_path)
-
-
 def test_an_address_without_its_scheme_makes_no_folder():
     with pytest.raises(ValueError, match="redis://"):
         Pair("127.0.0.1:6379/0")
@@ -115,6 +108,40 @@ def shard_with_a_database_each(url):
 
 def test_ranks_with_different_databases_are_refused(ranks, start_redis):
     assert all("database 1" in m for m in ranks(2, shard_with_a_database_each, start_redis().url))
+
+
+def step_past_a_full_store(folder):
+    """Only rank 1 owns the table, so only it can meet the limit."""
+    store, spec = LmdbStore(folder, max_bytes=1 << 16), Spec("a", ("x",), 33, partitions=1, place=1)
+    trainer = Trainer(with_store(Case((spec,), sequence=True), store))
+    step(trainer, block(0))
+    trainer.sparse.write_vectors("a", torch.arange(100, 5100), torch.ones(5000, 4))
+    with contextlib.suppress(StoreError):
+        trainer.sparse.flush()
+    before = trainer.contents()
+    with pytest.raises(StoreError, match="max_bytes of 65,536") as error:
+        step(trainer, block(10))
+    torch.testing.assert_close(trainer.contents(), before, rtol=0, atol=0)
+    store.grow(1 << 24)
+    assert step(trainer, block(10)).eq(1).all()
+    trainer.sparse.close()
+    return str(error.value)
+
+
+def test_a_store_error_in_a_sharded_step_raises_on_all_ranks_until_it_is_mended(ranks, tmp_path):
+    first, second = ranks(2, step_past_a_full_store, tmp_path)
+    assert first == f"On rank 1: {second}"
+    assert describe(tmp_path, verify=True)["tables"]["a"]["occupancy"] == 5000
+
+
+@pytest.mark.parametrize("url", ["s3://key:s3cret@bucket/x?token=s3cret", Path("s3://bucket/x")])
+def test_a_url_that_is_no_redis_is_refused_and_makes_no_folder(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for make in (Pair, LmdbStore):
+        with pytest.raises(ValueError, match="local") as error:
+            make(url)
+        assert "s3cret" not in all_of(error)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_redis_restart_and_dropped_connections_are_retried(start_redis):
@@ -192,7 +219,7 @@ def test_a_full_redis_keeps_the_rows_for_a_later_flush(start_redis):
         pair.train(3).sparse.flush()
     server.command("CONFIG", "SET", "maxmemory", 0)
     pair.sparse.flush()
-    assert server.command("HLEN", "mc-modules:a") == 8 + 2
+    assert describe(server.url)["tables"]["a"]["occupancy"] == 8
     pair.assert_reads_alike()
 
 

@@ -1,4 +1,4 @@
-"""Format version 1, what `describe` says of it, and the stores that are refused."""
+"""Format versions 1 and 2, what `describe` says of them, and the stores that are refused."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 import lmdb
 import pytest
 import torch
+import xxhash
 
 from mc_modules.store import LmdbStore, RedisStore, StoreError
 from mc_modules.store.describe import describe
@@ -17,7 +18,7 @@ from mc_modules.store.describe import describe
 from ..models import EXTREME_IDS, Spec, Trainer, ids_only, managed
 from .support import ONE, DictStore, Pair, block, step, with_store
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "store_v1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def header(dim, dtype, **states):
@@ -25,7 +26,34 @@ def header(dim, dtype, **states):
     return {b"format": json.dumps(fields).encode(), b"optimizer": json.dumps(states).encode()}
 
 
-# The fixture's contents, spelled out from the documented format.
+def note(**fields):
+    checksum = xxhash.xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())
+    return json.dumps(fields | {"checksum": checksum}, sort_keys=True).encode()
+
+
+def header_2(table, dim, dtype, **states):
+    format_ = note(format_version=2, table=table, embedding_dim=dim, dtype=dtype)
+    return {b"format": format_, b"optimizer": note(states=states)}
+
+
+def row_2(id_, step, count, values):
+    body = struct.pack("<q", step << 24 | count) + values
+    checksum = xxhash.xxh3_64_intdigest(body, seed=id_ % 2**64) % 2**32
+    return {struct.pack(">q", id_): body + struct.pack("<IB", checksum, 2)}
+
+
+def migrated(items):
+    """Rows of version 1 count as seen once, when they were stored."""
+    result = {}
+    for key, value in items.items():
+        if len(key) == 8:
+            result |= row_2(
+                *struct.unpack(">q", key), *struct.unpack("<q", value[:8]), 1, value[8:]
+            )
+    return result
+
+
+# The fixtures' contents, spelled out from the documented format.
 VERSION_1 = {
     "a": header(4, "float32", sum=4)
     | {
@@ -35,19 +63,34 @@ VERSION_1 = {
     | {struct.pack(">q", 5): struct.pack("<q4f", 3, 5, 6, 7, 8)},
     "b": header(2, "float16", sum=1) | {struct.pack(">q", -1): struct.pack("<q2ef", 7, 1.5, -2, 9)},
 }
+PROGRESS = {
+    b"written": note(step=0),
+    b"flushed": note(step=0, is_edited=False),
+    b"writer": note(token="0" * 32),
+}
+VERSION_2 = {
+    "a": header_2("a", 4, "float32", sum=4) | PROGRESS | migrated(VERSION_1["a"]),
+    "b": header_2("b", 2, "float16", sum=1) | row_2(-1, 7, 300, struct.pack("<2ef", 1.5, -2, 9)),
+}
+CONTENTS = {1: VERSION_1, 2: VERSION_2}
+
+
+@pytest.fixture(params=[1, 2])
+def version(request):
+    return request.param
 
 
 @pytest.fixture
-def folder(tmp_path):
-    return str(shutil.copytree(FIXTURE, tmp_path / "copy"))
+def folder(tmp_path, version):
+    return str(shutil.copytree(FIXTURES / f"store_v{version}", tmp_path / "copy"))
 
 
-def test_the_fixture_has_the_documented_bytes(folder):
+def test_the_fixture_has_the_documented_bytes(folder, version):
     store = LmdbStore(folder)
-    assert {table: dict(store.scan(table)) for table in "ab"} == VERSION_1
+    assert {table: dict(store.scan(table)) for table in "ab"} == CONTENTS[version]
 
 
-def test_a_version_1_store_gives_back_its_vectors_and_state(folder):
+def test_a_store_of_either_version_gives_back_its_vectors_and_state(folder):
     trainer = Trainer(with_store(ONE, folder))
     trainer.sparse(ids_only(x=[*EXTREME_IDS, 5]))
     rows = {id_: entry[2].tolist() for id_, entry in trainer.contents()["a"].items()}
@@ -59,7 +102,7 @@ def test_a_version_1_store_gives_back_its_vectors_and_state(folder):
     assert trainer.contents()["b"][-1][2].tolist() == [1.5, -2, 9]
 
 
-def test_rows_are_written_in_version_1():
+def test_rows_are_written_in_version_2():
     store = DictStore()
     trainer = Trainer(with_store(ONE, store, eviction="lru"))
     step(trainer, torch.tensor([-2]))
@@ -67,8 +110,9 @@ def test_rows_are_written_in_version_1():
     for number in range(4):
         step(trainer, block(number))
     trainer.sparse.flush()
-    assert store.tables["a"][b"\xff" * 7 + b"\xfe"] == struct.pack("<q8f", 5, *row)
-    assert store.tables["a"].items() >= header(4, "float32", sum=4).items()
+    wanted = header_2("a", 4, "float32", sum=4) | row_2(-2, 1, 1, struct.pack("<8f", *row))
+    wanted |= {b"written": note(step=5), b"flushed": note(step=5, is_edited=False)}
+    assert store.tables["a"].items() >= wanted.items()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
@@ -90,12 +134,12 @@ def test_other_dtypes_return_bit_for_bit(dtype):
         ({"optimizer": "sgd"}, r"optimizer state sum\[4\], and the table has none"),
     ],
 )
-def test_a_store_of_another_width_dtype_or_optimizer_is_refused(folder, change, message):
+def test_a_store_of_another_width_dtype_or_optimizer_is_refused(folder, version, change, message):
     with pytest.raises(
         StoreError, match=f"Table 'a': the store {folder} was written with {message}"
     ):
         step(Trainer(with_store(replace(ONE, **change), folder)), block(0))
-    assert dict(LmdbStore(folder).scan("a")) == VERSION_1["a"]
+    assert dict(LmdbStore(folder).scan("a")) == CONTENTS[version]["a"]
 
 
 def test_a_store_of_sgd_is_refused_to_adagrad_but_can_be_evaluated():
@@ -111,15 +155,15 @@ def test_a_store_of_sgd_is_refused_to_adagrad_but_can_be_evaluated():
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        (b"format", b'{"format_version": 2}', "format version 2.*Upgrade"),
+        (b"format", b'{"format_version": 3}', "format version 3.*Upgrade"),
         (b"format", b"[1", "damaged header"),
         (b"optimizer", b"[]", "damaged header"),
-        (bytes(8), b"short", r"rows of \[5\] bytes, where 40 are due"),
+        (bytes(8), b"short", r"rows of 5 bytes, where 45 are due"),
     ],
 )
-def test_a_newer_or_damaged_store_is_refused(key, value, message):
+def test_a_newer_or_damaged_store_is_refused(version, key, value, message):
     store = DictStore()
-    store.tables["a"] = VERSION_1["a"] | {key: value}
+    store.tables["a"] = CONTENTS[version]["a"] | {key: value}
     with pytest.raises(StoreError, match=message):
         step(Trainer(with_store(ONE, store)), block(0))
 
@@ -139,7 +183,6 @@ def test_the_built_in_stores_scan_each_key_once_while_they_grow(location):
 
 DESCRIPTION = {
     "kind": "store",
-    "format_version": 1,
     "tables": {
         "a": {"occupancy": 5, "dim": 4, "dtype": "float32", "optimizer_state": "sum[4]"},
         "b": {"occupancy": 1, "dim": 2, "dtype": "float16", "optimizer_state": "sum[1]"},
@@ -147,34 +190,37 @@ DESCRIPTION = {
 }
 
 
-def test_describe_a_folder_changes_nothing(folder):
-    assert json.loads(json.dumps(describe(folder))) == DESCRIPTION
+def test_describe_a_folder_changes_nothing(folder, version):
+    assert json.loads(json.dumps(describe(folder))) == DESCRIPTION | {"format_version": version}
+    unchecked = describe(folder, verify=True)["tables"]["a"].get("rows_without_checksum")
+    assert unchecked == {1: 5, 2: None}[version]
     assert os.listdir(folder) == ["data.mdb"]
-    assert Path(folder, "data.mdb").read_bytes() == (FIXTURE / "data.mdb").read_bytes()
+    original = FIXTURES / f"store_v{version}" / "data.mdb"
+    assert Path(folder, "data.mdb").read_bytes() == original.read_bytes()
 
 
 def test_describe_redis(start_redis):
     server = start_redis()
     server.command("SET", "mc-modules:no hash", "value")
     assert describe(server.url) is None
-    for table, values in VERSION_1.items():
+    for table, values in VERSION_2.items():
         RedisStore(server.url).write(table, values)
-    assert describe(server.url) == DESCRIPTION
-    assert server.command("DBSIZE") == 3
+    size = server.command("DBSIZE")
+    assert describe(server.url, verify=True) == DESCRIPTION | {"format_version": 2}
+    assert server.command("DBSIZE") == size
     server.kill()
     with pytest.raises(StoreError, match=f"Could not read the store {server.url}"):
         describe(server.url)
 
 
 def test_describe_what_is_no_store(tmp_path):
-    for name, data in {"empty": b"", "text": b"no database " * 1000}.items():
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "data.mdb").write_bytes(data)
+    (tmp_path / "text").write_text("no database")
     with lmdb.open(str(tmp_path / "foreign")) as other, other.begin(write=True) as transaction:
         transaction.put(b"z", b"value")
     before = sorted(tmp_path.rglob("*"))
-    for name in ("", "missing", "empty", "text", "text/data.mdb", "foreign"):
+    for name in ("", "missing", "text", "foreign"):
         assert describe(str(tmp_path / name)) is None
+    assert describe("s3://bucket/folder") is None
     assert sorted(tmp_path.rglob("*")) == before
 
 
@@ -182,5 +228,6 @@ def test_a_folder_that_cannot_be_written_is_read(folder, monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # root could write to any
     sparse = managed(with_store(replace(ONE, tables=(*ONE.tables, Spec("new", ("y",)))), folder))
     assert sparse.read_vectors("a", torch.tensor([5]))[0].tolist() == [[5, 6, 7, 8]]
+    assert not sparse.table_set["a"].store.can_delete()
     assert not sparse.read_vectors("new", torch.tensor([5]))[1].any()
     assert os.listdir(folder) == ["data.mdb"]

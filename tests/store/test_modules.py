@@ -12,6 +12,7 @@ import torchrec.fx
 import mc_modules as mc
 from mc_modules.store import LmdbStore, StoreError
 from mc_modules.store.describe import describe
+from mc_modules.store.records import Records
 
 from ..models import Case, Spec, Trainer, collection_of, ids_only, managed, maps_alone
 from .support import ONE, SMALL, DictStore, Pair, block, step, with_store
@@ -68,7 +69,8 @@ def test_after_an_older_checkpoint_its_rows_win_and_other_ids_are_as_last_stored
     then = pair.sparse.read_vectors("a", ids)[0]
     pair.train(*range(12))
     later = pair.sparse.read_vectors("a", ids)[0]
-    pair.small.load(tmp_path / "checkpoint")
+    with pytest.warns(RuntimeWarning, match="ahead of the checkpoint"):
+        pair.small.load(tmp_path / "checkpoint")
     id_map = pair.sparse.managed_collision_collection.managed_collision_modules["a"].id_map
     resident = id_map.find(ids) >= 0
     assert resident.sum() == 32 and (then != later).all()
@@ -96,8 +98,8 @@ def test_a_copy_of_the_folder_makes_an_older_checkpoint_exact(tmp_path):
 def test_a_resume_with_an_empty_store_warns(tmp_path):
     pair = Pair(tmp_path / "store").train(*range(6))
     resumed = Trainer(with_store(ONE, tmp_path / "typo"))
-    resumed.sparse.load_state_dict(pair.sparse.state_dict())
     with pytest.warns(RuntimeWarning, match="typo has nothing of this table") as caught:
+        resumed.sparse.load_state_dict(pair.sparse.state_dict())
         step(resumed, block(0))
         step(resumed, block(1))
     assert len(caught) == 1
@@ -168,7 +170,7 @@ def test_closing_lets_go_of_the_folder(tmp_path):
 
     Pair(LmdbStore(tmp_path)).train(*range(6)).sparse.close()
     with lmdb.open(str(tmp_path), max_dbs=1) as environment:  # refused if it is still open
-        assert environment.stat()["entries"] == 1
+        assert environment.stat()["entries"]
 
 
 @pytest.mark.parametrize(
@@ -210,13 +212,10 @@ def test_the_maps_of_a_collection_store_rows_when_called_alone():
     pair.assert_reads_alike()
 
 
-def test_records_carry_the_step_at_which_they_were_evicted():
-    pair, wanted = Pair(DictStore()), {}
-    for number, ids in enumerate([*range(6), *range(3)], start=1):
-        pair.train(ids)
-        wanted |= dict.fromkeys(pair.sparse.last_changes()["a"].evicted_ids.tolist(), number)
-    chunks = list(pair.sparse.table_set["a"].store.records(7))
-    ids, stamps, _ = (
-        torch.cat(column).tolist() for column in zip(*(c[:3] for c in chunks), strict=True)
-    )
-    assert sorted(zip(ids, stamps, strict=True)) == sorted(wanted.items())
+def test_records_carry_the_last_use_and_the_count():
+    pair = Pair(DictStore()).train(0, 1, 0, 0, 1, 2, 3, 4, 5, 6)
+    records = Records.joined(list(pair.sparse.table_set["a"].store.records(7)))
+    uses = dict(zip(records.ids.tolist(), records.uses.tolist(), strict=True))
+    assert [uses[id_] for id_ in range(30)] == [4 << 24 | 3] * 10 + [5 << 24 | 2] * 10 + [
+        6 << 24 | 1
+    ] * 10

@@ -59,13 +59,13 @@ def test_stored_rows_move_between_sharded_and_unsharded_collections(ranks, tmp_p
 
 
 def test_a_target_without_a_store_keeps_the_tables_ids_first_and_counts_the_rest(monkeypatch):
-    monkeypatch.setattr("mc_modules.tables.moving.CHUNK_ROWS", 50)
+    monkeypatch.setattr("mc_modules.tables.moving._CHUNK_BYTES", 1)
     pair = Pair(DictStore()).train(*range(40))
     target = Trainer(replace(ONE, tables=(replace(ONE.tables[0], rows=41),))).sparse
     with pytest.warns(RuntimeWarning, match="360 ids were left out"):
         assert mc.resize(pair.sparse, target) == {"a": 360}
     vectors, found = target.read_vectors("a", torch.arange(400))
-    assert found.sum() == 40 and found[-30:].all()
+    assert found.sum() == 40 and found[-40:].all()
     assert torch.equal(vectors[found], pair.sparse.read_vectors("a", torch.arange(400))[0][found])
 
 

@@ -136,13 +136,13 @@ def test_training_without_the_optimizer_whose_state_is_stored_is_refused(tmp_pat
 def test_another_optimizer_that_has_no_state_yet_warns_and_is_refused_once_it_has():
     store = DictStore()
     Pair(store).train(*range(6)).sparse.close()
-    before, trainer = dict(store.tables["a"]), own_optimizer(Pair(store), torch.optim.Adam).small
+    before, trainer = store.rows(), own_optimizer(Pair(store), torch.optim.Adam).small
     with pytest.warns(RuntimeWarning, match=r"sum\[4\], and the table has none yet"):
         step(trainer, block(0))
     with pytest.raises(StoreError, match=r"sum\[4\], and the table has exp_avg\[4\]"):
         step(trainer, block(1))
     trainer.sparse.flush()
-    assert store.tables["a"] == before
+    assert store.rows() == before
 
 
 @pytest.mark.parametrize("sequence", [False, True])

@@ -161,7 +161,7 @@ def write_then_read(case):
         assert written.all() and found.tolist() == [True] * len(ids) + [False]
         assert torch.equal(vectors[:-1], (ids % 1000)[:, None].expand(-1, 4).float())
         chunks = list(table.store.records(50))
-        assert all(0 < len(c.ids) <= 50 and c.stamps.eq(0).all() for c in chunks)
+        assert all(0 < len(c.ids) <= 50 and c.uses.eq(1).all() for c in chunks)
         assert all(torch.equal(c.vectors[:, 0].long(), c.ids % 1000) for c in chunks)
         results[name] = [i for c in chunks for i in c.ids.tolist()] + table.id_map.items()[
             0

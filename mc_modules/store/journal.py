@@ -1,0 +1,34 @@
+"""Remembers which stored rows changed since a checkpoint, so that the next writes only those."""
+
+from typing import Any
+
+import numpy as np
+
+from .keys import Rows, distinct, ids_of
+
+_MOST_IDS = 1 << 22
+
+
+class Journal:
+    """The ids of one table that this process has stored since `base`, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.base: Any = None  # what the checkpoint that started it wants to remember
+        self._parts: list[np.ndarray] | None = []
+        self._count = 0
+
+    def note(self, rows: Rows) -> None:
+        if self._parts is None:
+            return
+        self._parts.append(ids_of(rows))
+        self._count += len(rows)
+        if self._count > 2 * _MOST_IDS or len(self._parts) > 1 << 16:
+            ids = self.ids()
+            self._parts, self._count = (None, 0) if ids is None else ([ids], len(ids))
+
+    def ids(self) -> np.ndarray | None:
+        """Each once, in ascending order; None if they were too many to keep."""
+        if self._parts is None:
+            return None
+        ids = distinct(np.concatenate([np.empty(0, np.int64), *self._parts]))
+        return ids if len(ids) <= _MOST_IDS else None
