@@ -18,6 +18,11 @@ if TYPE_CHECKING:
         ManagedCollisionEmbeddingBagCollection,
         ManagedCollisionEmbeddingCollection,
     )
+    from .hash_zch import (
+        HashZchEvictionConfig,
+        HashZchEvictionPolicyName,
+        HashZchManagedCollisionModule,
+    )
     from .managing import manage
     from .mch import (
         DistanceLFU_EvictionPolicy,
@@ -35,6 +40,9 @@ __all__ = [
     "Changes",
     "CheckpointError",
     "DistanceLFU_EvictionPolicy",
+    "HashZchEvictionConfig",
+    "HashZchEvictionPolicyName",
+    "HashZchManagedCollisionModule",
     "IdMap",
     "LFU_EvictionPolicy",
     "LRU_EvictionPolicy",
@@ -65,6 +73,9 @@ _WITHOUT_TORCHREC = {
 }
 _WITH_TORCHREC = {
     "DistanceLFU_EvictionPolicy": "mch",
+    "HashZchEvictionConfig": "hash_zch",
+    "HashZchEvictionPolicyName": "hash_zch",
+    "HashZchManagedCollisionModule": "hash_zch",
     "LFU_EvictionPolicy": "mch",
     "LRU_EvictionPolicy": "mch",
     "MCHManagedCollisionModule": "mch",

@@ -1,13 +1,12 @@
-"""Constructors with TorchRec's signatures, as fronts on our engine."""
+"""TorchRec's sorted module (MCH) and its policies, as a front on our engine."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
 from .core.checks import whole_number
-from .core.policies import Admission, WithProbability
+from .filters import admission_for
 from .module import ManagedCollisionModule
 
 _EVICTIONS = {
@@ -17,26 +16,9 @@ _EVICTIONS = {
 }
 
 
-def _admission_for(threshold_filter: Callable[..., Any] | None) -> Admission:
-    if threshold_filter is None:
-        return "always"
-    function, keywords = threshold_filter, {}
-    if isinstance(threshold_filter, partial):
-        function, keywords = threshold_filter.func, threshold_filter.keywords
-    name = getattr(function, "__name__", repr(function))
-    if name == "probabilistic_threshold_filter":
-        return WithProbability(keywords.get("per_id_probability", 0.01))
-    raise ValueError(
-        f"threshold_filtering_func={name} is not supported: a filter sees the ids of one rank, so "
-        "its result can depend on the world size. Give probabilistic_threshold_filter itself or a "
-        "functools.partial of it; or leave it out, and pass "
-        "admission=mc_modules.AfterSightings(count) or WithProbability(probability) to the module."
-    )
-
-
 class _Policy:
     def __init__(self, threshold_filtering_func: Callable[..., Any] | None = None) -> None:
-        _admission_for(threshold_filtering_func)
+        admission_for(threshold_filtering_func, 1)  # refuses a filter that compares ids
         self._threshold_filtering_func = threshold_filtering_func
 
 
@@ -68,7 +50,7 @@ class MCHManagedCollisionModule(ManagedCollisionModule):
         zch_size: The number of rows.
         device: Where the map lives.
         eviction_policy: One of the three policies, ours or TorchRec's.
-        eviction_interval: Has no effect: every step admits and evicts.
+        eviction_interval: The steps over which a threshold filter counts. Every step admits.
         input_hash_size: Passed to `input_hash_func`, and no limit on ids.
         input_hash_func: Applied to ids before all else. Ids that it maps together share a row.
         mch_size: Has no effect, as in TorchRec.
@@ -96,7 +78,7 @@ class MCHManagedCollisionModule(ManagedCollisionModule):
         buckets: int = 1,
         **options: Any,
     ) -> None:
-        whole_number("eviction_interval", eviction_interval, 1, 2**63 - 1)
+        interval = whole_number("eviction_interval", eviction_interval, 1, 2**63 - 1)
         if output_global_offset:
             raise ValueError("output_global_offset must be 0: the sharder places a table's rows.")
         if type(eviction_policy).__name__ not in _EVICTIONS:
@@ -106,7 +88,7 @@ class MCHManagedCollisionModule(ManagedCollisionModule):
             )
         translated = {
             "eviction": _EVICTIONS[type(eviction_policy).__name__],
-            "admission": _admission_for(eviction_policy._threshold_filtering_func),
+            "admission": admission_for(eviction_policy._threshold_filtering_func, interval),
             "num_partitions": None if buckets == 1 else buckets,
         }
         super().__init__(zch_size, device=device, **{**translated, **options})
@@ -117,6 +99,10 @@ class MCHManagedCollisionModule(ManagedCollisionModule):
 
     def input_size(self) -> int:
         return self._input_hash_size
+
+    def reset_inference_mode(self) -> None:
+        """Forget the rows that `evict()` would list. As in TorchRec, `eval()` stops admission."""
+        self.evict()
 
 
 def _call_with_size(

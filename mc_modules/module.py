@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -10,13 +10,14 @@ from torchrec.sparse.jagged_tensor import JaggedTensor
 
 from .core.checks import as_ids
 from .core.id_map import IdMap, map_ids
+from .core.leaves import Leaf, proxy_in, record
 from .core.stats import Changes, Stats
 from .tables.reused import ReusedRows
 from .tables.sharing import shared
 from .tables.table import TableMap
 
 
-class ManagedCollisionModule(nn.Module):
+class ManagedCollisionModule(Leaf):
     """Remaps the ids of one table's features to rows: `dict[str, JaggedTensor]` to the same.
 
     Args:
@@ -40,29 +41,33 @@ class ManagedCollisionModule(nn.Module):
         self, features: dict[str, JaggedTensor], mutate_miss_lengths: bool = True
     ) -> dict[str, JaggedTensor]:
         """All features are one step. Lengths never change, whatever `mutate_miss_lengths` is."""
+        if proxy_in(features) is not None:
+            return record(self, "forward", features)
         return self._step(self.preprocess(features))
 
     def preprocess(self, features: dict[str, JaggedTensor]) -> dict[str, JaggedTensor]:
         """Apply `MCHManagedCollisionModule`'s `input_hash_func`, if there is one."""
+        if proxy_in(features) is not None:
+            return record(self, "preprocess", features)
         if self.input_hash_func is None:
             return features
         return {k: _with_values(f, self._hashed(f.values())) for k, f in features.items()}
 
     def profile(self, features: dict[str, JaggedTensor]) -> dict[str, JaggedTensor]:
         """In training, admit and count preprocessed `features`. Returns them unchanged."""
+        if proxy_in(features) is not None:
+            return record(self, "profile", features)
         if self.id_map.training:
             self._step(features)
         return features
 
-    @torch.compiler.disable
     def remap(
         self, features: dict[str, JaggedTensor], mutate_miss_lengths: bool = True
     ) -> dict[str, JaggedTensor]:
         """Remap preprocessed `features` without admitting, counting or changing anything."""
-        return {
-            name: _with_values(feature, self.id_map.peek(feature.values()))
-            for name, feature in features.items()
-        }
+        if proxy_in(features) is not None:
+            return record(self, "remap", features)
+        return self._peek(features)
 
     def evict(self) -> torch.Tensor | None:
         """The rows that went from one id to another since the last `evict()`, or None.
@@ -96,12 +101,25 @@ class ManagedCollisionModule(nn.Module):
     def device(self) -> torch.device:
         return self.id_map.device
 
+    def validate_state(self) -> None:
+        """Raise if the map's tensors do not fit it. Loading a state dict checks more."""
+        self.id_map.state()
+
+    def rebuild_with_output_id_range(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuses TorchRec's sharder, which calls this."""
+        raise RuntimeError(
+            f"{self.id_map.label} cannot be sharded by TorchRec's own classes. Import the "
+            "collections from mc_modules too, and pass sharders=sharding.default_sharders()."
+        )
+
+    def is_read_only(self, feature: str) -> bool:
+        """Whether `feature` reads rows without admitting or counting ids."""
+        return feature in self.read_only_features
+
     def table_map(self, hashes: bool) -> TableMap:
         """This module as a table takes it. `hashes` says whether to apply `input_hash_func`."""
         input_hash = self._hashed if hashes and self.input_hash_func is not None else None
-        return TableMap(
-            self.id_map, self._reused, self.read_only_features, input_hash, self.input_size()
-        )
+        return TableMap(self.id_map, self._reused, self.is_read_only, input_hash, self.input_size())
 
     def shard(self, partitions: range, device: torch.device) -> "ManagedCollisionModule":
         """A copy whose map holds only `partitions`."""
@@ -142,16 +160,26 @@ class ManagedCollisionModule(nn.Module):
         return hashed
 
     @torch.compiler.disable
+    def _peek(self, features: dict[str, JaggedTensor]) -> dict[str, JaggedTensor]:
+        return {k: _with_values(f, self.id_map.peek(f.values())) for k, f in features.items()}
+
     def _step(self, features: dict[str, JaggedTensor]) -> dict[str, JaggedTensor]:
+        if torch.compiler.is_exporting() or (
+            torch.compiler.is_compiling() and not self.id_map.is_learning
+        ):
+            return {k: _with_values(f, self.id_map(f.values())) for k, f in features.items()}
+        return self._eager_step(features)
+
+    @torch.compiler.disable
+    def _eager_step(self, features: dict[str, JaggedTensor]) -> dict[str, JaggedTensor]:
         if not features:
             return {}
         id_map = self.id_map
         id_map.refuse_part()
         parts = [as_ids(feature.values(), id_map.label).view(-1) for feature in features.values()]
         ids, sizes = parts[0] if len(parts) == 1 else torch.cat(parts), [len(p) for p in parts]
-        counts = None
-        if not self.read_only_features.isdisjoint(features):
-            signs = [-1 if name in self.read_only_features else 1 for name in features]
+        counts, signs = None, [-1 if self.is_read_only(name) else 1 for name in features]
+        if -1 in signs:
             counts = torch.cat([p.new_full(p.shape, s) for p, s in zip(parts, signs, strict=True)])
         rows, admissions = map_ids(
             [id_map], ids, (0, len(ids)), None if counts is None else counts.int()

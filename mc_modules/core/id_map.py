@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import checkpoint, guards, memory, ops  # noqa: F401  (importing ops registers them)
+from . import checkpoint, guards, leaves, memory, ops  # noqa: F401  (registers the ops)
 from .backends import Backend, BackendName, backend_for, check_backend_name
+from .chances import ByCount
 from .checks import as_ids, check_tensor
+from .hashing import mix
 from .layout import Layout, local_starts
 from .policies import Admission, Eviction, Rules
 from .state import (
     NUM_COUNTERS,
     OCCUPIED,
     ROW_BUFFERS,
+    STEP,
     Admissions,
     MapState,
     buffer_outlines,
@@ -23,7 +26,7 @@ from .state import (
 from .stats import Changes, Stats
 
 
-class IdMap(nn.Module):
+class IdMap(leaves.Leaf):
     """Maps integer ids to rows in `[0, num_rows)`, admitting and evicting ids in training mode.
 
     Args:
@@ -122,6 +125,8 @@ class IdMap(nn.Module):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """int64 rows of the same shape. An id that has no row gets a fallback row."""
+        if isinstance(ids, torch.fx.Proxy):
+            return leaves.record(self, "forward", ids)
         flat = self._flatten(ids)
         if torch.compiler.is_compiling():
             return self.traced_forward(flat).view(ids.shape)
@@ -129,6 +134,8 @@ class IdMap(nn.Module):
 
     def find(self, ids: torch.Tensor) -> torch.Tensor:
         """Each id's row, or -1. Changes nothing, not even `stats()`."""
+        if isinstance(ids, torch.fx.Proxy):
+            return leaves.record(self, "find", ids)
         flat = self._flatten(ids)
         if torch.compiler.is_compiling():
             return self._traced_find(flat, fall_back=False).view(ids.shape)
@@ -182,6 +189,12 @@ class IdMap(nn.Module):
             return flat.view(ids.shape)
         state = self.state()._replace(counters=flat.new_zeros(NUM_COUNTERS))
         return self.kernels(flat).read([state], flat, (0, len(flat))).view(ids.shape)
+
+    def withhold(self, ids: torch.Tensor, counts: torch.Tensor) -> None:
+        """Under a `ByCount` admission, negate the `counts` of the ids that this step turns away."""
+        if isinstance(rule := self._admission, ByCount):
+            salt = mix((self.clock[0, STEP] // rule.period) ^ self.rules.key)
+            rule.withhold(ids, counts, self.find(ids) < 0, salt)
 
     def _flatten(self, ids: torch.Tensor) -> torch.Tensor:
         return as_ids(ids, self.label).view(-1)
@@ -330,12 +343,16 @@ class IdMap(nn.Module):
         del state["rules"], state["_activity"]
         state["layout"] = self.num_rows, self.num_partitions
         state["latest"] = latest and latest.log[:, latest.start : latest.stop].clone()
+        if isinstance(self._admission, ByCount):
+            state["_admission"] = vars(self._admission)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_layout" in state:
             state = _from_first_release(state)
         latest = state.pop("latest")
+        if isinstance(state["_admission"], dict):
+            state["_admission"] = ByCount(**state["_admission"])
         super().__setstate__(state)
         self.layout, self._activity = Layout(*state["layout"]), _Activity()
         self.rules = Rules.of(self._eviction, self._admission, self._hold_steps, self.seed)
@@ -391,6 +408,10 @@ def map_ids(
     guards.refuse_recomputation(maps[0].label)
     if not maps[0]._is_shard:
         guards.refuse_replicas(maps[0], maps[0].label)
+    if filtered := [t for t, own in zip(held, states, strict=True) if not own.rules.sightings]:
+        counts = torch.ones_like(ids, dtype=torch.int32) if counts is None else counts.clone()
+        for t in filtered:
+            maps[t].withhold(ids[bounds[t] : bounds[t + 1]], counts[bounds[t] : bounds[t + 1]])
     for id_map in maps:
         id_map._activity.calls += 1
     if not held:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from .chances import ByCount
 from .checks import whole_number
 from .hashing import derive_key
 from .state import COUNT_BITS, MAX_COUNT, MAX_REMEMBERED, MAX_STEP
@@ -60,7 +61,7 @@ class WithProbability:
 
 
 Eviction = Literal["frequency", "lru", "lfu", "none"] | TimeToLive
-Admission = Literal["always", "contested"] | AfterSightings | WithProbability
+Admission = Literal["always", "contested"] | AfterSightings | WithProbability | ByCount
 
 _RANKINGS = {"frequency": FREQUENCY, "lru": LRU, "lfu": LFU, "none": LRU}
 
@@ -93,6 +94,8 @@ class Rules(NamedTuple):
             sightings = int(admission.count)
         elif isinstance(admission, WithProbability):
             threshold = round(admission.probability * ALWAYS)
+        elif isinstance(admission, ByCount):
+            sightings = 0  # the kernels admit all that `map_ids` lets through
         elif admission not in ("always", "contested"):
             raise ValueError(
                 "admission must be 'always', 'contested', AfterSightings(count) or "

@@ -35,7 +35,7 @@ class TableMap:
 
     id_map: IdMap
     reused: ReusedRows
-    read_only_features: frozenset[str] = frozenset()
+    is_read_only: Callable[[str], bool]  # of a feature
     input_hash: Callable[[torch.Tensor], torch.Tensor] | None = None
     input_size: int = 2**63 - 1
 

@@ -64,7 +64,7 @@ class TableSet(nn.Module):
         self._hashes = any(table.mapping and table.mapping.input_hash for table in tables)
         self._read_only = [
             (mapping := self.tables[lookup.table].mapping) is not None
-            and lookup.feature in mapping.read_only_features
+            and mapping.is_read_only(lookup.feature)
             for lookup in outline.lookups
         ]
         for table in tables:

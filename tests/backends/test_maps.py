@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import mc_modules as mc
+from mc_modules.core.chances import DRAWS, ByCount
 from mc_modules.core.hashing import id_hash, partition_of
 from mc_modules.core.state import COUNT_BITS, MAX_COUNT, STEP
 
@@ -18,6 +19,7 @@ POLICIES = [
     ("lru", "always"),
     ("lru", mc.AfterSightings(2)),
     ("lfu", mc.WithProbability(0.6)),
+    ("lfu", ByCount(torch.tensor([1, 2]), torch.tensor([DRAWS // 2, DRAWS]))),
     (mc.TimeToLive(8), "always"),
 ]
 

@@ -1,7 +1,6 @@
 """The classes with TorchRec's names and signatures."""
 
 import inspect
-from functools import partial
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import torchrec
 from torchrec.distributed import mc_embedding, mc_embeddingbag
 from torchrec.distributed import mc_modules as their_sharding
 from torchrec.models.dlrm import DLRM
-from torchrec.modules import mc_embedding_modules
+from torchrec.modules import hash_mc_evictions, hash_mc_modules, mc_embedding_modules
 from torchrec.modules import mc_modules as theirs
 
 import mc_modules as mc
@@ -26,6 +25,8 @@ def jagged(*ids):
     ("ours", "home", "name"),
     [
         (mc, theirs, "MCHManagedCollisionModule"),
+        (mc, hash_mc_modules, "HashZchManagedCollisionModule"),
+        (mc, hash_mc_evictions, "HashZchEvictionConfig"),
         (mc, theirs, "LFU_EvictionPolicy"),
         (mc, theirs, "LRU_EvictionPolicy"),
         (mc, theirs, "DistanceLFU_EvictionPolicy"),
@@ -51,16 +52,6 @@ def test_a_front_is_the_engine_under_the_matching_policy(home, policy, eviction)
     engine = mc.IdMap(64, eviction=eviction)
     for ids in (torch.rand(40, 10, generator=torch.manual_seed(0)) ** 2 * 300).long():
         assert torch.equal(front({"x": jagged(*ids.tolist())})["x"].values(), engine(ids))
-
-
-def test_threshold_filters_are_mapped_or_refused_with_their_equivalent():
-    sampled = partial(theirs.probabilistic_threshold_filter, per_id_probability=0.25)
-    module = mc.MCHManagedCollisionModule(9000, CPU, mc.LFU_EvictionPolicy(sampled), 1)
-    module({"x": jagged(*range(4000))})
-    assert module.stats().admissions == pytest.approx(1000, rel=0.1)
-    for function in (theirs.dynamic_threshold_filter, theirs.average_threshold_filter):
-        with pytest.raises(ValueError, match="AfterSightings"):
-            mc.LRU_EvictionPolicy(threshold_filtering_func=function)
 
 
 @pytest.mark.parametrize("need_preprocess", [True, False])
