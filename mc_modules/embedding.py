@@ -1,6 +1,6 @@
 """Unsharded embedding collections that take raw ids."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torchrec.modules.embedding_modules import (
     EmbeddingCollection,
     EmbeddingCollectionInterface,
 )
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from .batch.features import lookups_of
@@ -109,7 +110,36 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
                 "DistributedModelParallel. Sharders match the exact class, so wrap the "
                 "collection rather than subclass it."
             )
+        if name == "_embedding_module" and self._modules.get(name, value) is not value:
+            self._tables = self._tables_around(value)
         super().__setattr__(name, value)
+
+    def _tables_around(self, embeddings: Any) -> TableSet:
+        """The tables, with the weights of a collection that replaces the one inside."""
+        kind = EmbeddingBagCollection if self._tables.outline.pooled else EmbeddingCollection
+        if not isinstance(embeddings, kind):
+            raise TypeError(
+                f"The {kind.__name__} inside a {type(self).__name__} cannot be replaced by a "
+                f"{type(embeddings).__name__}, whose rows could not be refreshed. To fuse an "
+                "optimizer, shard the model with sharding.default_sharders(fused_params=...)."
+            )
+        self._tables.flush()
+        stores = {name: own.store for name, own in self._tables.stores.items()}
+        maps: Any = self._managed_collision_collection
+        return maps.tables_for(_checked(embeddings, kind), stores)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        """Refuses quantization, which marks what it will swap while it walks through these."""
+        yield from super().named_children()
+        inside = self, *self._embedding_module.modules()
+        if marked := [module for module in inside if vars(module).get("qconfig") is not None]:
+            for module in marked:
+                del module.qconfig
+            raise TypeError(
+                f"A {type(self).__name__} cannot be quantized by quantize_inference_model, "
+                "quantize_embeddings or torch.ao.quantization. Serve its tables from a snapshot, "
+                'which mc_modules.serving.export can write with dtype="int8".'
+            )
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "_UnshardedEmbeddings":
         emptied = not keeps_values(fn, self.device)
@@ -252,7 +282,17 @@ class ManagedCollisionEmbeddingCollection(_UnshardedEmbeddings, EmbeddingCollect
         return self._embedding_module.embedding_names_by_table()
 
 
+def refuse_feature_processors(embeddings: Any) -> None:
+    """Raise if a collection that is to be managed has feature processors around it already."""
+    if isinstance(embeddings, FeatureProcessedEmbeddingBagCollection):
+        raise TypeError(
+            "A FeatureProcessedEmbeddingBagCollection goes around a managed collection, not inside "
+            "it: FeatureProcessedEmbeddingBagCollection(mc_modules.manage(bags), processors)."
+        )
+
+
 def _checked(embeddings: Any, kind: type[nn.Module]) -> Any:
+    refuse_feature_processors(embeddings)
     if not isinstance(embeddings, kind):
         raise TypeError(f"Expected TorchRec's {kind.__name__}, not {type(embeddings).__name__}.")
     if type(embeddings).forward is not kind.forward:

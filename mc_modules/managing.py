@@ -6,7 +6,11 @@ from typing import Any
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
 from .collection import ManagedCollisionCollection
-from .embedding import ManagedCollisionEmbeddingBagCollection, ManagedCollisionEmbeddingCollection
+from .embedding import (
+    ManagedCollisionEmbeddingBagCollection,
+    ManagedCollisionEmbeddingCollection,
+    refuse_feature_processors,
+)
 from .module import ManagedCollisionModule
 from .store.locations import StoreOption
 
@@ -29,6 +33,7 @@ def manage(
             `mc_modules.store.Store`. One for all tables, or a dict by table name.
         **options: Those of `IdMap`. Each is one value for all tables, or a dict by table name.
     """
+    refuse_feature_processors(collection)
     kind: Any
     if isinstance(collection, EmbeddingBagCollection):
         kind, holders = ManagedCollisionEmbeddingBagCollection, collection.embedding_bags

@@ -22,6 +22,7 @@ from mc_modules.tables.table_set import TableSet
 
 from .deferred import Deferred
 from .exchange.exchange import Exchange, Received, Sent
+from .gathering import mend_gathering
 from .placement import align_plan, owners
 from .state import ShardedMapState
 from .torchrec_internals import offer_for_fusion
@@ -86,7 +87,8 @@ class ShardedManagedCollisionCollection(OwnsItsState, MapsByTable):
     ) -> None:
         super().__init__(qcomm_codecs_registry)
         plan = table_name_to_parameter_sharding
-        align_plan(module, plan, env)
+        align_plan(module, plan, env, device)
+        mend_gathering()
         self.training, self._embedding_configs = module.training, module.embedding_configs()
         ranks, whole = Ranks(env.process_group, device), module.table_set
         whole.finish_step()

@@ -27,6 +27,7 @@ from .collection import Context, OwnsItsState, ShardedManagedCollisionCollection
 from .deferred import Deferred
 from .exchange.exchange import Exchange
 from .exchange.parcel import Parcel
+from .fused import options
 from .fused.building import fused_tables
 from .fused.optimizer import fused_optimizer
 from .placement import ROW_WISE, TABLE_WISE, align_plan
@@ -58,21 +59,21 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         embedding_sharder, mc_sharder = sharders
         super().__init__(embedding_sharder.qcomm_codecs_registry)
         whole, ranks = module.table_set, Ranks(env.process_group, device)
-        align_plan(module.managed_collision_collection, plan, env)
+        align_plan(module.managed_collision_collection, plan, env, device)
         whole.finish_step()
         _warn_of_shared_weights(whole)
         stores = carry_over_stores(whole, ranks)
-        with internals.taking_accumulators(embedding_sharder, embeddings) as (
-            sharder,
-            accumulators,
-        ):
+        hidden = options.NOT_FOR_FBGEMM
+        with internals.taking_options(embedding_sharder, embeddings, hidden) as (sharder, by_table):
+            options.refuse_unsupported(by_table)
             child = sharder.shard(embeddings, plan, env=env, device=device)
         internals.retire_input_dist(child)
+        internals.refuse_trackers(child, list(whole.tables))
         maps = mc_sharder.shard(module.managed_collision_collection, plan, env=env, device=device)
         internals.offer_for_fusion(maps, [])
         self._managed_collision_collection, self._embedding_module = maps, child
         self._tables, self._look_up = fused_tables(
-            whole, maps.table_set, child, stores, accumulators, step_in_backward
+            whole, maps.table_set, child, stores, options.accumulators(by_table), step_in_backward
         )
         self._optimizer = fused_optimizer(child, self._look_up, ranks)
 
@@ -82,6 +83,7 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
             self._return_remapped_features,
             _codecs(plan, whole.outline.pooled, sharder.qcomm_codecs_registry or {}),
             _output_dtype(plan, sharder.fused_params or {}),
+            options.gradient_limits(by_table),
         )
         internals.offer_for_fusion(self, [] if stores else [self._exchange.input_dist])
         self.returns_pair, self.training = module.returns_pair, module.training

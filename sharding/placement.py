@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
+import torch
 from torch.distributed._shard.sharding_spec import EnumerableShardingSpec, ShardMetadata
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel
 from torchrec.distributed.types import ParameterSharding, ShardingEnv, ShardingEnv2D, ShardingType
@@ -16,12 +18,19 @@ ROW_WISE, TABLE_WISE = ShardingType.ROW_WISE.value, ShardingType.TABLE_WISE.valu
 FUSED = EmbeddingComputeKernel.FUSED.value
 
 
-def align_plan(maps: MapsByTable, plan: Mapping[str, ParameterSharding], env: ShardingEnv) -> None:
+def align_plan(
+    maps: MapsByTable, plan: Mapping[str, ParameterSharding], env: ShardingEnv, device: torch.device
+) -> None:
     """Move row-wise boundaries to partitions', in place, so that the plan tells what was built."""
     _check_plan(maps, plan, env)
     modules, moved_rows = maps.managed_collision_modules, [0] * env.world_size
     for config in maps.embedding_configs():
         entry, module = plan[config.name], modules.get(config.name)
+        if device.type == "meta":  # a shard's tensor must be on the device that its plan names
+            entry.sharding_spec.shards = [
+                replace(shard, placement=f"rank:{shard.placement.rank()}/meta")
+                for shard in entry.sharding_spec.shards
+            ]
         if entry.sharding_type != ROW_WISE:
             continue
         shards = entry.sharding_spec.shards

@@ -13,6 +13,8 @@ from torchrec.distributed.planner.types import ShardingOption, Storage
 
 from mc_modules.core.state import ROW_TENSORS
 
+from .processed import managed_inside
+
 _BYTES_PER_ROW = sum(dtype.itemsize for dtype in ROW_TENSORS.values())
 
 
@@ -26,7 +28,7 @@ class ManagedCollisionStorageEstimator(EmbeddingStorageEstimator):
     def estimate(self, sharding_options: list[ShardingOption], *args: Any, **kwargs: Any) -> None:
         super().estimate(sharding_options, *args, **kwargs)
         for option in sharding_options:
-            module = option.module[1]
+            module = managed_inside(option.module[1]) or option.module[1]
             maps = getattr(module, "managed_collision_collection", module)
             if option.name in getattr(maps, "managed_collision_modules", ()):
                 for shard in option.shards:

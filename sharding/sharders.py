@@ -19,8 +19,10 @@ from .embedding import (
     ShardedManagedCollisionEmbeddingBagCollection,
     ShardedManagedCollisionEmbeddingCollection,
 )
+from .fused.options import ACCUMULATOR
 from .placement import FUSED, ROW_WISE, TABLE_WISE
-from .torchrec_internals import without_accumulator
+from .processed import FeatureProcessedSharder
+from .torchrec_internals import without
 
 
 def _device_for(env: ShardingEnv, device: torch.device | None) -> torch.device:
@@ -169,17 +171,18 @@ def default_sharders(
         step_in_backward: If false, the gradients of managed collections wait, summed by row, for
             `fused_optimizer.step()`, and `zero_grad()` drops them.
     """
-    ours = ManagedCollisionEmbeddingBagCollectionSharder, ManagedCollisionEmbeddingCollectionSharder
-    plain, codecs = (
-        (EmbeddingBagCollectionSharder, EmbeddingCollectionSharder),
-        qcomm_codecs_registry,
+    managed = None, None, fused_params, qcomm_codecs_registry
+    plain = without(fused_params, [ACCUMULATOR]), qcomm_codecs_registry
+    bags = ManagedCollisionEmbeddingBagCollectionSharder(
+        *managed, step_in_backward=step_in_backward
     )
-    return [
-        *(
-            kind(None, None, fused_params, codecs, step_in_backward=step_in_backward)
-            for kind in ours
-        ),
-        *(kind(without_accumulator(fused_params), codecs) for kind in plain),
+    sharders = [
+        bags,
+        ManagedCollisionEmbeddingCollectionSharder(*managed, step_in_backward=step_in_backward),
+        EmbeddingBagCollectionSharder(*plain),
+        EmbeddingCollectionSharder(*plain),
         ManagedCollisionCollectionSharder(),
-        *(sharder for sharder in get_default_sharders() if type(sharder) not in plain),
+        FeatureProcessedSharder(bags),
     ]
+    taken = {sharder.module_type for sharder in sharders}
+    return sharders + [other for other in get_default_sharders() if other.module_type not in taken]

@@ -1,17 +1,15 @@
 """Every use of TorchRec's private names in this package. A test fails if one of them moves."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
 from torchrec.distributed.dist_data import KJTAllToAll
 from torchrec.modules.embedding_configs import PoolingType
-
-ACCUMULATOR = "initial_accumulator_value"
 
 
 class InputDist(nn.Module):
@@ -49,28 +47,52 @@ def summing_copy(bags: Any) -> Any:
     return result
 
 
-@contextmanager
-def taking_accumulators(sharder: Any, embeddings: Any) -> Iterator[tuple[Any, dict[str, float]]]:
-    """FBGEMM has no `initial_accumulator_value`, so it is hidden while TorchRec builds the tables.
+def with_bags(processed: Any, bags: nn.Module) -> nn.Module:
+    """A `FeatureProcessedEmbeddingBagCollection` with the same processors, around other `bags`."""
+    result = copy.copy(processed)
+    result._modules = processed._modules | {"_embedding_bag_collection": bags}
+    return result
 
-    Gives a sharder without it, and each table's value: from `fused_params`, or from the optimizer
-    that `apply_optimizer_in_backward` gave its weights.
+
+def refuse_trackers(child: Any, tables: list[str]) -> None:
+    """A delta tracker would attach to the sharded child, which is never called, and see nothing."""
+
+    def refuse(_: Any) -> NoReturn:
+        raise RuntimeError(
+            f"TorchRec's model delta tracker cannot follow the managed tables {tables}, whose rows "
+            "change hands. Publish their changes with mc_modules.serving.export, and put "
+            '"_embedding_module" in the tracker\'s fqns_to_skip to track the other tables.'
+        )
+
+    child.register_post_lookup_tracker_fn = refuse
+    for lookup in child._lookups:
+        lookup.register_optim_state_tracker_fn = refuse
+
+
+@contextmanager
+def taking_options(
+    sharder: Any, embeddings: Any, names: Collection[str]
+) -> Iterator[tuple[Any, dict[str, dict[str, Any]]]]:
+    """Hide the optimizer's options of these `names` from FBGEMM while TorchRec builds the tables.
+
+    Gives a sharder without them, and all of each table's options: from `fused_params`, or from the
+    optimizer that `apply_optimizer_in_backward` gave its weights.
     """
-    common, plain = (sharder.fused_params or {}).get(ACCUMULATOR, 0.0), copy.copy(sharder)
-    plain._fused_params = without_accumulator(sharder.fused_params)
-    values = {}
+    common, plain = sharder.fused_params or {}, copy.copy(sharder)
+    plain._fused_params = without(sharder.fused_params, names)
+    by_table = {}
     with ExitStack() as restore:
         for name, weight in sharder.shardable_parameters(embeddings).items():
             options = getattr(weight, "_optimizer_kwargs", [{}])
-            values[name] = float(options[0].get(ACCUMULATOR, common))
-            if ACCUMULATOR in options[0]:
+            by_table[name] = common | options[0]
+            if not options[0].keys().isdisjoint(names):
                 restore.callback(setattr, weight, "_optimizer_kwargs", options)
-                weight._optimizer_kwargs = [without_accumulator(own) for own in options]
-        yield plain, values
+                weight._optimizer_kwargs = [without(own, names) for own in options]
+        yield plain, by_table
 
 
-def without_accumulator(options: dict[str, Any] | None) -> dict[str, Any] | None:
-    return options and {name: value for name, value in options.items() if name != ACCUMULATOR}
+def without(options: dict[str, Any] | None, names: Collection[str]) -> dict[str, Any] | None:
+    return options and {name: value for name, value in options.items() if name not in names}
 
 
 @contextmanager

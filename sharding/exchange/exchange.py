@@ -4,13 +4,13 @@ What a rank sends follows from its own batch, and so does not grow with the numb
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torchrec.distributed.comm_ops import alltoall_sequence
+from torchrec.distributed.comm_ops import alltoall_sequence, get_gradient_division
 from torchrec.distributed.dist_data import KJTAllToAll
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
@@ -58,6 +58,7 @@ class Exchange:
         needs_rows: Whether each id's row is returned, so that none may be summed by its owner.
         codecs: TorchRec's, for replies and their gradients.
         dtype: Of the replies and of the output.
+        gradient_limits: For tables that clip the gradient of each vector in the output.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Exchange:
         needs_rows: bool,
         codecs: Any = None,
         dtype: torch.dtype = torch.float32,
+        gradient_limits: Mapping[str, float] | None = None,
     ) -> None:
         self._tables, self._ranks, self._outline = tables, tables.ranks, tables.outline
         self._codecs, self._dtype = codecs, dtype
@@ -77,6 +79,7 @@ class Exchange:
             owned.cumsum(axis=1) - owned,
             np.array(self._dims),
         )
+        self._limits = gradient_limits and [gradient_limits.get(t.name, math.inf) for t in own]
         self._costs = None
         if tables.outline.pooled and not needs_rows:
             per_id = 12 if tables.outline.is_weighted else 8
@@ -88,6 +91,11 @@ class Exchange:
 
         A bad batch is not raised here: its error travels instead, and `receive` raises it.
         """
+        if self._ranks.device.type == "meta":
+            raise RuntimeError(
+                f"The tables {list(self._tables.tables)} were sharded onto the meta device, so "
+                "they have shapes but no rows. Give DistributedModelParallel a real device."
+            )
         try:
             batch = select(features, self._outline, wait=True)
             if batch.ids.device.type != self._ranks.device.type:
@@ -173,12 +181,23 @@ class Exchange:
         batch, outline = sent.batch, self._outline
         if not outline.pooled:
             vectors = sums.in_sequence(sent.terms, replies[0]).to(self._dtype)
+            self._clip_gradient(vectors, batch.sizes, (-1, 1))
             return assemble(outline, batch, vectors.split(batch.sizes))
         values = sums.pooled(sent.terms, self._dims, replies).to(self._dtype)
+        self._clip_gradient(values, self._dims, (1, -1))
         if not outline.means and batch.inverse is None:
             return keyed(batch, self._dims, values)
         columns = zip(values.split(self._dims, dim=1), batch.bags, strict=True)
         return assemble(outline, batch, [own if len(own) == n else own[:n] for own, n in columns])
+
+    def _clip_gradient(
+        self, vectors: torch.Tensor, sizes: list[int], shape: tuple[int, int]
+    ) -> None:
+        """`sizes` has each lookup's lines or columns. FBGEMM's limit is on a divided gradient."""
+        if self._limits and vectors.requires_grad:
+            divisor = self._ranks.size if get_gradient_division() else 1
+            limits = vectors.new_tensor(np.repeat(self._limits, sizes) * divisor).view(shape)
+            vectors.register_hook(lambda gradient: gradient.clamp(-limits, limits))
 
     def _bytes_per_value(self) -> int:
         codec = self._codecs and self._codecs.forward
