@@ -123,11 +123,9 @@ def test_a_sibling_may_free_the_batch_early(ranks, case):
     assert ranks(2, train_beside_a_sibling, case, True) == expected
 
 
-# Some pipelines hand a CPU's stream to record_stream, which takes only a GPU's.
-without_streams = mock.patch.object(torch.Tensor, "record_stream", lambda *_: None)
-
-
-@without_streams
+# Some pipelines assume a GPU's streams, whatever their device.
+@mock.patch.object(torch.Tensor, "record_stream", lambda *_: None)
+@mock.patch.object(torch, "get_device_module", lambda *_: torch.cpu)
 def train_through(name):
     trainer, source = Trainer(CASE), iter(batches_of(CASE, STEPS))
     pipeline = getattr(pipelines.train_pipelines, name)(trainer.model, trainer.optimizer, CPU)
