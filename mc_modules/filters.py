@@ -150,7 +150,7 @@ class _GivenDraws(TorchFunctionMode):
         if func in (torch.rand, torch.rand_like):
             drawn = uniform
         elif func is torch.Tensor.uniform_ and not kwargs:
-            low, high = (*args[1:], *(0.0, 1.0)[len(args) - 1 :])
+            low, high = [*args[1:], 1.0][:2] if len(args) > 1 else (0.0, 1.0)
             drawn = low + (high - low) * uniform
         elif func in (torch.bernoulli, torch.Tensor.bernoulli) and len(args) == 1:
             drawn = uniform < args[0]

@@ -59,9 +59,9 @@ class FeatureProcessedSharder(FeatureProcessedEmbeddingBagCollectionSharder):
         return self._managed.shardable_parameters(bags)
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        sharder = self._managed if self._planning_managed else super()
+        sharder: Any = self._managed if self._planning_managed else super()
         return sharder.sharding_types(compute_device_type)
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
-        sharder = self._managed if self._planning_managed else super()
+        sharder: Any = self._managed if self._planning_managed else super()
         return sharder.compute_kernels(sharding_type, compute_device_type)

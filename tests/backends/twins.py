@@ -57,10 +57,10 @@ class Twins:
         expanded = [int(entries[:bound].abs().sum()) for bound in bounds]
         for id_map in (*self.tested, *self.references):
             id_map.train(training)
-        rows = map_ids(
+        rows, _ = map_ids(
             self.tested, ids.to(device), bounds, None if counts is None else counts.to(device)
         )
-        wanted = map_ids(self.references, ids[reverse], expanded, entries[reverse].sign())
+        wanted, _ = map_ids(self.references, ids[reverse], expanded, entries[reverse].sign())
         assert torch.equal(rows.cpu()[reverse], wanted)
         for tested, reference in zip(self.tested, self.references, strict=True):
             for name, tensor in reference.state_dict().items():
