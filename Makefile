@@ -40,8 +40,7 @@ PIP = $(PY) -m pip install --quiet --no-warn-conflicts
 .PHONY: demo test lint bench
 
 demo: $(VENV)/.base-$(STACK)
-	OMP_NUM_THREADS=1 $(VENV)/bin/torchrun --nproc-per-node 2 --rdzv-backend c10d \
-		--rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 examples/demo.py $(ARGS)
+	$(PY) examples/demo.py $(ARGS)
 
 test: $(VENV)/.dev-$(STACK)
 	$(PY) -m pytest -n 2 --dist loadfile $(ARGS)

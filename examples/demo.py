@@ -1,19 +1,25 @@
-"""Predicts "rating >= 4" in time order on two ranks, with managed tables and with plain hashing.
+"""Predicts "rating >= 4" in time order, with managed tables and with hashing into as many bytes.
 
+It starts two ranks, on GPUs if there are any (one rank for one GPU), or joins those of torchrun.
 Run it with `make demo`, or on your own log: `make demo ARGS="--events ratings.csv --user uid"`.
 """
 
 import argparse
 import logging
+import os
 import sys
+import tempfile
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import movielens
+import ratings
 import torch
 import torch.distributed as dist
 import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from pyarrow import ArrowException
 from torch import nn
 from torchmetrics.functional.classification import binary_auroc
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
@@ -24,9 +30,10 @@ from tqdm import tqdm
 
 import mc_modules as mc
 import sharding
-from mc_modules.cli.logs import LogError, read_log  # the command line's; not a public name
 
-CPU, DIM, BATCH_SIZE = torch.device("cpu"), 8, 128
+CPU, DIM, BATCH_SIZE = torch.device("cpu"), 32, 128
+ROW_BYTES, MAP_BYTES = 4 * DIM, 22  # a row's floats, and its share of the id map
+Events = tuple[dict[str, torch.Tensor], torch.Tensor, str]  # ids by table, labels, their source
 
 
 @dataclass
@@ -58,7 +65,7 @@ class Recommender(nn.Module):
         return loss, torch.stack([logits.detach(), batch.labels])
 
 
-def build(rows: dict[str, int], managed: bool) -> DistributedModelParallel:
+def build(rows: dict[str, int], device: torch.device, managed: bool) -> DistributedModelParallel:
     start = {"weight_init_min": -0.01, "weight_init_max": 0.01}
     configs = [
         torchrec.EmbeddingBagConfig(size, DIM, name, feature_names=[name], **start)
@@ -66,15 +73,15 @@ def build(rows: dict[str, int], managed: bool) -> DistributedModelParallel:
     ]
     sparse = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
     if managed:
-        sparse = mc.manage(sparse, num_partitions=2)  # the one line
+        sparse = mc.manage(sparse, admission="contested", num_partitions=2)  # the one line
     model = Recommender(sparse)
     fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.1, "eps": 0.1}
     sharders = sharding.default_sharders(fused_params=fused)
     wish = ParameterConstraints(["row_wise" if managed else "table_wise"], ["fused"])
-    topology = Topology(dist.get_world_size(), "cpu")
+    topology = Topology(dist.get_world_size(), device.type)
     planner = sharding.default_planner(topology, constraints=dict.fromkeys(rows, wish))
     plan = planner.collective_plan(model, sharders, dist.group.WORLD)
-    return DistributedModelParallel(model, device=CPU, plan=plan, sharders=sharders)
+    return DistributedModelParallel(model, device=device, plan=plan, sharders=sharders)
 
 
 def train(
@@ -91,62 +98,86 @@ def train(
         {"bias": model.module.bias}, lambda p: torch.optim.Adagrad(p, 0.1)
     )
     pipeline = TrainPipelineSparseDist(
-        model, CombinedOptimizer([model.fused_optimizer, dense]), CPU
+        model, CombinedOptimizer([model.fused_optimizer, dense]), model.device
     )
-    source, steps = iter(batches), tqdm(range(len(batches)), title, disable=rank > 0)
-    everyones = [None] * world_size
-    dist.all_gather_object(everyones, torch.cat([pipeline.progress(source) for _ in steps], dim=1))
+    if rank == 0:
+        print(f"{title}: starting. A first run compiles kernels, for up to a minute.", flush=True)
+    source, everyones = iter(batches), [None] * world_size
+    scores = [pipeline.progress(source)]  # before the progress bar, whose estimate it would spoil
+    scores += [pipeline.progress(source) for _ in tqdm(batches[1:], title, disable=rank > 0)]
+    dist.all_gather_object(everyones, torch.cat(scores, dim=1).cpu())
     logits, truth = torch.cat(everyones, dim=1)
     return binary_auroc(logits.sigmoid(), truth.long()).item()
 
 
-def read_events() -> tuple[dict[str, torch.Tensor], torch.Tensor, str]:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--events", help="a CSV, TSV or Parquet file (default: MovieLens 100K)")
-    for name in ("user", "item", "rating"):
-        parser.add_argument(f"--{name}", default=name, help="a column's name, or its number from 1")
-    parser.add_argument("--time", help="a column that orders the events")
-    parser.add_argument("--liked", type=float, default=4, help="the lowest good rating")
-    parser.add_argument("--day-first", action="store_true", default=None, help="01/02 is February")
-    parser.add_argument("--month-first", action="store_false", default=None, dest="day_first")
-    args = parser.parse_args()
-    path, time = (args.events, args.time) if args.events else (movielens.fetch(), "time")
-    log = read_log(path, [args.user, args.item], [args.rating], time, day_first=args.day_first)
-    labels = torch.tensor(log.numbers[0] >= args.liked).float()
-    if len(labels.unique()) < 2:
-        raise LogError(f"{path}: all ratings are on one side of {args.liked:g}. Set --liked.")
-    ids = dict(zip(("user", "item"), map(torch.tensor, log.ids), strict=True))
-    return ids, labels, "\n".join([args.events or movielens.CREDIT, *log.notes])
-
-
-def main() -> None:
-    logging.disable(logging.WARNING)  # TorchRec's notices about its own use of PyTorch
-    warnings.simplefilter("ignore", FutureWarning)
-    try:
-        ids, labels, source = read_events()
-    except (LogError, OSError) as error:
-        sys.exit(f"error: {error}")
-    dist.init_process_group("gloo")
+def compare(events: Events, share: float, device: torch.device) -> None:
+    """Train with managed tables, then with hashing into as many bytes."""
+    ids, labels, source = events
     distinct = {name: len(column.unique()) for name, column in ids.items()}
-    rows = {name: max(count // 2, 4) for name, count in distinct.items()}
-
-    model = build(rows, managed=True)
+    rows = {name: max(int(count * share), 4) for name, count in distinct.items()}
+    model = build(rows, device, managed=True)
     managed_auc = train(model, ids, labels, "managed")
     stats = model.module.sparse.stats(all_ranks=True)
-    hashed = {name: mc.hash_ids(map(str, ids[name].tolist())) % rows[name] for name in ids}
-    hashed_auc = train(build(rows, managed=False), hashed, labels, "hashing")
+
+    nbytes = {name: count * (ROW_BYTES + MAP_BYTES) for name, count in rows.items()}
+    plain_rows = {name: size // ROW_BYTES for name, size in nbytes.items()}
+    hashed = {name: column % plain_rows[name] for name, column in ids.items()}
+    hashed_auc = train(build(plain_rows, device, managed=False), hashed, labels, "hashing")
 
     if dist.get_rank() == 0:
-        print(f"\n{source}\n{len(labels):,} ratings on {dist.get_world_size()} ranks\n")
+        ranks = f"{dist.get_world_size()} ranks ({device.type})"
+        print(f"\n{source}\n{len(labels):,} ratings on {ranks}\n")
         for name, s in stats.items():
             print(
-                f"{name}: {distinct[name]:,} ids in {rows[name]:,} rows, {s.hit_rate:.1%} hits, "
-                f"{s.admissions:,} admissions, {s.evictions:,} evictions, "
-                f"{s.fallback_reads:,} fallback reads, {s.occupancy / s.capacity:.0%} full"
+                f"{name}: {distinct[name]:,} ids in {nbytes[name]:,} bytes: {plain_rows[name]:,} "
+                f"hashed rows, or {rows[name]:,} managed rows and their map "
+                f"({s.hit_rate:.1%} hits, {s.evictions:,} evictions)"
             )
         print(f"\nAUC with managed tables  {managed_auc:.4f}")
         print(f"AUC with plain hashing   {hashed_auc:.4f}")
+        print('\nFor a table with fewer rows than ids: mc.manage(tables, admission="contested")')
+
+
+def run_rank(rank: int, ranks: int, meeting: str | None, events: Events, share: float) -> None:
+    """`rank` and `ranks` count this machine's processes. torchrun needs no `meeting` place."""
+    logging.getLogger().setLevel(logging.ERROR)  # TorchRec's notices about its own use of PyTorch
+    logging.getLogger("torch.fx").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore", FutureWarning)
+    if rank == 0:  # it says when it is compiling
+        logging.getLogger("mc_modules").setLevel(logging.WARNING)
+    torch.set_num_threads(1)
+    device = torch.device("cuda", rank) if torch.cuda.device_count() >= ranks else CPU
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    place = {"init_method": meeting, "rank": rank, "world_size": ranks} if meeting else {}
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **place)
+    compare(events, share, device)
     dist.destroy_process_group()
+
+
+def read_events(args: argparse.Namespace) -> Events:
+    source = args.events or movielens.CREDIT
+    try:
+        path = Path(args.events or movielens.fetch())
+        args.time = args.time if args.events else "time"
+        return *ratings.read(path, args), source
+    except (ArrowException, OSError, ValueError) as error:
+        sys.exit(f"error: {source}: {' '.join(str(error).split())[:300]}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    ratings.add_options(parser)
+    parser.add_argument("--share", type=float, default=0.5, help="rows for each distinct id")
+    args = parser.parse_args()
+    events = read_events(args)
+    if dist.is_torchelastic_launched():
+        rank, ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        return run_rank(rank, ranks, None, events, args.share)
+    ranks = min(torch.cuda.device_count(), 2) or 2
+    with tempfile.TemporaryDirectory() as folder:
+        meeting = Path(folder, "ranks").as_uri()
+        torch.multiprocessing.spawn(run_rank, (ranks, meeting, events, args.share), ranks)
 
 
 if __name__ == "__main__":

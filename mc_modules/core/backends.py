@@ -57,18 +57,6 @@ class Backend(Protocol):
         The other columns hold arbitrary values in lines 1 to 3.
         """
 
-    def route(
-        self, ids: torch.Tensor, lengths: torch.Tensor, routes: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Sort a batch by destination rank, keeping its order within a rank.
-
-        `lengths` is int32[features, batch]. `routes` is int64[features, 1 + ranks]: a partition
-        count, then each rank's first partition. With a count of 0 the feature's values are rows
-        already: the rest gives each rank's first row, which is subtracted.
-
-        Returns the sorted ids, int32[ranks, features, batch] lengths, and each id's new position.
-        """
-
     def init_rows(
         self,
         table: torch.Tensor,

@@ -19,7 +19,6 @@ def launch_everything(gpu, ids):
     for counts in (None, torch.ones(99, dtype=torch.int32)[ids.storage_offset() :][:size]):
         gpu.read([state], ids, (0, size), counts)
         gpu.remap([state], ids, (0, size), counts)
-    gpu.route(ids, torch.tensor([[size]], dtype=torch.int32), torch.tensor([[2, 0, 1]]))
     for shape, dtype, rows in (
         ((99, 128), torch.float32, ids),
         ((99, 37), torch.bfloat16, ids.int()),

@@ -37,16 +37,14 @@ class Sizes(TorchDispatchMode):
 
 def operands(rows, device):
     maps = [mc.IdMap(rows, num_partitions=8, device=device).state() for _ in range(2)]
-    lengths, routes = torch.full((2, 50), 10, dtype=torch.int32), torch.tensor([[8, 0, 4]] * 2)
-    others = (random_ids(1000), lengths, routes, torch.arange(1000))
+    others = (random_ids(1000), torch.arange(1000))
     return maps, torch.zeros(rows, 8, device=device), *(t.to(device) for t in others)
 
 
-def call_everything(gpu, maps, table, ids, lengths, routes, rows):
+def call_everything(gpu, maps, table, ids, rows):
     gpu.find(maps, ids, (0, 300, 1000))
     gpu.read(maps, ids, (0, 300, 1000))
     gpu.remap(maps, ids, (0, 300, 1000), ids.sign().int())
-    gpu.route(ids, lengths, routes)
     gpu.init_rows(table, rows, ids, 0, 0.0, 1.0)
     gpu.fill_rows(table, rows, 0.0)
     gpu.scatter_rows(table, rows, gpu.gather_rows(table, rows))
@@ -69,7 +67,7 @@ def test_launchers_read_no_device_memory_and_do_the_same_for_any_table(gpu, trit
         runs.append((grids.copy(), made.sizes))
         grids.clear()
     assert runs[0] == runs[1]
-    assert len(runs[0][0]) == 13  # launches, however many maps there are
+    assert len(runs[0][0]) == 11  # launches, however many maps there are
     assert max(runs[0][1]) == 8000  # the gathered rows
 
 
@@ -82,25 +80,22 @@ def test_every_launch_makes_its_tensors_device_current(gpu, triton, monkeypatch)
         yield
         current.pop()
 
-    for name in ("find", "remap", "route", "rows"):
+    for name in ("find", "remap", "rows"):
         monkeypatch.setattr(sys.modules[f"{gpu.__name__}.{name}"], "launching_on", launching_on)
     launch = Mock(side_effect=lambda *_, **__: launched_on.append(current[-1]))
     monkeypatch.setattr(triton.runtime.KernelInterface, "__getitem__", lambda *_: launch)
     monkeypatch.setattr(gpu.devices.Download, "values", lambda _: None)
     call_everything(gpu, *operands(2**12, "meta"))
-    assert launched_on == ["meta"] * 13
+    assert launched_on == ["meta"] * 11
 
 
 def test_tensors_that_streams_share_are_kept(gpu, triton, monkeypatch):
     kept = set()
-    for name in ("job", "route"):
-        module = sys.modules[f"{gpu.__name__}.{name}"]
-        monkeypatch.setattr(module, "keep_for_stream", lambda tensors, _: kept.update(tensors))
+    monkeypatch.setattr(gpu.job, "keep_for_stream", lambda tensors, _: kept.update(tensors))
     monkeypatch.setattr(triton.runtime.KernelInterface, "__getitem__", lambda *_: Mock())
-    maps, _, ids, lengths, routes, _ = operands(2**12, "meta")
+    maps, _, ids, _ = operands(2**12, "meta")
     gpu.find(maps, ids, (0, 300, 1000))
-    gpu.route(ids, lengths, routes)
-    assert kept == {routes, *(state.starts for state in maps)}
+    assert kept == {state.starts for state in maps}
 
 
 def test_a_kept_tensor_is_recorded_on_its_devices_current_stream(gpu, monkeypatch):

@@ -74,13 +74,11 @@ def test_no_kernel_stores_where_another_program_or_unsynchronised_thread_looks(t
     id_map, ids = evicting_step(50)
     id_map.eval()(ids)
     kernels = backend_for("triton", ids.device)
-    lengths = torch.full((2, len(ids) // 10), 5, dtype=torch.int32)
-    kernels.route(ids, lengths, torch.tensor([[4, 0, 1, 3]] * 2))
     table, rows = torch.zeros(50, 100), torch.arange(-1, 49).flip(0)
     kernels.init_rows(table, rows, ids[:50], 0, 0.0, 1.0)
     kernels.scatter_rows(table, rows, kernels.gather_rows(table, rows))
     kernels.fill_rows(table, rows, 0.0)
-    assert len(set(trace.kernels)) == 12
+    assert len(set(trace.kernels)) == 10
     assert trace.hazards == set()
 
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import mc_modules as mc
 from mc_modules.core.cpu.launch import ARGS, Kernel
+from mc_modules.core.id_map import map_ids
 
 IDS = torch.arange(100_000)
 FIND = "import torch, mc_modules as mc; print(mc.IdMap(9).eval()(torch.arange(2)).tolist())"
@@ -79,6 +80,23 @@ def test_threads_can_look_up_at_once(id_map):
         results = list(pool.map(lambda call: call(IDS), [id_map.find, id_map] * 20))
     assert all(torch.equal(rows, expected) for rows in results)
     assert id_map.stats().lookups - before == 20 * len(IDS)
+
+
+@pytest.mark.parametrize("admission", ["always", "contested"])
+def test_threads_that_share_a_batch_with_counts_leave_the_same_map(id_map, admission):
+    maps = [mc.IdMap(30_000, admission=admission, hold_steps=1) for _ in range(2)]
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(6):
+        ids = (torch.rand(15_000, generator=generator) ** 2 * 200_000).long()
+        counts = torch.tensor([-2, 1, 1, 3]).int()[torch.randint(4, (15_000,), generator=generator)]
+        results = []
+        for threads, each in zip((1, 3), maps, strict=True):
+            torch.set_num_threads(threads)
+            rows, _ = map_ids([each], ids, (0, len(ids)), counts)
+            results.append([rows, each.state_dict(), each.last_changes()])
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert maps[0].stats() == maps[1].stats()
+    assert maps[0].stats().evictions > 1000
 
 
 def test_a_child_can_train_a_map_that_its_parent_built_and_never_used():

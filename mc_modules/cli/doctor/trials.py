@@ -98,6 +98,3 @@ def _row_results(
     yield "scatter_rows", table
     kernels.fill_rows(table, rows[:5], 1.0)
     yield "fill_rows", table
-    lengths = torch.tensor([[3, 0, len(ids) - 3]], dtype=torch.int32, device=device)
-    for result in kernels.route(ids, lengths, torch.tensor([[4, 0, 2]], device=device)):
-        yield "route", result

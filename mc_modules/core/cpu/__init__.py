@@ -2,7 +2,6 @@
 
 from .find import find, read
 from .remap import remap
-from .route import route
 from .rows import fill_rows, gather_rows, init_rows, scatter_rows
 
 __all__ = [
@@ -12,6 +11,5 @@ __all__ = [
     "init_rows",
     "read",
     "remap",
-    "route",
     "scatter_rows",
 ]

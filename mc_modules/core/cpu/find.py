@@ -15,25 +15,21 @@ from .intrinsics import (
     pointer,
     prefetch,
     stack_array,
+    unlikely,
     wrapping_add,
 )
 from .launch import ARGS, Kernel, Pointer, compiled, next_task, threads_for
 
 CHUNK = 512
 # Loads in flight: how many ids ahead of its use a cache line is asked for.
-_AHEAD = 16
+_AHEAD = 32
 _PADDED_CHUNK = CHUNK + _AHEAD
 _BATCH, _ROWS, _COUNTS, _FALL_BACK, _PIECES, _MAPS = range(ARGS, ARGS + 6)
 
 
 @compiled
-def find_chunk(
-    map_: Pointer, batch: Pointer, size: int, rows: Pointer, parts: Pointer, wanted: int
-) -> int:
-    """Write the row or -1, and the partition, of up to CHUNK ids. Returns the number found.
-
-    The rows found are prefetched from the int64 tensor at the address `wanted`, unless that is 0.
-    """
+def find_chunk(map_: Pointer, batch: Pointer, size: int, rows: Pointer, parts: Pointer) -> int:
+    """Write the row or -1, and the partition, of up to CHUNK ids. Returns the number found."""
     tags, ids = pointer(map_[probe.TAGS], int16), pointer(map_[probe.IDS], int64)
     starts = pointer(map_[probe.STARTS], int64)
     total, offset = map_[probe.PARTITIONS], map_[probe.FIRST_PARTITION]
@@ -65,15 +61,13 @@ def find_chunk(
         row = probe.row_of(lane, first[i], second[i]) | -(lane >> 6)
         rows[i] = row
         prefetch(ids, row)
-        if wanted:
-            prefetch(pointer(wanted, int64), row)
 
     found = 0
     for i in range(size):
         row = rows[i]
         # One test for both common cases, no tag and the right id: a branch on the first alone
         # would be mispredicted at every miss.
-        if (row >= 0) & (ids[max(row, 0)] != batch[i]):
+        if unlikely((ids[max(row, 0)] ^ batch[i]) & ~(row >> 63) != 0):
             mask, row = masks[i], -1
             while mask and row < 0:
                 candidate = probe.row_of(lowest_bit(mask), first[i], second[i])
@@ -102,7 +96,7 @@ def _find_kernel(job: Pointer) -> None:
             size = min(CHUNK, end - at)
             rows = advance(pointer(job[_ROWS], int64), at)
             batch = advance(pointer(job[_BATCH], int64), at)
-            found = find_chunk(map_, batch, size, rows, parts, int64(0))
+            found = find_chunk(map_, batch, size, rows, parts)
             if job[_COUNTS]:
                 for i in range(size):
                     repeats = abs(probe.count_at(job[_COUNTS], at + i)) - 1

@@ -4,7 +4,7 @@ from numba import int64
 
 from ..state import HISTORY_WAYS, MAX_REMEMBERED
 from . import probe
-from .intrinsics import lowest_bit, shift_right
+from .intrinsics import lowest_bit, shift_right, unlikely
 from .launch import Pointer, inlined
 from .vectors import search_history
 
@@ -25,9 +25,15 @@ def _fingerprint(h: int) -> int:
 
 
 @inlined
-def search(history: Pointer, h: int, start: int, size: int) -> Search:
-    first, fingerprint = set_of(h, start, size), _fingerprint(h)
-    if size >= HISTORY_WAYS:
+def drawn_way(h: int, size: int, step: int) -> int:
+    """The entry of a full set that an id takes in this step."""
+    return probe.scale(probe.mix(h ^ step), min(size, HISTORY_WAYS))
+
+
+@inlined
+def search(history: Pointer, h: int, first: int, size: int) -> Search:
+    fingerprint = _fingerprint(h)
+    if not unlikely(size < HISTORY_WAYS):
         same, empty = search_history(history, first, fingerprint)
         return first, same, empty
     same = empty = 0
@@ -54,9 +60,8 @@ def remove(history: Pointer, found: Search) -> Search:
 
 
 @inlined
-def put(history: Pointer, found: Search, h: int, size: int, count: int, step: int) -> None:
-    """Write a count over the id's own entry, else the first empty one, else one drawn by hash."""
+def put(history: Pointer, found: Search, h: int, count: int, drawn: int) -> None:
+    """Write a count over the id's own entry, else the first empty one, else the `drawn` one."""
     first, same, empty = found
-    drawn = 1 << probe.scale(probe.mix(h ^ step), min(size, HISTORY_WAYS))
-    way = lowest_bit(same | empty << HISTORY_WAYS | drawn << 2 * HISTORY_WAYS) % HISTORY_WAYS
+    way = lowest_bit(same | empty << HISTORY_WAYS | 1 << drawn + 2 * HISTORY_WAYS) % HISTORY_WAYS
     history[first + way] = _fingerprint(h) << 8 | min(max(count, 1), MAX_REMEMBERED)

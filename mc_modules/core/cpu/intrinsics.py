@@ -34,13 +34,13 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
 
 
 @intrinsic
-def data(_: Any, array: Any) -> Any:
-    """An array as a pointer, indexed with no test for negatives. The caller keeps it alive."""
+def address_of(_: Any, base: Any) -> Any:
+    """A pointer as an address."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return context.make_array(array)(context, builder, args[0]).data
+        return builder.ptrtoint(args[0], I64)
 
-    return types.CPointer(array.dtype)(array), emit
+    return types.int64(base), emit
 
 
 @intrinsic
@@ -146,3 +146,13 @@ def count_bits(_: Any, mask: Any) -> Any:
         return builder.ctpop(args[0])
 
     return types.int64(types.int64), emit
+
+
+@intrinsic
+def unlikely(_: Any, condition: Any) -> Any:
+    """`condition`, with a hint to keep what it guards out of the hot path."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return call_llvm(builder, "llvm.expect.i1", I1, args[0], I1(0))
+
+    return types.boolean(types.boolean), emit

@@ -29,7 +29,6 @@ from .. import IMPORTING_PROCESS
 from .intrinsics import atomic_add
 
 Pointer = Any
-Array = Any
 # The index of a kernel's first argument in its job.
 ARGS = 2
 # Less work than this, in ids, is done before another thread has woken.

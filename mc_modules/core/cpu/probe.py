@@ -8,7 +8,7 @@ from numba import int32, int64
 from .. import hashing
 from ..layout import BUCKET_ROWS
 from ..state import MapState
-from .intrinsics import pointer, shift_right, wrapping_add, wrapping_multiply
+from .intrinsics import pointer, shift_right, unlikely, wrapping_add, wrapping_multiply
 from .launch import Pointer, inlined
 from .vectors import equal_tags
 
@@ -126,7 +126,7 @@ def row_of(lane: int, first: int, second: int) -> int:
 @inlined
 def rows_with_tag(tags: Pointer, bucket: int, width: int, tag: int) -> int:
     """A mask of the bucket's rows that have `tag`. Only tiny partitions have narrow buckets."""
-    if width >= BUCKET_ROWS:
+    if not unlikely(width < BUCKET_ROWS):
         return equal_tags(tags, bucket, tag)
     mask = 0
     for lane in range(width):

@@ -1,9 +1,8 @@
-"""A training step. For each group of partitions: merge repeats, mark the hits, place the misses.
+"""A training step. Find and mark the hits, sort the misses, and place them.
 
-A task owns whole partitions, and touches only their rows and their entries of the grouped batch.
+A task owns whole partitions, and touches only their rows and their ids' outputs.
 """
 
-from array import array
 from collections.abc import Sequence
 
 import torch
@@ -18,7 +17,6 @@ from ..state import (
     HITS,
     LOOKUPS,
     MAX_COUNT,
-    NUM_COUNTERS,
     OVERFLOWS,
     RATE,
     RATE_SHIFT,
@@ -27,122 +25,175 @@ from ..state import (
     Admissions,
     MapState,
 )
-from . import group, history, probe
+from . import probe
 from .find import CHUNK, find_chunk
-from .group import WORK_LINES, Work
-from .intrinsics import advance, atomic_add, pointer, prefetch, stack_array
-from .launch import Kernel, Pointer, compiled, inlined, next_task, threads_for
-from .order import sort_by_hash, sort_by_strength
-from .place import place_misses, swap_ids
+from .intrinsics import address_of, advance, atomic_add, pointer, prefetch, stack_array
+from .launch import ARGS, Kernel, Pointer, compiled, inlined, next_task, threads_for
+from .order import MISS_LINES, Misses, misses_at, next_run, sort_by_hash, sort_by_strength
+from .place import place_misses, remember_evicted
 
-_SORT, _STEP, _UNSORT = _PHASES = range(3)
-
-
-@inlined
-def _window(clock: Pointer) -> int:
-    return min(max(clock[STEP], 1), RATE_WINDOW)
+# LISTS has a line for each piece, in which it lists its misses. Pieces then reserve room for
+# those in SCRATCH, of which TAKEN says how much is gone.
+_BATCH, _COUNTS, _ROWS, _LOG, _LISTS, _SCRATCH = range(ARGS, ARGS + 6)
+_TAKEN, _SIZE, _PIECES, _MAPS = range(ARGS + 6, ARGS + 10)
 
 
 @compiled
-def _mark_hits(map_: Pointer, work: Work, distinct: int, step: int, sums: Pointer) -> int:
-    """Stamp and count the hits, give the others fallback rows, and add sightings to the rates.
+def _select(
+    job: Pointer, map_: Pointer, at: int, size: int, low: int, high: int, places: Pointer
+) -> int:
+    """List the places of a chunk's ids that are in partitions [low, high), and say how many."""
+    batch, parts, count = advance(pointer(job[_BATCH], int64), at), stack_array(CHUNK), 0
+    total, offset = map_[probe.PARTITIONS], map_[probe.FIRST_PARTITION]
+    local = map_[probe.LOCAL_PARTITIONS]
+    for i in range(size):
+        parts[i] = probe.local_partition(probe.id_hash(batch[i]), total, offset, local)
+    for i in range(size):
+        places[count] = at + i
+        count += (parts[i] >= low) & (parts[i] < high)
+    return count
 
-    Lists the misses that have sightings in `spare_misses`, and returns their number.
+
+@inlined
+def _mark(
+    map_: Pointer, size: int, rows: Pointer, parts: Pointer, counts: int, step: int, missed: Pointer
+) -> int:
+    """Stamp and count a chunk's hits, and add all its sightings to the rates.
+
+    Lists the misses' indices, and returns their number.
     """
     uses, clocks = pointer(map_[probe.USES], int64), pointer(map_[probe.CLOCK], int64)
-    starts, parts, hits = pointer(map_[probe.STARTS], int64), stack_array(CHUNK), stack_array(CHUNK)
-    lookups = found = num_misses = 0
-    for at in range(0, distinct, CHUNK):
-        size, rows, num_hits = min(CHUNK, distinct - at), advance(work.rows, at), 0
-        find_chunk(map_, advance(work.ids, at), size, rows, parts, map_[probe.USES])
+    hits, num_hits = stack_array(CHUNK), 0
+    for i in range(size):
+        row = rows[i]
+        prefetch(uses, row)
+        clocks[parts[i] * CLOCK_FIELDS + RATE] += max(probe.count_at(counts, i), 0) << RATE_SHIFT
+        hits[num_hits] = missed[i - num_hits] = i
+        num_hits += row >= 0
+    for i in range(num_hits):
+        row, count = rows[hits[i]], max(probe.count_at(counts, hits[i]), 0)
+        uses[row] = step << COUNT_BITS | min((uses[row] & MAX_COUNT) + count, MAX_COUNT)
+    return size - num_hits
+
+
+@compiled
+def _mark_hits(job: Pointer, map_: Pointer, low: int, high: int, step: int, listed: Pointer) -> int:
+    """Find and mark the ids of partitions [low, high), and give the misses their fallback rows.
+
+    Lists the misses' places, and returns their number.
+    """
+    batch, output = pointer(job[_BATCH], int64), pointer(job[_ROWS], int64)
+    starts, whole = pointer(map_[probe.STARTS], int64), high - low == map_[probe.LOCAL_PARTITIONS]
+    places, parts, missed = stack_array(CHUNK), stack_array(CHUNK), stack_array(CHUNK)
+    own_ids, own_rows, own_counts = stack_array(CHUNK), stack_array(CHUNK), stack_array(CHUNK)
+    lookups = fallback_reads = num_misses = 0
+    for at in range(map_[probe.BEGIN], map_[probe.END], CHUNK):
+        size = min(CHUNK, map_[probe.END] - at)
+        ids, rows = advance(batch, at), advance(output, at)
+        counts = job[_COUNTS] + 4 * at if job[_COUNTS] else 0
+        if not whole:
+            size, ids, rows = _select(job, map_, at, size, low, high, places), own_ids, own_rows
+            for i in range(size):
+                ids[i] = batch[places[i]]
+            if counts:
+                counts = address_of(own_counts)
+                for i in range(size):
+                    pointer(counts, int32)[i] = probe.count_at(job[_COUNTS], places[i])
+        find_chunk(map_, ids, size, rows, parts)
+        if counts:
+            misses = _mark(map_, size, rows, parts, counts, step, missed)
+        else:  # a copy of the same code, compiled for ones
+            misses = _mark(map_, size, rows, parts, 0, step, missed)
         for i in range(size):
-            sightings, missed = work.sightings[at + i], rows[i] >> 63
-            clocks[parts[i] * CLOCK_FIELDS + RATE] += sightings << RATE_SHIFT
-            lookups += sightings + work.reads[at + i]
-            found += (sightings + work.reads[at + i]) & ~missed
-            rows[i] += starts[parts[i] + 1] & missed
-            hits[num_hits] = work.spare_misses[num_misses] = at + i
-            num_hits += 1 + missed
-            num_misses += (sightings > 0) & missed
-        for i in range(num_hits):
-            row, sightings = work.rows[hits[i]], work.sightings[hits[i]]
-            uses[row] = step << COUNT_BITS | min((uses[row] & MAX_COUNT) + sightings, MAX_COUNT)
-    sums[LOOKUPS] += lookups
-    sums[HITS] += found
-    sums[FALLBACK_READS] += lookups - found
+            lookups += abs(probe.count_at(counts, i))
+        for miss in range(misses):
+            i = missed[miss]
+            rows[i] = starts[parts[i] + 1] - 1
+            listed[num_misses + miss] = at + i if whole else places[i]
+            fallback_reads += abs(probe.count_at(counts, i))
+        num_misses += misses
+        for i in range(0 if whole else size):
+            output[places[i]] = rows[i]
+    counters = pointer(map_[probe.COUNTERS], int64)
+    atomic_add(counters, LOOKUPS, lookups)
+    atomic_add(counters, HITS, lookups - fallback_reads)
+    atomic_add(counters, FALLBACK_READS, fallback_reads)
     return num_misses
 
 
 @compiled
-def _admit(job: Pointer, map_: Pointer, work: Work, count: int, sums: Pointer) -> None:
-    for i in range(count):
-        h = work.spare_hashes[i] = probe.id_hash(work.ids[work.spare_misses[i]])
-        _, start, size = probe.locate(map_, h)
-        prefetch(pointer(map_[probe.HISTORY], int32), history.set_of(h, start, size))
-    sort_by_hash(work, count)
-    if map_[probe.CONTESTED]:
-        sort_by_strength(map_, work, count)
-    admitted, lookups, overflows = place_misses(map_, work, count)
+def _hand_over(
+    job: Pointer, map_: Pointer, misses: Misses, end: int, admitted: int, step: int
+) -> None:
+    """Give a run's admissions their rows: in the map, the log and the output."""
+    ids, batch = pointer(map_[probe.IDS], int64), pointer(job[_BATCH], int64)
+    rows, counts, stride = pointer(job[_ROWS], int64), job[_COUNTS], job[_SIZE]
     column = map_[probe.BEGIN] + atomic_add(map_, probe.ADMITTED, admitted)
-    log = advance(pointer(job[group.LOG], int64), column)
-    sums[EVICTIONS] += swap_ids(map_, work, admitted, log, job[group.SIZE])
-    sums[ADMISSIONS] += admitted
-    sums[FALLBACK_READS] -= lookups
-    sums[OVERFLOWS] += overflows
-
-
-@inlined
-def _step_group(job: Pointer, map_: Pointer, index: int, scratch: int, sums: Pointer) -> None:
-    (_, shift), clocks = group.groups_of(map_), pointer(map_[probe.CLOCK], int64)
-    low, high = index << shift, min((index + 1) << shift, map_[probe.LOCAL_PARTITIONS])
-    size = group.size_of(job, map_, index, index + 1)
-    work = group.work_at(scratch, size)
-    distinct = group.merge_repeats(job, map_, index, size, work) if size else 0
-    # A rate is a moving mean: it is a sum while the sightings are added.
-    for partition in range(low, high):
-        clock = advance(clocks, partition * CLOCK_FIELDS)
-        clock[STEP] += 1
-        clock[RATE] *= _window(clock) - 1
-    num_misses = _mark_hits(map_, work, distinct, clocks[low * CLOCK_FIELDS + STEP], sums)
-    for partition in range(low, high):
-        clock = advance(clocks, partition * CLOCK_FIELDS)
-        clock[RATE] //= _window(clock)
-    if num_misses:
-        _admit(job, map_, work, num_misses, sums)
-    group.hand_out_rows(job, map_, index, work.rows)
+    log, evictions, lookups = advance(pointer(job[_LOG], int64), column), 0, 0
+    for i in range(admitted):
+        at, row, evicted_uses = misses.winners[i], misses.rows[i], misses.evicted_uses[i]
+        h, id_ = misses.hashes[at], batch[misses.places[at]]
+        log[i], log[stride + i] = row, id_
+        log[2 * stride + i], log[3 * stride + i] = evicted_uses, ids[row] if evicted_uses else 0
+        ids[row] = id_
+        evictions += evicted_uses != 0
+        while at < end and misses.hashes[at] == h:
+            rows[misses.places[at]] = row
+            lookups += abs(probe.count_at(counts, misses.places[at]))
+            at += 1
+    if evictions:
+        remember_evicted(map_, advance(log, 3 * stride), misses.evicted_uses, admitted, step)
+    counters = pointer(map_[probe.COUNTERS], int64)
+    atomic_add(counters, ADMISSIONS, admitted)
+    atomic_add(counters, EVICTIONS, evictions)
+    atomic_add(counters, FALLBACK_READS, -lookups)
 
 
 @compiled
-def _step_groups(job: Pointer, map_: Pointer, low: int, high: int) -> None:
-    sums = stack_array(NUM_COUNTERS)
-    for counter in range(NUM_COUNTERS):
-        sums[counter] = 0
-    # These groups take turns in the scratch memory that goes with all of their entries.
-    before = map_[probe.BEGIN] + group.size_of(job, map_, int64(0), low)
-    for index in range(low, high):
-        _step_group(job, map_, index, job[group.WORK] + 8 * WORK_LINES * before, sums)
-    for counter in range(NUM_COUNTERS):
-        atomic_add(pointer(map_[probe.COUNTERS], int64), counter, sums[counter])
-    atomic_add(map_, probe.OVERFLOWED, sums[OVERFLOWS])
+def _admit(job: Pointer, map_: Pointer, listed: Pointer, count: int, step: int) -> None:
+    batch, rows = pointer(job[_BATCH], int64), pointer(job[_ROWS], int64)
+    taken = atomic_add(job, _TAKEN, MISS_LINES * count)
+    misses, end = misses_at(advance(pointer(job[_SCRATCH], int64), taken), count), int64(0)
+    sort_by_hash(batch, listed, count, misses)
+    while end < count:
+        end, distinct = next_run(map_, misses, end, count, job[_COUNTS])
+        if map_[probe.CONTESTED]:
+            sort_by_strength(map_, misses, distinct)
+        admitted, overflows = place_misses(map_, misses, distinct, step, batch, rows)
+        _hand_over(job, map_, misses, end, admitted, step)
+        atomic_add(pointer(map_[probe.COUNTERS], int64), OVERFLOWS, overflows)
+        atomic_add(map_, probe.OVERFLOWED, overflows)
+
+
+@inlined
+def _step(job: Pointer, map_: Pointer, low: int, high: int, listed: Pointer) -> None:
+    clocks = pointer(map_[probe.CLOCK], int64)
+    step = clocks[low * CLOCK_FIELDS + STEP] + 1
+    window = min(max(step, 1), RATE_WINDOW)
+    # A rate is a moving mean. While the sightings are added to it, it is a sum over the window.
+    for partition in range(low, high):
+        clocks[partition * CLOCK_FIELDS + STEP] += 1
+        clocks[partition * CLOCK_FIELDS + RATE] *= window - 1
+    num_misses = _mark_hits(job, map_, low, high, step, listed)
+    for partition in range(low, high):
+        clocks[partition * CLOCK_FIELDS + RATE] //= window
+    if num_misses:
+        _admit(job, map_, listed, num_misses, step)
 
 
 @Kernel
 def _remap_kernel(job: Pointer) -> None:
-    """One kernel for all phases, so that nothing is left to compile once the map has changed."""
-    phase, pieces = job[group.PHASE], job[group.PIECES]
+    pieces = job[_PIECES]
     while True:
         task = next_task(job)
         if task < 0:
             return
-        map_ = advance(pointer(job[group.MAPS], int64), task // pieces * probe.MAP_FIELDS)
-        count = group.groups_of(map_)[0] if phase == _STEP else group.slices_of(map_)
-        low, high = count * (task % pieces) // pieces, count * (task % pieces + 1) // pieces
-        if phase == _SORT:
-            group.sort_slices(job, map_, low, high)
-        elif phase == _STEP:
-            _step_groups(job, map_, low, high)
-        else:
-            group.unsort_slices(job, map_, low, high)
+        map_, piece = advance(job, _MAPS + task // pieces * probe.MAP_FIELDS), task % pieces
+        local = map_[probe.LOCAL_PARTITIONS]
+        low, high = local * piece // pieces, local * (piece + 1) // pieces
+        if low < high:
+            listed = advance(pointer(job[_LISTS], int64), piece * job[_SIZE] + map_[probe.BEGIN])
+            _step(job, map_, low, high, listed)
 
 
 def remap(
@@ -152,21 +203,14 @@ def remap(
     counts: torch.Tensor | None,
     log: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, list[Admissions], list[int]]:
-    size, described = ids.numel(), array("q", probe.describe(maps, bounds))
-    rows, scratch = torch.empty_like(ids), ids.new_empty((3 + WORK_LINES, size))
-    log = ids.new_empty((4, size)) if log is None else log
+    size = ids.numel()
     threads = threads_for(size)
-    pieces = 1 if threads == 1 else -(-4 * threads // len(maps))
-    lines = [scratch.data_ptr() + 8 * size * line for line in range(4)]
-    args = (
-        *probe.addresses(ids, counts, rows, log),
-        *lines,
-        size,
-        pieces,
-        described.buffer_info()[0],
-    )
-    for phase in _PHASES:
-        _remap_kernel((*args, phase), len(maps) * pieces, threads)
-    admitted = described[probe.ADMITTED :: probe.MAP_FIELDS]
+    # Each piece of a map scans all of that map's ids, so there are no more than threads need.
+    pieces = 1 if len(maps) >= 4 * threads else threads
+    rows, log = torch.empty_like(ids), ids.new_empty((4, size)) if log is None else log
+    lists, scratch = ids.new_empty(pieces * size), ids.new_empty(MISS_LINES * size)
+    args = (*probe.addresses(ids, counts, rows, log, lists, scratch), 0, size, pieces)
+    job = _remap_kernel((*args, *probe.describe(maps, bounds)), len(maps) * pieces, threads)
+    admitted = job[_MAPS + probe.ADMITTED :: probe.MAP_FIELDS]
     admissions = [Admissions(log, at, at + n) for at, n in zip(bounds, admitted, strict=False)]
-    return rows, admissions, described[probe.OVERFLOWED :: probe.MAP_FIELDS].tolist()
+    return rows, admissions, job[_MAPS + probe.OVERFLOWED :: probe.MAP_FIELDS].tolist()

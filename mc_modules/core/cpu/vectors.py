@@ -105,10 +105,10 @@ def weakest_lane(_: Any, ranking: Any, uses: Any, buckets: Any, terms: Any) -> A
                 scores = logarithm(at_most(scores, MAX_REMEMBERED))
                 for term in (near, far):
                     scores = builder.sub(scores, logarithm(builder.add(fine_ages, term)))
-                scores = builder.add(scores, every(2 * FLOAT_ONE))
-            scores = builder.select(losers, every(INT32_MAX), scores)
-            lowest = least(scores, "smin")
-            nobody = builder.icmp_signed("==", lowest, I32(INT32_MAX))
+            # Frequency scores are all under -1 and over -2^32, so they keep their order unsigned.
+            scores = builder.or_(scores, builder.sext(losers, vector))
+            lowest = least(scores, "umin")
+            nobody = builder.icmp_signed("==", lowest, I32(-1))
             losers = builder.icmp_signed("!=", scores, splat(builder, lowest, lanes))
         keys = builder.or_(builder.shl(ages, every(6)), vector([63 - i for i in _SHUFFLED]))
         oldest = least(builder.select(losers, every(0), keys), "umax")

@@ -16,7 +16,7 @@ from ..policies import (
 )
 from ..state import COUNT_BITS, MAX_COUNT, MAX_REMEMBERED
 from . import probe
-from .intrinsics import count_bits, lowest_bit, pointer
+from .intrinsics import count_bits, lowest_bit, pointer, unlikely
 from .launch import Pointer, compiled, inlined
 from .vectors import FLOAT_ONE, INT32_MAX, weakest_lane
 
@@ -81,7 +81,7 @@ def weakest_row(
 ) -> int:
     """Of the rows not held, the one with the lowest score, then the oldest, then the lowest."""
     lower, upper = min(first, second), max(first, second)
-    if width < BUCKET_ROWS or step >= INT32_MAX:
+    if unlikely(width < BUCKET_ROWS or step >= INT32_MAX):
         return _weakest_one_by_one(map_, lower, upper, width, step, turnover)
     uses, hold = pointer(map_[probe.USES], int64), min(map_[probe.HOLD], INT32_MAX)
     terms = (step, hold, NEAR_TURNOVERS * turnover, FAR_TURNOVERS * turnover)

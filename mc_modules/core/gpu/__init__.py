@@ -7,7 +7,6 @@ sizes, and tensors that can be slices of a batch or a log, are marked `do_not_sp
 from .devices import check_device
 from .find import find, read
 from .remap import remap
-from .route import route
 from .rows import fill_rows, gather_rows, init_rows, scatter_rows
 
 __all__ = [
@@ -18,6 +17,5 @@ __all__ = [
     "init_rows",
     "read",
     "remap",
-    "route",
     "scatter_rows",
 ]
