@@ -1,7 +1,6 @@
 """The maps of several tables: a KeyedJaggedTensor of ids to one of rows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
 from functools import partial
 from typing import Any, cast
 
@@ -16,7 +15,7 @@ from .batch.outputs import remapped_features
 from .batch.select import select
 from .core.checkpoint import check_entries
 from .core.id_map import IdMap
-from .core.stats import Changes, Stats
+from .core.stats import Changes, Stats, numbers_of, stats_from
 from .module import ManagedCollisionModule
 from .store.base import Store
 from .store.table_store import set_aside
@@ -78,8 +77,8 @@ class MapsByTable(HasTables):
         stats = {name: module.stats() for name, module in self.managed_collision_modules.items()}
         if not all_ranks or not stats:
             return stats
-        sums = self._tables.ranks.sum([astuple(own) for own in stats.values()])
-        return {name: Stats(*own) for name, own in zip(stats, sums, strict=True)}
+        sums = self._tables.ranks.sum([numbers_of(own) for own in stats.values()])
+        return {name: stats_from(own) for name, own in zip(stats, sums, strict=True)}
 
     def last_changes(self) -> dict[str, Changes]:
         """What each table admitted and evicted in the latest training call, on this rank."""

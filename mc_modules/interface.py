@@ -1,13 +1,14 @@
 """The methods that all managed embedding collections have, pooled or sequence, sharded or not."""
 
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from .collection import HasTables, MapsByTable
 from .core.stats import Changes, Stats
-from .tables import by_id
+from .tables import by_id, lifecycle
 
 
 class ManagedEmbeddings(HasTables):
@@ -60,6 +61,49 @@ class ManagedEmbeddings(HasTables):
         """
         self._warn_if_replaced()
         return by_id.write_vectors(self._tables, table, ids, vectors)
+
+    def scan_vectors(self, table: str) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Every id that has a vector of its own, once, in chunks of `(ids, float32 vectors)`.
+
+        Stored ids are included. It changes nothing, and raises if the table takes a training step
+        before the scan has ended. Sharded, it yields this rank's share, and waits for no other.
+        """
+        self._warn_if_replaced()
+        return lifecycle.scan_vectors(self._tables, table)
+
+    def steps(self, table: str) -> int:
+        """The table's training steps so far, those before a checkpoint included.
+
+        The first is step 1. Sharded, every rank must call it.
+        """
+        self._warn_if_replaced()
+        return lifecycle.steps(self._tables, table)
+
+    def usage(self, table: str, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """How often training has seen each id, and in which step last.
+
+        Both are 0 for an id that has no row and is not stored. Changes nothing. Sharded, every rank
+        must call it, each with any ids.
+        """
+        self._warn_if_replaced()
+        return lifecycle.usage(self._tables, table, ids)
+
+    def remove(self, table: str, ids: torch.Tensor) -> torch.Tensor:
+        """Delete ids with their vectors, optimizer state, counts, gradients and stored copies.
+
+        Returns which of them had a row or were stored. An id that comes back is new. It is no
+        training step. Sharded, every rank must call it, each with any ids.
+        """
+        self._warn_if_replaced()
+        return lifecycle.remove(self._tables, table, ids)
+
+    def expire(self, table: str, *, before: int) -> int:
+        """`remove` every id that training last used before step `before`, stored ones included.
+
+        Returns their number, over all ranks. Sharded, every rank must call it with the same step.
+        """
+        self._warn_if_replaced()
+        return lifecycle.expire(self._tables, table, before)
 
     def freeze(self, table: str) -> None:
         """Stop a table from learning, and from admitting and counting ids, whatever the mode.

@@ -70,7 +70,7 @@ class ManagedCollisionModule(Leaf):
         return self._peek(features)
 
     def evict(self) -> torch.Tensor | None:
-        """The rows that went from one id to another since the last `evict()`, or None.
+        """The rows whose ids were evicted or removed since the last `evict()`, or None.
 
         Inside an embedding collection, which refreshes those rows itself, it is always None.
         """
@@ -125,7 +125,7 @@ class ManagedCollisionModule(Leaf):
         """A copy whose map holds only `partitions`."""
         shard = object.__new__(type(self))
         vars(shard).update(vars(self) | vars(nn.Module()), training=self.training)
-        shard.id_map, shard._reused = self.id_map.shard(partitions, device), ReusedRows()
+        shard._reused, shard.id_map = ReusedRows(), self.id_map.shard(partitions, device)
         return shard
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -137,6 +137,13 @@ class ManagedCollisionModule(Leaf):
                     "load_state_dict() or mc_modules.resize(), or build a new collection."
                 )
         super().__setattr__(name, value)
+        if name in ("id_map", "_reused"):
+            self._follow_removals()
+
+    def _follow_removals(self) -> None:
+        """Have `evict()` list the rows that the map's `remove` and `expire` free."""
+        if hasattr(self, "id_map") and hasattr(self, "_reused"):
+            shared(self.id_map).reused.add(self._reused)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_reused": self._reused.peek()}
@@ -148,6 +155,7 @@ class ManagedCollisionModule(Leaf):
             state["read_only_features"] = state.pop("_read_only_features")
             state["_reused"] = state["_reused"].peek()
         super().__setstate__(state | {"_reused": ReusedRows(state["_reused"])})
+        self._follow_removals()
 
     def _hashed(self, ids: torch.Tensor) -> torch.Tensor:
         label = self.id_map.label

@@ -44,7 +44,19 @@ def id_hash(ids: torch.Tensor) -> torch.Tensor:
 
 def partition_of(ids: torch.Tensor, num_partitions: int | torch.Tensor) -> torch.Tensor:
     """The partition of each int64 id."""
-    return (_shift_right(id_hash(ids), 32) * num_partitions) >> 32
+    return partition_of_hash(id_hash(ids), num_partitions)
+
+
+def partition_of_hash(h: torch.Tensor, num_partitions: int | torch.Tensor) -> torch.Tensor:
+    return (_shift_right(h, 32) * num_partitions) >> 32
+
+
+def fingerprint_of(h: torch.Tensor) -> torch.Tensor:
+    return (h >> 8) & 0x7FFFFF
+
+
+def first_draw_of(h: torch.Tensor) -> torch.Tensor:
+    return _shift_right((h ^ _shift_right(h, 32)) * signed(SPREAD), 32)
 
 
 def derive_key(seed: int, purpose: str) -> int:

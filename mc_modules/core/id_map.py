@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import checkpoint, guards, leaves, memory, ops  # noqa: F401  (registers the ops)
+from . import checkpoint, guards, leaves, lifecycle, memory, ops  # noqa: F401  (registers the ops)
 from .backends import Backend, BackendName, backend_for, check_backend_name
 from .chances import ByCount
 from .checks import as_ids, check_tensor
@@ -23,7 +23,7 @@ from .state import (
     MapState,
     buffer_outlines,
 )
-from .stats import Changes, Stats
+from .stats import Changes, Counters, Stats
 
 
 class IdMap(leaves.Leaf):
@@ -83,8 +83,7 @@ class IdMap(leaves.Leaf):
         self.register_buffer(
             checkpoint.FORMAT_KEY, checkpoint.format_record(self.layout).to(device)
         )
-        # Not a buffer: DDP would broadcast it, and torch.export would treat it as state.
-        self._counters = self.clock.new_zeros(NUM_COUNTERS)
+        self.counters = Counters(device)
 
     @property
     def num_rows(self) -> int:
@@ -148,13 +147,47 @@ class IdMap(leaves.Leaf):
         rows = self.tags.nonzero().squeeze(1)
         return self.ids[rows], rows
 
+    def steps(self) -> int:
+        """The training steps so far, those before a checkpoint included. The first is step 1."""
+        return lifecycle.steps_of(self)
+
+    def usage(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """How often training has seen each id, and in which step last; zeros if it has no row."""
+        return lifecycle.counts_and_steps(lifecycle.uses_of(self, ids))
+
+    def remove(self, ids: torch.Tensor) -> torch.Tensor:
+        """Free the rows of `ids` and forget their counts. Returns which of them had a row."""
+        rows = self.find(ids)
+        self._remove(self._flatten(ids), lifecycle.distinct_rows(rows))
+        return rows >= 0
+
+    def expire(self, *, before: int) -> int:
+        """Remove the ids that were last used before step `before`. Returns their number."""
+        newest, removed = lifecycle.newest_expired(before, self.label), 0
+        self._remove(self.ids[:0], self.ids[:0])  # a map that refuses does so whatever it holds
+        for rows in lifecycle.owned_rows(self, lifecycle.CHUNK, newest):
+            self._remove(self.ids[rows], rows)
+            removed += len(rows)
+        return removed
+
+    def _remove(self, ids: torch.Tensor, rows: torch.Tensor) -> None:
+        self.refuse_part()
+        self.kernels(ids)  # refuses a map on the meta device
+        if self._activity.before_removal is not None:
+            self._activity.before_removal(rows)
+        lifecycle.forget_counts(self, ids)
+        lifecycle.free_rows(self, rows)
+
+    def call_before_removal(self, listener: Callable[[torch.Tensor], None]) -> None:
+        """Have `remove` and `expire` pass it the rows that they will free. It may refuse."""
+        self._activity.before_removal = listener
+
     def stats(self) -> Stats:
         """The counters and the occupancy."""
         capacity = len(self.rows) - len(self.partitions)
         if self.ids.is_meta:
             return Stats(capacity=capacity)
-        counts = [*self._counters.tolist(), int(self.clock[:, OCCUPIED].sum()), capacity]
-        return Stats(*counts)
+        return self.counters.stats(int(self.clock[:, OCCUPIED].sum()), capacity)
 
     def last_changes(self) -> Changes:
         """The ids that the latest training call admitted and evicted."""
@@ -225,30 +258,25 @@ class IdMap(leaves.Leaf):
             or state.uses is not buffers["uses"]
             or state.history is not buffers["history"]
             or state.clock is not buffers["clock"]
-            or state.counters is not self._counters
+            or state.counters is not self.counters.training
             or state.rules is not self.rules
         ):
             for name, outline in buffer_outlines(len(self.rows), len(self.partitions)).items():
                 check_tensor(f"{self.label}: '{name}'", buffers[name], *outline, self.ids)
-            self._move_counters()
+            self.counters.move_to(self.device)
             state = self._activity.state = MapState(
                 self.tags,
                 self.ids,
                 self.uses,
                 self.history,
                 self.clock,
-                self._counters,
+                self.counters.training,
                 local_starts(self.layout, self.partitions, self.device),
                 self.layout.num_partitions,
                 self.partitions.start,
                 self.rules,
             )
         return state if rules is None else state._replace(rules=rules)
-
-    def _move_counters(self) -> None:
-        if self._counters.is_meta:
-            self._counters = self.ids.new_zeros(NUM_COUNTERS)
-        self._counters = self._counters.to(self.device)
 
     def refuse_part(self) -> None:
         """Raise on a rank's share of a map, where a call would misplace other ranks' ids."""
@@ -290,7 +318,7 @@ class IdMap(leaves.Leaf):
             return self._traced_find(ids, fall_back=True)
         self.refuse_part()
         return torch.ops.mc_modules.read(
-            ids, self.tags, self.ids, self._counters, self.num_partitions, self.backend
+            ids, self.tags, self.ids, self.counters.evaluation, self.num_partitions, self.backend
         )
 
     def shard(self, partitions: range, device: torch.device, empty: bool = False) -> "IdMap":
@@ -312,7 +340,7 @@ class IdMap(leaves.Leaf):
             raise TypeError(f"{self.label}: its integers cannot be cast. Use .to(dtype) instead.")
         if guards.keeps_values(fn, self.device):
             super()._apply(fn, recurse)
-            self._move_counters()
+            self.counters.move_to(self.device)
         else:  # to_empty() would leave arbitrary bytes
             self.clear(fn(self.ids[:0]).device)
         return self
@@ -335,12 +363,13 @@ class IdMap(leaves.Leaf):
                 state_dict[prefix + name] = state_dict[prefix + name].contiguous()
             self._activity.note_reset()
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self._move_counters()
+        self.counters.move_to(self.device)
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values in place of this package's private classes."""
         state, latest = super().__getstate__(), self._activity.admissions
         del state["rules"], state["_activity"]
+        state["counters"] = dict(vars(self.counters))
         state["layout"] = self.num_rows, self.num_partitions
         state["latest"] = latest and latest.log[:, latest.start : latest.stop].clone()
         if isinstance(self._admission, ByCount):
@@ -355,6 +384,7 @@ class IdMap(leaves.Leaf):
             state["_admission"] = ByCount(**state["_admission"])
         super().__setstate__(state)
         self.layout, self._activity = Layout(*state["layout"]), _Activity()
+        self.counters = Counters.from_values(state["counters"])
         self.rules = Rules.of(self._eviction, self._admission, self._hold_steps, self.seed)
         if isinstance(latest, torch.Tensor):
             self._activity.admissions = Admissions(latest, 0, latest.shape[1])
@@ -363,6 +393,7 @@ class IdMap(leaves.Leaf):
 def _from_first_release(state: dict[str, Any]) -> dict[str, Any]:
     """What `__getstate__` gives, from a pickle of release cf84427."""
     layout, latest = state.pop("_layout"), state.pop("_activity").admissions
+    state["counters"] = {"training": state.pop("_counters")}
     del state["_rules"]
     for name in ("seed", "backend", "label", "partitions", "rows"):
         state[name] = state.pop(f"_{name}")
@@ -381,6 +412,7 @@ class _Activity:
         self.admissions: Admissions | None = None
         self.overflowed = self.warned = False
         self.state: MapState | None = None
+        self.before_removal: Callable[[torch.Tensor], None] | None = None
 
     def note_reset(self) -> None:
         self.resets += 1
@@ -404,6 +436,8 @@ def map_ids(
     backends, edges = [maps[t].kernels(ids) for t in held], [*(bounds[t] for t in held), len(ids)]
     states = [maps[t].state(rules[t] if rules else None) for t in held]
     if rules is None and not maps[0].is_learning:
+        counters = [maps[t].counters.evaluation for t in held]
+        states = [state._replace(counters=c) for state, c in zip(states, counters, strict=True)]
         return backends[0].read(states, ids, edges, counts) if held else ids, []
     guards.refuse_recomputation(maps[0].label)
     if not maps[0]._is_shard:

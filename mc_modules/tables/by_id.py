@@ -15,6 +15,15 @@ from .table import Table
 from .table_set import TableSet
 
 
+def table_of_call(tables: TableSet, name: str, *arguments: str) -> Table:
+    """A managed table, which all ranks must have named, with the same other `arguments`."""
+    calls = tables.ranks.gather(", ".join([repr(name), *arguments]))
+    if len(set(calls)) > 1:
+        raise ValueError(f"Every rank must make the same call, but they passed, in order: {calls}.")
+    tables[name].managed_map  # noqa: B018  (raises unless there is one)
+    return tables[name]
+
+
 def deliver(
     tables: TableSet,
     name: str,
@@ -37,6 +46,7 @@ def deliver(
                 f"not {list(vectors.shape)}."
             )
         table.prepare(writes)
+    table_of_call(tables, name)
     delivery = Delivery(table.ranks, table.owner_ranks(flat) if table.ranks else flat)
     return table, delivery, delivery.send(flat)
 

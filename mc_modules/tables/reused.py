@@ -7,14 +7,21 @@ from ..core.state import Admissions
 _MOST_PENDING_STEPS = 8
 
 
+def _as_reused(rows: torch.Tensor) -> Admissions:
+    return Admissions(torch.stack([rows, rows, rows + 1, rows]), 0, len(rows))
+
+
 class ReusedRows:
     """The rows reused since they were last taken. For users who never ask, one byte a row."""
 
     def __init__(self, rows: torch.Tensor | None = None) -> None:
         self._steps: list[Admissions] = []
-        if rows is not None:
-            self._steps.append(Admissions(torch.stack([rows, rows, rows + 1, rows]), 0, len(rows)))
         self._marks: torch.Tensor | None = None  # one more than rows: padding marks the last
+        if rows is not None:
+            self._steps.append(_as_reused(rows))
+
+    def add_rows(self, rows: torch.Tensor, num_rows: int) -> None:
+        self.add(_as_reused(rows), num_rows)
 
     def add(self, admissions: Admissions, num_rows: int) -> None:
         if len(admissions):

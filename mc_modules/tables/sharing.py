@@ -9,7 +9,10 @@ import gc
 import weakref
 from typing import TYPE_CHECKING
 
+import torch
+
 from ..core.id_map import IdMap
+from .reused import ReusedRows
 
 if TYPE_CHECKING:
     from .table import Handover, Table
@@ -18,16 +21,30 @@ if TYPE_CHECKING:
 class SharedMap:
     """The tables behind one map."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_rows: int = 0) -> None:
+        self._num_rows = num_rows
         self._members: list[weakref.ref[Table]] = []
         self.unfinished: Handover | None = None  # a step whose rows have not been refreshed
         self.calls = self.resets = 0  # the map's, as far as these tables have seen
+        self.reused: weakref.WeakSet[ReusedRows] = weakref.WeakSet()  # of the map's modules
 
     def tables(self) -> list["Table"]:
         return [t for member in self._members if (t := member()) is not None and t.is_alive]
 
     def add(self, table: "Table") -> None:
         self._members = [weakref.ref(member) for member in dict.fromkeys([*self.tables(), table])]
+
+    def before_removal(self, rows: torch.Tensor) -> None:
+        """The map itself was told to free `rows`. Only a user who owns the vectors may do that."""
+        if any(table.has_weights for table in self.tables()):
+            gc.collect()  # a collection that was dropped may linger in a cycle
+            if names := [table.name for table in self.tables() if table.has_weights]:
+                raise RuntimeError(
+                    f"Table '{names[0]}': its map is in an embedding collection, which holds the "
+                    "ids' vectors. Call remove() or expire() on that collection."
+                )
+        for reused in self.reused:
+            reused.add_rows(rows, self._num_rows)
 
 
 _shared: weakref.WeakKeyDictionary[IdMap, SharedMap] = weakref.WeakKeyDictionary()
@@ -36,7 +53,10 @@ _writers: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionar
 
 def shared(id_map: IdMap) -> SharedMap:
     """The record of the tables behind `id_map`."""
-    return _shared.setdefault(id_map, SharedMap())
+    if id_map not in _shared:
+        _shared[id_map] = SharedMap(len(id_map.rows))
+        id_map.call_before_removal(_shared[id_map].before_removal)
+    return _shared[id_map]
 
 
 def rival_of(table: "Table") -> "Table | None":

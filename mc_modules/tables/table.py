@@ -209,6 +209,10 @@ class Table:
                 )
         return tables
 
+    def keeper(self) -> "Table":
+        """The table whose store, if it has one, takes the ids that this one's map evicts."""
+        return self.sharers()[0]
+
     def _sharers(self) -> list["Table"]:
         others = [t for t in self.shared.tables() if t is not self and t.has_weights]
         if not others:

@@ -40,7 +40,7 @@ class Twins:
         for batch in batches:
             reference(batch)
         edit(reference)
-        reference._counters.zero_()
+        reference.counters.training.zero_()
         self.tested[-1].load_state_dict(reference.state_dict())
         return self
 

@@ -1,0 +1,94 @@
+"""Reads when a map's ids were last used, and takes ids out of it, in PyTorch's ops on any device.
+
+All of it acts within an id's partition, so the result is the same however a map is sharded.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from .checks import whole_number
+from .hashing import fingerprint_of, first_draw_of, id_hash, partition_of_hash
+from .layout import local_starts
+from .state import COUNT_BITS, HISTORY_WAYS, MAX_COUNT, MAX_STEP, OCCUPIED, STEP
+
+if TYPE_CHECKING:
+    from .id_map import IdMap
+
+# Rows or ids that are handled at once. It bounds the temporary memory to some tens of megabytes.
+CHUNK = 1 << 16
+
+
+def steps_of(id_map: "IdMap") -> int:
+    """The map's training steps so far; 0 on a rank that holds none of it."""
+    return 0 if id_map.clock.is_meta or not id_map.partitions else int(id_map.clock[0, STEP])
+
+
+def uses_of(id_map: "IdMap", ids: torch.Tensor) -> torch.Tensor:
+    """The `uses` of each id that has a row, and 0 for the others."""
+    rows = id_map.find(ids)
+    return id_map.uses[rows].masked_fill_(rows < 0, 0) if id_map.partitions else rows + 1
+
+
+def counts_and_steps(uses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The two parts of `uses`: how often each id was seen, and the step of its last use."""
+    return uses & MAX_COUNT, uses >> COUNT_BITS
+
+
+def newest_expired(before: int, owner: str) -> int:
+    """The greatest `uses` of an id that was last used before a step; -1 if none can have been."""
+    step = whole_number(f"{owner}: the step `before`", before, -(2**63), 2**63 - 1)
+    return (min(max(step, 0), MAX_STEP + 1) << COUNT_BITS) - 1
+
+
+def owned_rows(id_map: "IdMap", chunk: int, newest: int | None = None) -> Iterator[torch.Tensor]:
+    """The rows that have an id, at most `chunk` at a time; or those with `uses` up to `newest`."""
+    tags, uses = id_map.tags, id_map.uses
+    for start in range(0, len(tags), chunk):
+        wanted = tags[start : start + chunk].bool()
+        if newest is not None:
+            wanted &= uses[start : start + chunk] <= newest
+        if len(rows := wanted.nonzero().view(-1)):
+            yield rows.add_(start)
+
+
+def distinct_rows(rows: torch.Tensor) -> torch.Tensor:
+    """Each of the rows that `find` gave, once."""
+    return rows[rows >= 0].unique()
+
+
+def free_rows(id_map: "IdMap", rows: torch.Tensor) -> None:
+    """Make distinct `rows` that have an id as if they had never had one."""
+    if not len(rows):
+        return
+    state, kernels = id_map.state(), id_map.kernels(rows)
+    # Sorted or not, few rows or many: each is placed among the partitions' boundaries.
+    partitions = torch.searchsorted(state.starts[1:], rows, right=True)
+    occupied = state.clock[:, OCCUPIED] - partitions.bincount(minlength=len(state.clock))
+
+    def write() -> None:
+        for tensor in (state.tags, state.ids, state.uses):
+            kernels.fill_rows(tensor, rows, 0)
+        state.clock[:, OCCUPIED] = occupied
+
+    try:
+        write()
+    except BaseException:  # an interrupt must not leave the tags and the occupancy at odds
+        write()
+        raise
+
+
+def forget_counts(id_map: "IdMap", ids: torch.Tensor) -> None:
+    """Clear what the history remembers of `ids`, which belong to this map's partitions."""
+    starts = local_starts(id_map.layout, id_map.partitions, id_map.device)
+    ways = torch.arange(HISTORY_WAYS, device=ids.device)
+    for part in ids.split(CHUNK) if len(ids) else ():
+        hashes = id_hash(part)
+        partitions = partition_of_hash(hashes, id_map.num_partitions) - id_map.partitions.start
+        start, end = starts[partitions], starts[partitions + 1]
+        first = start + ((first_draw_of(hashes) * (end - start) >> 32) & -HISTORY_WAYS)
+        first = first.clamp_(max=end - HISTORY_WAYS).clamp_(min=start)
+        places = (first[:, None] + ways).clamp_(max=end[:, None] - 1)  # a tiny partition is one set
+        is_own = id_map.history.take(places) >> 8 == fingerprint_of(hashes).int()[:, None]
+        id_map.history[places[is_own]] = 0

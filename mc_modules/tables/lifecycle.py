@@ -1,0 +1,130 @@
+"""Lists a table's ids, tells how they were used, and removes them from its rows and its store.
+
+Sharded, every rank makes each call but `scan_vectors`, and acts on the ids that it owns.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from ..core import lifecycle
+from ..core.lifecycle import CHUNK
+from .by_id import deliver, fetch, table_of_call
+from .table import Table
+from .table_set import TableSet
+
+_SCAN_BYTES = 4 << 20
+
+
+def steps(tables: TableSet, name: str) -> int:
+    """The table's training steps so far."""
+    table = table_of_call(tables, name)
+    id_map = table.managed_map
+    return table.ranks.sum(lifecycle.steps_of(id_map) if 0 in id_map.partitions else 0)
+
+
+def usage(tables: TableSet, name: str, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each id's count and the step of its last use, from its row or else from the store."""
+    table, delivery, asked = deliver(tables, name, ids, writes=False)
+    uses = lifecycle.uses_of(table.managed_map, asked)
+    if (stored := fetch(table.keeper(), asked)) is not None:
+        uses[stored.places] = stored.records.uses[stored.picks].to(uses.device)
+    return lifecycle.counts_and_steps(delivery.reply(uses).view(ids.shape))
+
+
+def remove(tables: TableSet, name: str, ids: torch.Tensor) -> torch.Tensor:
+    """Remove `ids`. Returns which had a row or were stored. All that can fail comes first."""
+    table, delivery, asked = deliver(tables, name, ids, writes=True)
+    keeper = _prepare_to_remove(table)
+    rows = table.managed_map.find(asked)
+    found = rows >= 0
+    if (stored := fetch(keeper, asked)) is not None:
+        found[stored.places] = True
+    if keeper.store is not None:
+        keeper.store.delete(asked[found])
+    _take_out(table, asked, lifecycle.distinct_rows(rows))
+    return delivery.reply(found).view(ids.shape)
+
+
+def expire(tables: TableSet, name: str, before: int) -> int:
+    """Remove the ids that were last used before a step. Returns their number over all ranks."""
+    with tables.ranks.together():
+        newest = lifecycle.newest_expired(before, f"Table '{name}'")
+    table, removed = table_of_call(tables, name, f"before={int(before)}"), 0
+    keeper = _prepare_to_remove(table)
+    with table.ranks.together():
+        for ids, rows in _expired(keeper, newest):
+            if keeper.store is not None:
+                keeper.store.prepare_to_delete()  # waits while the queue of writes is full
+                keeper.store.delete(ids)
+            _take_out(table, ids, rows)
+            removed += len(ids)
+    return table.ranks.sum(removed)
+
+
+def scan_vectors(tables: TableSet, name: str) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Chunks of this rank's ids and their float32 vectors. Bad arguments raise at the call."""
+    table = tables[name]
+    id_map = table.managed_map
+    table.prepare(writes=False)
+    version = id_map.calls, id_map.resets
+
+    def refuse_if_changed() -> None:
+        if (id_map.calls, id_map.resets) != version:
+            raise RuntimeError(
+                f"Table '{name}' was trained or loaded during scan_vectors(), which could then "
+                "miss ids or repeat them. Finish the scan first."
+            )
+
+    def chunks() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        refuse_if_changed()
+        for chunk in _own_vectors(table):
+            yield chunk
+            refuse_if_changed()
+
+    return chunks()
+
+
+def _own_vectors(table: Table) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    id_map, keeper = table.managed_map, table.keeper()
+    size = min(max(_SCAN_BYTES // (4 * table.config.embedding_dim), 1), CHUNK)
+    for rows in lifecycle.owned_rows(id_map, size):
+        kernels = id_map.kernels(rows)
+        yield id_map.ids.index_select(0, rows), kernels.gather_rows(table.weight, rows).float()
+    if keeper.store is not None and table.weights.is_same(keeper.weights):
+        for records in keeper.store.records_outside(size):
+            if len(records.ids):
+                yield records.ids.to(id_map.device), records.vectors.to(id_map.device).float()
+
+
+def _prepare_to_remove(table: Table) -> Table:
+    """Refuse on every rank what cannot be removed on one. Returns the table's keeper."""
+    with table.ranks.together():
+        for sharer in table.sharers():
+            sharer.prepare(writes=True)
+        keeper = table.keeper()
+        if keeper.store is not None and table.rows:
+            keeper.store.prepare_to_delete()
+    return keeper
+
+
+def _expired(keeper: Table, newest: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Chunks of the ids whose `uses` are at most `newest`, with the rows of those that have one.
+
+    Stored ids come first: once an id has lost its row, its outdated copy would count again.
+    """
+    id_map = keeper.managed_map
+    if keeper.store is not None:
+        for records in keeper.store.records_outside():
+            ids = records.ids[records.uses <= newest].to(id_map.device)
+            yield ids, ids[:0]
+    for rows in lifecycle.owned_rows(id_map, CHUNK, newest):
+        yield id_map.ids[rows], rows
+
+
+def _take_out(table: Table, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    """The rows are freed last, so that a call that was interrupted can be repeated."""
+    lifecycle.forget_counts(table.managed_map, ids)
+    if len(rows):
+        table.forget(rows)
+        lifecycle.free_rows(table.managed_map, rows)

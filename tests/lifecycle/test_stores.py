@@ -1,0 +1,130 @@
+"""Ids that are in a store, on their way to one, or in both the table and the store."""
+
+import copy
+
+import pytest
+import torch
+from torchrec.distributed import TrainPipelineSparseDist
+
+import mc_modules as mc
+from mc_modules.store import StoreError
+
+from ..models import CPU, Batch, Trainer, ids_only
+from ..store.support import DictStore, block
+from .support import case_of, mine, read, remove, scanned, train, usage
+from .test_collections import collection_around
+
+
+class DeletingStore(DictStore):
+    def delete(self, table, keys):
+        for key in keys:
+            self.tables[table].pop(key, None)
+
+
+def trained(store, *blocks, **options):
+    """A table that holds three blocks, after a step on each of `blocks`."""
+    trainer = Trainer(case_of(rows=31, eviction="lru", store=store, **options))
+    return train(trainer, *map(block, blocks))
+
+
+def test_a_row_that_waits_to_be_written_never_arrives():
+    store = DeletingStore()
+    sparse = trained(store, 0, 1, 2, 3).sparse
+    assert remove(sparse, 0, 30, 99) == [True, True, False]
+    sparse.flush()
+    assert store.ids() == list(range(1, 10))
+    assert sorted(scanned(sparse)) == [i for i in range(1, 40) if i != 30]
+
+
+def test_an_outdated_copy_neither_shows_nor_outlives_its_id():
+    store = DeletingStore()
+    sparse = trained(store, 0, 1, 2, 3, 0).sparse
+    assert usage(sparse, 0, 10) == [(1, 5), (1, 2)]
+    assert torch.equal(scanned(sparse)[0], sparse.read_vectors("a", torch.tensor(0))[0])
+    assert sparse.expire("a", before=3) == 10
+    assert sparse.expire("a", before=6) == 30
+    sparse.flush()
+    assert (store.ids(), scanned(sparse)) == ([], {})
+
+
+def test_a_stored_id_that_is_read_without_a_row_counts_as_used():
+    trainer = trained(DeletingStore(), 5, admission=mc.AfterSightings(200))
+    sparse = trainer.sparse
+    sparse.write_vectors("a", torch.tensor([1, 2]), torch.ones(2, 4))
+    train(trainer, [1, 1], [1])
+    read(sparse.eval(), [2])
+    sparse.write_vectors("a", torch.tensor([1]), torch.zeros(1, 4))
+    assert usage(sparse, 1, 2) == [(4, 3), (1, 1)]
+    assert (sparse.expire("a", before=3), list(scanned(sparse))) == (1, [1])
+
+
+def test_an_expired_stored_ids_count_is_forgotten():
+    trainer = Trainer(case_of(rows=11, hold_steps=1, store=DeletingStore()))
+    train(trainer, block(0), block(1))
+    assert trainer.sparse.expire("a", before=2) == 10
+    assert usage(train(trainer, block(0)).sparse, *range(10)) == [(1, 3)] * 10
+
+
+def test_a_store_that_cannot_delete_or_be_read_loses_nothing():
+    for store, cause in ((DictStore(), "cannot delete"), (DeletingStore(), "the cable is out")):
+        sparse = trained(store, 0, 1, 2, 3).sparse
+        before, store.broken = scanned(sparse), {"read"} if cause != "cannot delete" else set()
+        with pytest.raises(StoreError, match=cause):
+            remove(sparse, 0, 30)
+        with pytest.raises(StoreError, match=cause):
+            sparse.expire("a", before=9)
+        store.broken = set()
+        torch.testing.assert_close(scanned(sparse), before, rtol=0, atol=0)
+
+
+def test_a_copy_cannot_delete_from_the_store_of_a_module_that_trains(tmp_path):
+    trainer = trained(tmp_path, 0, 1, 2)
+    earlier = copy.deepcopy(trainer.sparse)
+    train(trainer, block(0), block(3), block(4), block(5))
+    with pytest.raises(StoreError, match="this copy can only read it"):
+        earlier.expire("a", before=2)
+    assert len(scanned(trainer.sparse)) == 60
+
+
+def test_a_collection_without_a_store_removes_from_that_of_one_that_shares_its_map():
+    module, store = mc.ManagedCollisionModule(11, hold_steps=1), DeletingStore()
+    keeper, other = collection_around(module, store=store), collection_around(module)
+    for number in (0, 1):
+        keeper(ids_only(x=block(number)))
+    assert (remove(other, 0), other.expire("a", before=2)) == ([True], 9)
+    keeper.flush()
+    assert store.ids() == []
+
+
+def remove_in_a_pipeline(folder):
+    case = case_of(rows=31, eviction="lru", store=folder)
+    trainer = Trainer(case)
+    batches = [Batch(ids_only(x=mine(block(n))), torch.ones(())) for n in (0, 1, 2, 3, 4, 0, 5, 6)]
+    pipeline, source = TrainPipelineSparseDist(trainer.model, trainer.optimizer, CPU), iter(batches)
+    first, *_ = [pipeline.progress(source)[1]["x"] for _ in range(5)]
+    assert all(remove(trainer.sparse, 0, 1))  # their stored rows have been asked for by now
+    again, *_ = [pipeline.progress(source)[1]["x"] for _ in range(3)]
+    assert (again == first).all(1).tolist() == [True, False, False, False, False]
+    trainer.sparse.close()
+
+
+def test_a_read_that_a_pipeline_started_early_does_not_bring_an_id_back(ranks, tmp_path):
+    ranks(2, remove_in_a_pipeline, str(tmp_path))
+
+
+def count_store_traffic(folder):
+    trainer = trained(folder, 0, 1, 2, 3)
+    earlier = trainer.sparse.stats(all_ranks=True)["a"]
+    train(trainer, [0, 0, 1, 1])
+    read(trainer.sparse.eval(), [2, 2, 3, 4, 98, 99])
+    scanned(trainer.sparse), usage(trainer.sparse, 5)
+    interval = trainer.sparse.stats(all_ranks=True)["a"] - earlier
+    trainer.sparse.close()
+    assert (earlier.store_reads, earlier.store_writes) == (0, 10)
+    parts = interval, interval.training, interval.evaluation
+    assert [(own.store_reads, own.store_writes) for own in parts] == [(5, 2), (2, 2), (3, 0)]
+
+
+def test_stats_count_the_rows_read_and_written(ranks, tmp_path):
+    count_store_traffic(str(tmp_path / "alone"))
+    ranks(2, count_store_traffic, str(tmp_path / "sharded"))
