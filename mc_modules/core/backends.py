@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Sequence
 from functools import cache
-from typing import Literal, Protocol, cast
+from typing import Literal, NamedTuple, Protocol, cast
 
 import torch
 
@@ -12,12 +12,41 @@ from .state import Admissions, MapState
 BackendName = Literal["auto", "numba", "triton"]
 
 
+class Uniform(NamedTuple):
+    """An id's column `j` is `low + span * (mix(mix(id ^ key) + j * GOLDEN) >> 40) / 2^24`.
+
+    `low` and `span` are float32 values, so that in float64 the product is exact, and a fused
+    multiply-add changes nothing. The sum is rounded to float32, then to the tensor's dtype.
+    """
+
+    key: int
+    low: float
+    span: float
+
+
+class Pool(NamedTuple):
+    """An id's row is `rows[mix(id ^ key) % len(rows)]`."""
+
+    key: int
+    rows: torch.Tensor  # a power of two of them, with the width and dtype of those that they set
+
+
+class RowReset(NamedTuple):
+    """Sets `tensor[rows]` to a constant, or to what `source` gives for each of `ids`."""
+
+    tensor: torch.Tensor
+    rows: torch.Tensor  # int64[n]
+    source: float | Uniform | Pool
+    ids: torch.Tensor | None = None  # int64[n]
+
+
 class Backend(Protocol):
     """Every back end gives the same results and leaves the same state.
 
     All tensors are contiguous and on one device. `ids` is int64[n], and `maps[t]` takes
     `ids[bounds[t]:bounds[t + 1]]`. Rows are counted from a map's own first row. The row kernels
-    take int32 or int64 `rows` and skip negative ones; those that write need distinct rows.
+    skip negative rows, and those that write need distinct ones. To gather and scatter, `rows` may
+    be int32.
 
     `counts` is int32[n] with no zeros, or None for all ones. An entry of k > 0 stands for k
     sightings of its id, and -k for k lookups by a read-only feature, which hold the id's row but
@@ -57,23 +86,8 @@ class Backend(Protocol):
         The other columns hold arbitrary values in lines 1 to 3.
         """
 
-    def init_rows(
-        self,
-        table: torch.Tensor,
-        rows: torch.Tensor,
-        ids: torch.Tensor,
-        key: int,
-        low: float,
-        span: float,
-    ) -> None:
-        """`table[rows[i], j] = low + span * (mix(mix(ids[i] ^ key) + j * GOLDEN) >> 40) / 2^24`.
-
-        `low` and `span` are float32 values, so that in float64 the product is exact, and a fused
-        multiply-add changes nothing. The sum is rounded to float32, then to the table's dtype.
-        """
-
-    def fill_rows(self, table: torch.Tensor, rows: torch.Tensor, value: float) -> None:
-        """`table[rows] = value`."""
+    def reset_rows(self, resets: Sequence[RowReset]) -> None:
+        """Do all `resets`, of any widths and dtypes, in one launch. No two may share a row."""
 
     def gather_rows(self, table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         """`table[rows]`, with zeros for negative rows."""

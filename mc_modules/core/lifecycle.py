@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from .backends import RowReset
 from .checks import whole_number
 from .hashing import fingerprint_of, first_draw_of, id_hash, partition_of_hash
 from .layout import local_starts
@@ -63,13 +64,11 @@ def free_rows(id_map: "IdMap", rows: torch.Tensor) -> None:
     if not len(rows):
         return
     state, kernels = id_map.state(), id_map.kernels(rows)
-    # Sorted or not, few rows or many: each is placed among the partitions' boundaries.
     partitions = torch.searchsorted(state.starts[1:], rows, right=True)
     occupied = state.clock[:, OCCUPIED] - partitions.bincount(minlength=len(state.clock))
 
     def write() -> None:
-        for tensor in (state.tags, state.ids, state.uses):
-            kernels.fill_rows(tensor, rows, 0)
+        kernels.reset_rows([RowReset(own, rows, 0) for own in (state.tags, state.ids, state.uses)])
         state.clock[:, OCCUPIED] = occupied
 
     try:

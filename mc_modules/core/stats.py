@@ -35,7 +35,7 @@ class Stats:
     _evaluation_hits: InitVar[int] = 0
     _evaluation_store_reads: InitVar[int] = 0
 
-    def __post_init__(self, *counts: int) -> None:  # type: ignore[override]
+    def __post_init__(self, *counts: int) -> None:
         vars(self).update(zip(_ATTRIBUTES, counts, strict=True))
 
     @property
@@ -63,7 +63,7 @@ class Stats:
         if not isinstance(earlier, Stats):
             return NotImplemented
         counts = stats_from(map(operator.sub, numbers_of(self), numbers_of(earlier)))
-        return replace(counts, occupancy=self.occupancy, capacity=self.capacity)  # type: ignore[call-arg]
+        return replace(counts, occupancy=self.occupancy, capacity=self.capacity)
 
 
 _FIELDS = [field.name for field in fields(Stats)]

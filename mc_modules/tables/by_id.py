@@ -91,8 +91,8 @@ def write_vectors(
     stored = fetch(table, distinct, to_write=True)
     if table.store is None:  # a store takes new ids itself, so that no load leaves every row held
         bag = Batch([Lookup(name, "", "")], distinct, [len(distinct)], distinct[:0], [0])
-        for _, handover in tables.step(bag, {name: Rules.admitting_all}).handovers:
-            handover.table.refresh(handover)
+        step = tables.step(bag, {name: Rules.admitting_all})
+        Table.refresh([handover for _, handover in step.handovers])
     rows = table.managed_map.find(distinct)
     table.weight[rows[rows >= 0]] = given[rows >= 0]
     if table.store is not None:

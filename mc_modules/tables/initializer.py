@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.backends import Backend
-from ..core.hashing import derive_key, mix
+from ..core.backends import Pool, RowReset, Uniform
+from ..core.hashing import derive_key
 
 _POOL_ROWS = 1 << 14
 
@@ -29,26 +29,23 @@ class Initializer:
     """Draws uniform weights by hash. With a custom `init_fn`, it draws whole rows from a pool."""
 
     def __init__(self, name: str, dim: int, init_fn: Callable[..., Any], seed: int) -> None:
-        self._key = derive_key(seed, f"weights of {name}")
-        self._pool: torch.Tensor | None = None
+        key = derive_key(seed, f"weights of {name}")
+        self._source: Uniform | Pool
         if (bounds := _uniform_range(init_fn)) is not None:
             # Rounded inwards, so that no weight leaves the range.
-            self._low = -_float32_at_most(-bounds[0])
-            self._span = _float32_at_most(max(_float32_at_most(bounds[1]) - self._low, 0.0))
+            low = -_float32_at_most(-bounds[0])
+            span = _float32_at_most(max(_float32_at_most(bounds[1]) - low, 0.0))
+            self._source = Uniform(key, low, span)
             return
         pool = torch.zeros(_POOL_ROWS, dim, dtype=torch.float32, device="cpu")
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(self._key)
+            torch.default_generator.manual_seed(key)
             result = init_fn(pool)
-        self._pool = result if getattr(result, "shape", None) == pool.shape else pool
+        is_returned = getattr(result, "shape", None) == pool.shape
+        self._source = Pool(key, (result if is_returned else pool).detach().contiguous())
 
-    def write(
-        self, kernels: Backend, weight: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor
-    ) -> None:
-        """Set `weight[rows]` for `ids`."""
-        if self._pool is None:
-            kernels.init_rows(weight, rows, ids, self._key, self._low, self._span)
-            return
-        if (self._pool.device, self._pool.dtype) != (weight.device, weight.dtype):
-            self._pool = self._pool.to(weight)
-        kernels.scatter_rows(weight, rows, self._pool[mix(ids ^ self._key) & (_POOL_ROWS - 1)])
+    def reset(self, weight: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor) -> RowReset:
+        """What sets `weight[rows]` for `ids`."""
+        if isinstance(pool := self._source, Pool):
+            self._source = Pool(pool.key, pool.rows.to(weight))
+        return RowReset(weight, rows, self._source, ids)

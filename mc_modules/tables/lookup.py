@@ -8,7 +8,7 @@ from torch.nn.functional import embedding
 
 from ..batch.features import Lookup
 from ..batch.pooling import read_bags, sum_bags
-from .row_access import fill_rows
+from .row_access import start_fill
 from .step import Guard, Step
 from .table import Table
 from .table_set import TableSet
@@ -48,5 +48,5 @@ def _pass_gradient(guard: Guard, table: Table, gradient: torch.Tensor) -> torch.
     if (removed := guard.removed_rows(table.name)) is None:
         return None
     gradient = gradient.clone()  # a sparse one shares its values with the output's gradient
-    fill_rows(table.managed_map.kernels(removed), gradient, removed, 0.0)
+    table.managed_map.kernels(removed).reset_rows(start_fill(gradient, removed, 0.0))
     return gradient

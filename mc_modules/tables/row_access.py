@@ -5,21 +5,22 @@ The kernels take dense, contiguous tensors on the rows' device. Others go throug
 
 import torch
 
-from ..core.backends import Backend
+from ..core.backends import Backend, RowReset
 
 
 def _suits_kernels(tensor: torch.Tensor, rows: torch.Tensor) -> bool:
     return type(tensor) is torch.Tensor and tensor.device == rows.device and tensor.is_contiguous()
 
 
-def fill_rows(kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor, value: float) -> None:
-    """`tensor[rows] = value`, skipping negative rows."""
+def start_fill(tensor: torch.Tensor, rows: torch.Tensor, value: float) -> list[RowReset]:
+    """Do `tensor[rows] = value`, skipping negative rows, or return it for the kernels to do."""
     if tensor.is_sparse:
         tensor._values()[torch.isin(tensor._indices()[0], rows)] = value
     elif _suits_kernels(tensor, rows):
-        kernels.fill_rows(tensor, rows, value)
+        return [RowReset(tensor, rows, value)]
     else:
         tensor.data[rows[rows >= 0].to(tensor.device)] = value
+    return []
 
 
 def gather_rows(kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

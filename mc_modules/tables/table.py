@@ -3,12 +3,13 @@
 import gc
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 
+from ..core.backends import Backend, RowReset
 from ..core.hashing import partition_of
 from ..core.id_map import IdMap
 from ..core.policies import Rules
@@ -56,6 +57,15 @@ class Handover:
     admissions: Admissions | None = None  # known once the map's call has returned
     evicted: Records | None = None  # copied from their rows before those were reset
 
+    def admitted(self) -> Admissions | None:
+        """The rows that changed hands, however far the map's call got; None if this is void."""
+        if self.resets != self.table.managed_map.resets:
+            return None
+        if self.admissions is not None:
+            return self.admissions
+        log = self.log[:, self.log[0] >= 0].contiguous()
+        return Admissions(log, 0, log.shape[1])
+
 
 @dataclass
 class Removal:
@@ -63,6 +73,11 @@ class Removal:
 
     rows: torch.Tensor | None = None
     later: "Removal | None" = None
+
+
+def _last_of_each(resets: list[RowReset]) -> list[RowReset]:
+    """One reset for each tensor. Tables that share a map can share their weights too."""
+    return list({reset.tensor.data_ptr(): reset for reset in resets}.values())
 
 
 class Table:
@@ -245,22 +260,31 @@ class Table:
     def finish_step(self) -> None:
         """Refresh the rows of a step that was interrupted, if there is one."""
         if (handover := self.shared.unfinished) is not None:
-            handover.table.refresh(handover)
+            Table.refresh([handover])
 
-    def refresh(self, handover: Handover) -> None:
-        """Save the evicted ids' rows, make them fresh, and restore the ids that have returned."""
-        admissions = handover.admissions
-        if admissions is None:
-            log = handover.log[:, handover.log[0] >= 0]
-            admissions = Admissions(log, 0, log.shape[1])
-        if admissions and handover.resets == self.managed_map.resets:
-            if self.store is not None:
-                self._save(self.store, handover, admissions)
-            for table in (*handover.others, self):
-                table._reset(admissions)
+    @staticmethod
+    def refresh(handovers: Sequence[Handover]) -> None:
+        """Save the evicted ids' rows, make them fresh, and restore the ids that have returned.
+
+        One launch makes the rows of all tables fresh.
+        """
+        changed = [(own, admissions) for own in handovers if (admissions := own.admitted())]
+        for handover, admissions in changed:
+            if (store := handover.table.store) is not None:
+                handover.table._save(store, handover, admissions)
+        launches: dict[Backend, list[RowReset]] = {}
+        for handover, admissions in changed:
+            kernels = handover.table.managed_map.kernels(admissions.log)
+            tables = (*handover.others, handover.table)
+            resets = [reset for table in tables for reset in table._start_reset(admissions)]
+            launches.setdefault(kernels, []).extend(_last_of_each(resets))
+        for kernels, resets in launches.items():
+            kernels.reset_rows(resets)
+        for handover, admissions in changed:
             if handover.found is not None:
-                self._restore(handover.found, admissions)
-        self.shared.unfinished = None
+                handover.table._restore(handover.found, admissions)
+        for handover in handovers:
+            handover.table.shared.unfinished = None
 
     def _save(self, store: TableStore, handover: Handover, admissions: Admissions) -> None:
         if handover.evicted is None and len(reused := admissions.reused.nonzero().view(-1)):
@@ -272,13 +296,14 @@ class Table:
         if handover.evicted is not None:
             store.put(handover.evicted)
 
-    def _reset(self, admissions: Admissions) -> None:
+    def _start_reset(self, admissions: Admissions) -> list[RowReset]:
         if self._weights is not None:
-            rows, kernels = admissions.rows, self.managed_map.kernels(admissions.log)
-            self._initializer.write(kernels, self._weights.tensor, rows, admissions.ids)
-            self._weights.clear(kernels, rows)
-        elif self.mapping is not None:  # the user refreshes the rows that evict() lists
+            rows = admissions.rows
+            fresh = self._initializer.reset(self._weights.tensor, rows, admissions.ids)
+            return [fresh, *self._weights.start_clearing(rows)]
+        if self.mapping is not None:  # the user refreshes the rows that evict() lists
             self.mapping.reused.add(admissions, len(self.rows))
+        return []
 
     def _restore(self, found: Found, admissions: Admissions) -> None:
         rows, records = found.admitted(admissions)
@@ -288,12 +313,12 @@ class Table:
 
     def forget(self, rows: torch.Tensor) -> None:
         """Wipe `rows`, whose ids have been removed, and keep any backward under way from them."""
-        kernels = self.managed_map.kernels(rows)
+        resets = []
         for table in self.sharers():
             table.removal.later = Removal(rows)
             table.removal = table.removal.later
-            kernels.fill_rows(table.weight, rows, 0.0)
-            table.weights.clear(kernels, rows)
+            resets += [RowReset(table.weight, rows, 0.0), *table.weights.start_clearing(rows)]
+        self.managed_map.kernels(rows).reset_rows(_last_of_each(resets))
 
     def warn_of_misuse(self, admissions: Admissions | None) -> None:
         """Call it once all tables are refreshed, since a warning can be an error."""

@@ -168,8 +168,7 @@ class TableSet(nn.Module):
 
     def refresh(self, step: Step) -> None:
         """Bring the weights and the stores up to the step that the maps have taken."""
-        for _, handover in step.handovers:
-            handover.table.refresh(handover)
+        Table.refresh([handover for _, handover in step.handovers])
         for table, handover in step.handovers:
             table.warn_of_misuse(handover.admissions)
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..core.backends import Backend
-from .row_access import fill_rows, gather_rows, scatter_rows
+from ..core.backends import Backend, RowReset
+from .row_access import gather_rows, scatter_rows, start_fill
 
 
 class RowState(NamedTuple):
@@ -47,8 +47,8 @@ class Weights(ABC):
         """The earliest step whose gradient has not been applied or dropped. Equal on all ranks."""
 
     @abstractmethod
-    def clear_gradient(self, kernels: Backend, rows: torch.Tensor) -> None:
-        """Forget the pending gradient of `rows`."""
+    def start_clearing_gradient(self, rows: torch.Tensor) -> list[RowReset]:
+        """Forget the pending gradient of `rows`. Returns what is left for the kernels to do."""
 
     @abstractmethod
     def drop_gradient(self) -> None:
@@ -100,11 +100,15 @@ class Weights(ABC):
             if name in states:
                 scatter_rows(kernels, state.tensor, rows, states[name])
 
-    def clear(self, kernels: Backend, rows: torch.Tensor) -> None:
-        """Reset the optimizer state and the pending gradient of `rows`, skipping negative ones."""
+    def start_clearing(self, rows: torch.Tensor) -> list[RowReset]:
+        """Reset the optimizer state and the pending gradient of `rows`, skipping negative ones.
+
+        Returns what is left for the kernels, which do it for all tables in one launch.
+        """
+        resets = self.start_clearing_gradient(rows)
         for tensor, initial in self.states().values():
-            fill_rows(kernels, tensor, rows, initial)
-        self.clear_gradient(kernels, rows)
+            resets += start_fill(tensor, rows, initial)
+        return resets
 
 
 class ModuleWeights(Weights):
@@ -188,9 +192,9 @@ class ModuleWeights(Weights):
             self._earliest = None
         return None if self._earliest is None or _is_cleared(weight.grad) else self._earliest
 
-    def clear_gradient(self, kernels: Backend, rows: torch.Tensor) -> None:
-        if (gradient := self.parameter.grad) is not None:
-            fill_rows(kernels, gradient, rows, 0.0)
+    def start_clearing_gradient(self, rows: torch.Tensor) -> list[RowReset]:
+        gradient = self.parameter.grad
+        return [] if gradient is None else start_fill(gradient, rows, 0.0)
 
     def drop_gradient(self) -> None:
         for parameter in self.holder.parameters():

@@ -8,7 +8,7 @@ import torch
 
 from mc_modules.batch.features import Batch, bag_offsets
 from mc_modules.batch.pooling import sum_bags
-from mc_modules.core.backends import Backend
+from mc_modules.core.backends import RowReset
 from mc_modules.tables.weights import RowState, Weights
 
 from ..exchange.segments import repeat
@@ -51,12 +51,13 @@ class PendingGradients:
             rows = (keys & ((1 << _ROW_BITS) - 1)).tensor_split(starts.tolist()[1:])
             yield dict(zip(names, rows, strict=True)), gradients
 
-    def clear(self, name: str, kernels: Backend, rows: torch.Tensor) -> None:
-        """Zero the gradient of some rows of a table, skipping negative ones."""
-        if (own := self._by_width.get(self._dims[name])) is not None and len(own.keys):
-            wanted = rows + self._firsts[name]
-            slots = torch.searchsorted(own.keys, wanted).clamp_(max=len(own.keys) - 1)
-            kernels.fill_rows(own.gradients, slots.masked_fill_(own.keys[slots] != wanted, -1), 0.0)
+    def clearing(self, name: str, rows: torch.Tensor) -> list[RowReset]:
+        """What zeroes the gradient of some rows of a table, skipping negative ones."""
+        if (own := self._by_width.get(self._dims[name])) is None or not len(own.keys):
+            return []
+        wanted = rows + self._firsts[name]
+        slots = torch.searchsorted(own.keys, wanted).clamp_(max=len(own.keys) - 1)
+        return [RowReset(own.gradients, slots.masked_fill_(own.keys[slots] != wanted, -1), 0.0)]
 
     def drop_all(self) -> None:
         self._by_width = {}
@@ -114,8 +115,8 @@ class FusedWeights(Weights):
     def pending_since(self) -> int | None:
         return self._earliest
 
-    def clear_gradient(self, kernels: Backend, rows: torch.Tensor) -> None:
-        self._pending.clear(self._name, kernels, rows)
+    def start_clearing_gradient(self, rows: torch.Tensor) -> list[RowReset]:
+        return self._pending.clearing(self._name, rows)
 
     def drop_gradient(self) -> None:
         self._earliest = None

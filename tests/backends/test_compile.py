@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import mc_modules as mc
+from mc_modules.core.backends import RowReset
 
 
 def launch_everything(gpu, ids):
@@ -25,8 +26,7 @@ def launch_everything(gpu, ids):
         ((99, 1), torch.float16, ids),
     ):
         table = torch.zeros(shape, dtype=dtype)
-        gpu.init_rows(table, rows, ids, size, -1.0, 2.0)
-        gpu.fill_rows(table, rows, size)
+        gpu.reset_rows([RowReset(table, ids, size)] * size)
         gpu.scatter_rows(table, rows, gpu.gather_rows(table, rows))
 
 
@@ -80,7 +80,9 @@ def test_every_kernel_compiles(compiled, capability):
         assert kernel.asm["cubin"]
         assert f".target sm_{capability}" in kernel.asm["ptx"]
     assert "ld.global.v4.b32" in compiled["_find_kernel"][0].asm["ptx"]  # tags, 16 bytes at a time
-    assert "cvt.rn.f32.f64" in compiled["_init_kernel"][2].asm["ptx"]  # float16 goes by float32
+    assert "cvt.rn.f32.f64" in compiled["_reset_kernel"][0].asm["ptx"]
+    assert "f16.f64" not in compiled["_reset_kernel"][0].asm["ptx"]  # float16 goes by float32
+    assert len({kernel.hash for kernel in compiled["_reset_kernel"]}) == 1  # for any table
 
 
 @pytest.mark.parametrize("size", [1, 9])

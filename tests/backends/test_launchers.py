@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mc_modules as mc
+from mc_modules.core.backends import Pool, RowReset, Uniform
 
 from .twins import random_ids
 
@@ -45,8 +46,8 @@ def call_everything(gpu, maps, table, ids, rows):
     gpu.find(maps, ids, (0, 300, 1000))
     gpu.read(maps, ids, (0, 300, 1000))
     gpu.remap(maps, ids, (0, 300, 1000), ids.sign().int())
-    gpu.init_rows(table, rows, ids, 0, 0.0, 1.0)
-    gpu.fill_rows(table, rows, 0.0)
+    sources = Uniform(0, 0.0, 1.0), Pool(0, table[:4]), 0.0
+    gpu.reset_rows([RowReset(table, rows, source, ids) for source in sources])
     gpu.scatter_rows(table, rows, gpu.gather_rows(table, rows))
 
 
@@ -60,6 +61,7 @@ def test_launchers_read_no_device_memory_and_do_the_same_for_any_table(gpu, trit
         launcher, "__getitem__", lambda _, grid: lambda *_, **__: grids.append(grid)
     )
     monkeypatch.setattr(overflow.Download, "values", lambda _: None)
+    gpu.reset_rows([RowReset(torch.zeros(1), random_ids(0), 0.0)])  # caches the constant's bits
     for rows in (2**12, 2**33):
         arguments = operands(rows, "meta")
         with Sizes() as made:
@@ -67,7 +69,7 @@ def test_launchers_read_no_device_memory_and_do_the_same_for_any_table(gpu, trit
         runs.append((grids.copy(), made.sizes))
         grids.clear()
     assert runs[0] == runs[1]
-    assert len(runs[0][0]) == 11  # launches, however many maps there are
+    assert len(runs[0][0]) == 10  # launches, however many maps there are
     assert max(runs[0][1]) == 8000  # the gathered rows
 
 
@@ -86,7 +88,7 @@ def test_every_launch_makes_its_tensors_device_current(gpu, triton, monkeypatch)
     monkeypatch.setattr(triton.runtime.KernelInterface, "__getitem__", lambda *_: launch)
     monkeypatch.setattr(gpu.devices.Download, "values", lambda _: None)
     call_everything(gpu, *operands(2**12, "meta"))
-    assert launched_on == ["meta"] * 11
+    assert launched_on == ["meta"] * 10
 
 
 def test_tensors_that_streams_share_are_kept(gpu, triton, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import mc_modules as mc
+from mc_modules.core.backends import RowReset, Uniform
 from mc_modules.core.hashing import partition_of
 from mc_modules.core.layout import Layout, local_starts
 from mc_modules.core.state import ROW_TENSORS
@@ -72,14 +73,14 @@ def scatter_to_a_large_table(target, request):
 
 
 def fill_a_large_table(target, request):
-    table, rows, values = table_case(target)
-    target.kernels.fill_rows(table, rows, 7)
+    table, rows, values = table_case(target, torch.float32)
+    target.kernels.reset_rows([RowReset(table, rows.long(), 7)])
     return table[ROWS], torch.full_like(values, 7)
 
 
 def init_a_large_table(target, request):
     table, rows, _ = table_case(target, torch.float32)
-    target.kernels.init_rows(table, rows, rows.long(), 1, 1.0, 1.0)
+    target.kernels.reset_rows([RowReset(table, rows.long(), Uniform(1, 1.0, 1.0), rows.long())])
     return table[ROWS].cpu(), initial_values(torch.tensor(ROWS), 1, 1.0, 1.0, WIDTH)
 
 
@@ -157,7 +158,7 @@ def narrow_numba(monkeypatch):
         return launch.inlined(address)
 
     narrow_advance = launch.inlined(lambda base, count: advance(base, int64(int32(count))))
-    for name, element_bytes in (("_init_kernel", 4), ("_copy_kernel", 1)):
+    for name, element_bytes in (("_reset_kernel", 4), ("_copy_kernel", 1)):
         original = getattr(rows, name)._function
         names = {"_row_address": narrow_rows(element_bytes), "advance": narrow_advance}
         # Another name, and so another entry in Numba's cache.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mc_modules as mc
-from mc_modules.core.backends import backend_for
+from mc_modules.core.backends import Pool, RowReset, Uniform, backend_for
 
 from .twins import random_ids, skewed_batches
 
@@ -75,10 +75,10 @@ def test_no_kernel_stores_where_another_program_or_unsynchronised_thread_looks(t
     id_map.eval()(ids)
     kernels = backend_for("triton", ids.device)
     table, rows = torch.zeros(50, 100), torch.arange(-1, 49).flip(0)
-    kernels.init_rows(table, rows, ids[:50], 0, 0.0, 1.0)
+    sources = Uniform(0, 0.0, 1.0), Pool(0, table[:2]), 0.0
+    kernels.reset_rows([RowReset(table.clone(), rows, source, ids[:50]) for source in sources])
     kernels.scatter_rows(table, rows, kernels.gather_rows(table, rows))
-    kernels.fill_rows(table, rows, 0.0)
-    assert len(set(trace.kernels)) == 10
+    assert len(set(trace.kernels)) == 9
     assert trace.hazards == set()
 
 
@@ -98,5 +98,5 @@ def test_the_trace_notices_missing_barriers(trace, monkeypatch):
 
 def test_the_trace_notices_two_programs_or_lanes_writing_one_row(trace):
     table, rows = torch.zeros(1), torch.zeros(300, dtype=torch.int64)
-    backend_for("triton", table.device).fill_rows(table, rows, 1.0)
-    assert trace.hazards == {("_fill_kernel", "programs"), ("_fill_kernel", "lanes")}
+    backend_for("triton", table.device).reset_rows([RowReset(table, rows, 1.0)])
+    assert trace.hazards == {("_reset_kernel", "programs"), ("_reset_kernel", "lanes")}

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mc_modules.core.backends import Pool, RowReset, Uniform
 from mc_modules.core.hashing import GOLDEN, mix, signed
 
 from .twins import EXTREMES, random_ids
@@ -40,18 +41,28 @@ def test_init_follows_the_formula_to_the_bit(target, dtype, width, key):
     ids = torch.cat([torch.tensor(EXTREMES), random_ids(83)])
     low, span = torch.tensor([-0.1, 0.3]).tolist()
     result = torch.nn.Parameter(table.to(target.device, copy=True))
-    target.kernels.init_rows(result, rows.to(target.device), ids.to(target.device), key, low, span)
+    source = Uniform(key, low, span)
+    reset = RowReset(result, rows.to(target.device), source, ids.to(target.device))
+    target.kernels.reset_rows([reset])
     table[rows[rows >= 0]] = initial_values(ids[rows >= 0], key, low, span, width).to(dtype)
     assert torch.equal(result.cpu(), table)
 
 
-@cases
-def test_fill(target, shape, dtype, index):
-    table, rows = table_and_rows(shape, dtype, index)
-    result, value = table.to(target.device, copy=True), -0.1 if dtype in FLOATS else 200
-    target.kernels.fill_rows(result, rows.to(target.device), value)
-    table[rows[rows >= 0]] = value
-    assert torch.equal(result.cpu(), table)
+def test_one_call_resets_tensors_of_any_shapes_from_constants_and_pools(target):
+    resets, wanted, device = [], [], target.device
+    for shape, dtype, _ in CASES:
+        table, rows = table_and_rows(shape, dtype, torch.int64)
+        ids, pool = random_ids(len(rows)), table[:4] + 1
+        value, picked = -0.1 if dtype in FLOATS else 200, pool[mix(ids ^ -7) % 4][rows >= 0]
+        for source, values in ((value, value), (Pool(-7, pool.to(device)), picked)):
+            result = table.to(device, copy=True)
+            resets.append(RowReset(result, rows[:0].to(device), 1))
+            resets.append(RowReset(result, rows.to(device), source, ids.to(device)))
+            wanted.append(table.clone())
+            wanted[-1][rows[rows >= 0]] = values
+    target.kernels.reset_rows(resets)
+    results = [reset.tensor.cpu() for reset in resets[::2]]
+    torch.testing.assert_close(results, wanted, rtol=0, atol=0)
 
 
 @cases
@@ -77,7 +88,7 @@ def test_no_rows_change_nothing(target):
     table, rows = torch.ones(4, 3, device=target.device), random_ids(0).to(target.device)
     values = target.kernels.gather_rows(table, rows)
     target.kernels.scatter_rows(table, rows, values)
-    target.kernels.fill_rows(table, rows, 0.0)
-    target.kernels.init_rows(table, rows, rows, 0, 0.0, 1.0)
+    target.kernels.reset_rows([RowReset(table, rows, Uniform(0, 0.0, 1.0), rows)])
+    target.kernels.reset_rows([])
     assert values.shape == (0, 3)
     assert table.eq(1).all()

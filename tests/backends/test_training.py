@@ -14,8 +14,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
 def train(backend, device):
     torch.manual_seed(0)
     configs = [
-        torchrec.EmbeddingBagConfig(rows, dim, name=name, feature_names=[name])
-        for name, rows, dim in (("user", 12, 4), ("item", 70, 6))
+        torchrec.EmbeddingBagConfig(rows, dim, name=name, feature_names=[name], init_fn=init_fn)
+        for name, rows, dim, init_fn in (
+            ("user", 12, 4, None),
+            ("item", 70, 6, torch.nn.init.normal_),
+        )
     ]
     bags = torchrec.EmbeddingBagCollection(configs).to(device)
     sparse = mc.manage(bags, backend=backend, hold_steps=1)
@@ -40,3 +43,23 @@ def train(backend, device):
 def test_weights_and_maps_match_numbas(target):
     result, wanted = train(*target), train("numba", torch.device("cpu"))
     torch.testing.assert_close(result, wanted, rtol=0, atol=0, check_device=False)
+
+
+def test_one_launch_refreshes_the_rows_of_all_tables(interpreter):
+    names, launches = [f"table_{number}" for number in range(4)], []
+    configs = [
+        torchrec.EmbeddingBagConfig(9, 2 + i, name, feature_names=[name], init_fn=init_fn)
+        for i, (name, init_fn) in enumerate(
+            zip(names, [None, torch.nn.init.normal_] * 2, strict=True)
+        )
+    ]
+    sparse = mc.manage(torchrec.EmbeddingBagCollection(configs), backend="triton")
+    optimizer = torch.optim.Adagrad(sparse.parameters())
+    sparse.attach_optimizer(optimizer)
+    for parameter in sparse.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    interpreter.on_launch = launches.append
+    lengths = torch.ones(4, dtype=torch.int32)
+    sparse(torchrec.KeyedJaggedTensor(names, torch.arange(4), lengths=lengths))
+    assert launches[5:] == ["_reset_kernel"]  # after the five of the remap
+    assert [int(p.grad.eq(0).all(1).sum()) for p in sparse.parameters()] == [1] * 4

@@ -68,15 +68,15 @@ def test_expire_takes_the_ids_last_used_before_a_step(monkeypatch, before, gone)
 def test_an_interrupt_leaves_the_occupancy_right(monkeypatch):
     from mc_modules.core import cpu
 
-    id_map, calls, fill_rows = mc.IdMap(100), iter([False, True]), cpu.fill_rows
+    id_map, calls, reset_rows = mc.IdMap(100), iter([True]), cpu.reset_rows
 
-    def interrupted(*arguments):
+    def interrupted(resets):
+        reset_rows(resets)
         if next(calls, False):
             raise KeyboardInterrupt
-        fill_rows(*arguments)
 
     id_map(torch.arange(5))
-    monkeypatch.setattr(cpu, "fill_rows", interrupted)
+    monkeypatch.setattr(cpu, "reset_rows", interrupted)
     with pytest.raises(KeyboardInterrupt):
         id_map.remove(torch.arange(2))
     assert id_map.stats().occupancy == len(id_map.items()[0]) == 3
@@ -99,7 +99,7 @@ def test_a_modules_evict_lists_the_rows_that_were_freed(clone):
 def test_bad_arguments_are_refused():
     with pytest.raises(TypeError, match="ids must be integers"):
         mc.IdMap(9).remove(torch.ones(2))
-    with pytest.raises(TypeError, match="the step `before` must be an integer, not 1.5"):
+    with pytest.raises(TypeError, match="the step `before` must be an integer"):
         mc.IdMap(9).expire(before=1.5)
     with pytest.raises(RuntimeError, match="meta device"):
         mc.IdMap(9, device="meta").expire(before=1)

@@ -199,6 +199,9 @@ def test_the_custom_ops_pass_opcheck():
     id_map, ids = mc.IdMap(100, num_partitions=2), torch.arange(40)
     id_map(ids[:20])
     common = (ids, id_map.tags, id_map.ids)
-    for op, rest in [("find", (2, True, "auto")), ("read", (id_map.counters.evaluation, 2, "auto"))]:
+    for op, rest in [
+        ("find", (2, True, "auto")),
+        ("read", (id_map.counters.evaluation, 2, "auto")),
+    ]:
         results = torch.library.opcheck(getattr(torch.ops.mc_modules, op), (*common, *rest))
         assert set(results.values()) == {"SUCCESS"}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...core.backends import BackendName, backend_for
+from ...core.backends import BackendName, Pool, RowReset, Uniform, backend_for
 from ...core.id_map import IdMap
 from .probe import Unusable
 
@@ -91,10 +91,11 @@ def _row_results(
 ) -> _Results:
     kernels, device = backend_for(backend, ids.device), ids.device
     table = torch.zeros(size, 8, device=device)
-    kernels.init_rows(table, rows, ids, 1, -0.5, 1.0)
-    yield "init_rows", table
+    pool = Pool(1, torch.arange(32.0, device=device).view(4, 8))
+    sources: list[float | Uniform | Pool] = [Uniform(1, -0.5, 1.0), pool, 1.0]
+    parts = zip(rows.tensor_split(3), sources, ids.tensor_split(3), strict=True)
+    kernels.reset_rows([RowReset(table, *part) for part in parts])
+    yield "reset_rows", table
     yield "gather_rows", (vectors := kernels.gather_rows(table, rows))
     kernels.scatter_rows(table, rows.flip(0), vectors)
     yield "scatter_rows", table
-    kernels.fill_rows(table, rows[:5], 1.0)
-    yield "fill_rows", table

@@ -2,14 +2,13 @@
 
 from .find import find, read
 from .remap import remap
-from .rows import fill_rows, gather_rows, init_rows, scatter_rows
+from .rows import gather_rows, reset_rows, scatter_rows
 
 __all__ = [
-    "fill_rows",
     "find",
     "gather_rows",
-    "init_rows",
     "read",
     "remap",
+    "reset_rows",
     "scatter_rows",
 ]

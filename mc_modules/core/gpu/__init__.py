@@ -7,15 +7,14 @@ sizes, and tensors that can be slices of a batch or a log, are marked `do_not_sp
 from .devices import check_device
 from .find import find, read
 from .remap import remap
-from .rows import fill_rows, gather_rows, init_rows, scatter_rows
+from .rows import gather_rows, reset_rows, scatter_rows
 
 __all__ = [
     "check_device",
-    "fill_rows",
     "find",
     "gather_rows",
-    "init_rows",
     "read",
     "remap",
+    "reset_rows",
     "scatter_rows",
 ]

@@ -1,26 +1,44 @@
-"""Initialises, fills, gathers and scatters rows of an embedding table or of optimizer state.
+"""Resets, gathers and scatters rows of embedding tables or of optimizer state.
 
 A program takes a tile: up to COLUMNS elements of each of ROWS entries of `rows`. The kernels that
 write the table leave a tile of negative rows at once, since most of an admission log is padding.
 """
 
 import math
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from .blocks import any_of, blocks_for, widen
+from ..backends import Pool, RowReset, Uniform
+from .blocks import any_of, blocks_for, last_at_most, widen
 from .constants import GOLDEN
-from .devices import launching_on
+from .devices import launching_on, upload
+from .job import tensor_at
 from .probe import mix
 
 _TILE = 2048
 _MAX_TILE_ROWS = 256
 # Copies move elements as integers, which keeps every bit and serves every dtype.
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_INITIALISED_IN_PLACE = (torch.float32, torch.float16, torch.bfloat16)
+
+# A reset in a job. One kernel serves all widths, so a program walks its rows a tile at a time.
+_TENSOR, _WIDTH, _WORD_BYTES, _ROWS, _COUNT, _IDS, _FIRST_PROGRAM = map(tl.constexpr, range(7))
+# What the rows get, and its arguments: a word; a pool and its last row; or `low` and `span`.
+_KIND, _KEY, _FIRST, _SECOND = map(tl.constexpr, range(7, 11))
+_RESET_FIELDS = tl.constexpr(11)
+_CONSTANT, _POOL, _FLOAT16, _BFLOAT16, _FLOAT32, _FLOAT64 = map(tl.constexpr, range(6))
+_UNIFORM_KINDS = {
+    torch.float16: _FLOAT16,
+    torch.bfloat16: _BFLOAT16,
+    torch.float32: _FLOAT32,
+    torch.float64: _FLOAT64,
+}
+_RESET_ROWS, _RESET_COLUMNS = tl.constexpr(32), tl.constexpr(32)
 
 
 @triton.jit
@@ -45,47 +63,64 @@ def _bfloat16_bits(value: tl.tensor) -> tl.tensor:
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16)
 
 
-@triton.jit(do_not_specialize=["rows", "count", "ids", "key"])
-def _init_kernel(
-    table: tl.tensor,
-    rows: tl.tensor,
-    count: tl.int64,
-    ids: tl.tensor,
-    key: tl.int64,
-    low: tl.float32,
-    span: tl.float32,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """No race: the rows are distinct, so tiles do not overlap."""
-    index, row, columns = _tile(rows, count, WIDTH, ROWS, COLUMNS)
-    if any_of(row >= 0):
-        stream = mix((tl.load(ids + index, row >= 0, other=0) ^ key).to(tl.uint64))
-        bits = mix(stream[:, None] + columns.to(tl.uint64) * GOLDEN)
-        fraction = (bits >> 40).to(tl.int32).to(tl.float64) * (1.0 / (1 << 24))
-        value = (fraction * tl.cast(span, tl.float64) + tl.cast(low, tl.float64)).to(tl.float32)
-        if table.dtype.element_ty == tl.bfloat16:
-            value = _bfloat16_bits(value).to(tl.bfloat16, bitcast=True)
-        mask = (row[:, None] >= 0) & (columns < WIDTH)
-        tl.store(table + (row[:, None] * WIDTH + columns), value, mask)
+@triton.jit
+def _uniform_words(reset: tl.tensor, streams: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """The bits of the drawn values in the tensor's dtype."""
+    low = tl.load(reset + _FIRST).to(tl.float64, bitcast=True)
+    span = tl.load(reset + _SECOND).to(tl.float64, bitcast=True)
+    bits = mix(streams + columns.to(tl.uint64) * GOLDEN)
+    fraction = (bits >> 40).to(tl.int32).to(tl.float64) * (1.0 / (1 << 24))
+    value, kind = (fraction * span + low).to(tl.float32), tl.load(reset + _KIND)
+    if kind == _FLOAT32:
+        words = value.to(tl.int32, bitcast=True).to(tl.int64)
+    elif kind == _FLOAT16:
+        words = value.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int64)
+    elif kind == _BFLOAT16:
+        words = _bfloat16_bits(value).to(tl.int64)
+    else:
+        words = value.to(tl.float64).to(tl.int64, bitcast=True)
+    return words
 
 
-@triton.jit(do_not_specialize=["rows", "count", "word"])
-def _fill_kernel(
-    table: tl.tensor,
-    rows: tl.tensor,
-    count: tl.int64,
-    word: tl.int64,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """No race: the rows are distinct, so tiles do not overlap."""
-    _, row, columns = _tile(rows, count, WIDTH, ROWS, COLUMNS)
+@triton.jit
+def _reset_tiles(reset: tl.tensor, row: tl.tensor, streams: tl.tensor, WORD: tl.constexpr) -> None:
+    kind, width = tl.load(reset + _KIND), widen(tl.load(reset + _WIDTH))
+    start = widen(kind) * 0
+    while start < width:
+        columns = start + tl.arange(0, _RESET_COLUMNS)[None, :]
+        at, mask = tensor_at(reset + _TENSOR, WORD) + (row * width + columns), row >= 0
+        mask &= columns < width
+        if kind == _CONSTANT:
+            tl.store(at, tl.load(reset + _FIRST).to(WORD), mask)
+        elif kind == _POOL:
+            picks = streams.to(tl.int64) & tl.load(reset + _SECOND)
+            pool = tensor_at(reset + _FIRST, WORD)
+            tl.store(at, tl.load(pool + (picks * width + columns), mask, other=0), mask)
+        else:
+            tl.store(at, _uniform_words(reset, streams, columns).to(WORD), mask)
+        start += _RESET_COLUMNS
+
+
+@triton.jit(do_not_specialize=["resets"])
+def _reset_kernel(job: tl.tensor, resets: tl.int64) -> None:
+    """No race: no row of a tensor is listed twice, and pools are only read."""
+    program = widen(tl.program_id(0))
+    reset = job + last_at_most(job + _FIRST_PROGRAM, resets, program, _RESET_FIELDS) * _RESET_FIELDS
+    index = (program - tl.load(reset + _FIRST_PROGRAM)) * _RESET_ROWS + tl.arange(0, _RESET_ROWS)
+    listed = index < tl.load(reset + _COUNT)
+    row = widen(tl.load(tensor_at(reset + _ROWS, tl.int64) + index, listed, other=-1))
     if any_of(row >= 0):
-        mask = (row[:, None] >= 0) & (columns < WIDTH)
-        tl.store(table + (row[:, None] * WIDTH + columns), word, mask)
+        ids = tl.load(tensor_at(reset + _IDS, tl.int64) + index, row >= 0, other=0)
+        streams = mix((ids ^ tl.load(reset + _KEY)).to(tl.uint64))[:, None]
+        word_bytes = tl.load(reset + _WORD_BYTES)
+        if word_bytes == 4:
+            _reset_tiles(reset, row[:, None], streams, tl.int32)
+        elif word_bytes == 2:
+            _reset_tiles(reset, row[:, None], streams, tl.int16)
+        elif word_bytes == 8:
+            _reset_tiles(reset, row[:, None], streams, tl.int64)
+        else:
+            _reset_tiles(reset, row[:, None], streams, tl.int8)
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
@@ -137,20 +172,32 @@ def _launch(kernel: Any, table: torch.Tensor, rows: torch.Tensor, *args: object)
             kernel[grid](table, rows, count, *args, width, tile_rows, columns)
 
 
-def init_rows(
-    table: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor, key: int, low: float, span: float
-) -> None:
-    if table.dtype in _INITIALISED_IN_PLACE:
-        _launch(_init_kernel, table.detach(), rows, ids, key, float(low), float(span))
-    else:
-        values = table.new_empty((len(rows), table.shape[1]), dtype=torch.float32)
-        init_rows(values, torch.arange(len(rows), device=rows.device), ids, key, low, span)
-        scatter_rows(table, rows, values.to(table.dtype))
+@lru_cache(maxsize=256)
+def _word_of(value: float, dtype: torch.dtype) -> int:
+    return int(_as_words(torch.full((1,), value, dtype=dtype, device="cpu")))
 
 
-def fill_rows(table: torch.Tensor, rows: torch.Tensor, value: float) -> None:
-    word = _as_words(torch.full((1,), value, dtype=table.dtype, device="cpu")).item()
-    _launch(_fill_kernel, _as_words(table), rows, word)
+def _describe(source: float | Uniform | Pool, dtype: torch.dtype) -> tuple[int, ...]:
+    """The fields from _KIND on."""
+    if isinstance(source, Pool):
+        return _POOL.value, source.key, source.rows.data_ptr(), len(source.rows) - 1
+    if isinstance(source, Uniform):
+        bits = struct.unpack("qq", struct.pack("dd", source.low, source.span))
+        return _UNIFORM_KINDS[dtype].value, source.key, *bits
+    return _CONSTANT.value, 0, _word_of(source, dtype), 0
+
+
+def reset_rows(resets: Sequence[RowReset]) -> None:
+    fields: list[int] = []
+    programs = 0
+    for tensor, rows, source, ids in resets:
+        fields += (tensor.data_ptr(), math.prod(tensor.shape[1:]), tensor.itemsize)
+        fields += (rows.data_ptr(), rows.numel(), (rows if ids is None else ids).data_ptr())
+        fields += (programs, *_describe(source, tensor.dtype))
+        programs += blocks_for(rows.numel(), _RESET_ROWS.value)
+    if programs:
+        with launching_on(device := resets[0].rows.device):
+            _reset_kernel[(programs,)](upload(fields, device), len(resets))
 
 
 def gather_rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
