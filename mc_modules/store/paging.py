@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..core.state import Admissions
+from ..core.state import COUNT_BITS, MAX_COUNT, Admissions
 from .keys import Rows, distinct
 from .raw_table import Request
 from .records import Records
@@ -26,6 +26,21 @@ class Found(NamedTuple):
         which, picks = _matches(ids, self.records.ids.numpy())
         taken = torch.from_numpy(rows[which]).to(admissions.log.device)
         return taken, self.records.pick(torch.from_numpy(picks))
+
+    def used_at(self, step: int, counts: torch.Tensor | None) -> Records:
+        """The records of the batch's ids, with the `uses` that rows would have after its step.
+
+        `counts` are the batch's, as the kernels take them.
+        """
+        picks, inverse = self.picks.unique(return_inverse=True)
+        seen = torch.ones_like(inverse) if counts is None else counts[self.places].cpu().long()
+        records = self.records.pick(picks)
+        totals = (records.uses & MAX_COUNT).index_add_(0, inverse, seen.clamp(min=0))
+        return records._replace(uses=step << COUNT_BITS | totals.clamp_(max=MAX_COUNT))
+
+    def distinct(self) -> int:
+        """The number of rows that the batch reads."""
+        return int(np.count_nonzero(np.bincount(self.picks.numpy())))
 
 
 class Fetch:

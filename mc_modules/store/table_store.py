@@ -138,25 +138,31 @@ class TableStore:
         self.raw.prepare_to_write(self.wanted(known), self.share, lambda: self.step)
 
     def prepare_to_delete(self) -> None:
-        """`prepare_to_write`, and refuse a store that cannot delete."""
+        """Refuse a store that cannot delete. The module that does so becomes the one to train."""
         if not self.can_delete():
             raise StoreError(
                 f"{self.owner} cannot delete rows. A Store of your own needs a delete(table, keys) "
                 "method, a folder must be writable, and a Redis user needs HDEL."
             )
-        self.prepare_to_write()
+        with self._taking_over():
+            self.prepare_to_write()
 
     def can_delete(self) -> bool:
         return self.channel.can_delete()
 
     def prepare_to_evict(self, learns: bool) -> None:
         """`prepare_to_write`, for the one module of this process that trains the table."""
+        with self._taking_over():
+            self.prepare_to_write()
+            self._mind_stored_state(learns)
+
+    @contextmanager
+    def _taking_over(self) -> Iterator[None]:
         trainers, name = self.channel.trainers, self.name
         takes_over = trainers.get(name) is not self
         if takes_over:
             self._refuse_second_trainer()
-        self.prepare_to_write()
-        self._mind_stored_state(learns)
+        yield
         if takes_over:
             if (earlier := trainers.get(name)) is not None:
                 earlier._is_superseded, earlier.raw.is_writer = True, False

@@ -97,6 +97,7 @@ def write_vectors(
     table.weight[rows[rows >= 0]] = given[rows >= 0]
     if table.store is not None:
         _write_to_store(table.store, distinct, given, rows < 0, stored)
+        table.managed_map.counters.store_writes += int((rows < 0).sum())
         return torch.ones(ids.shape, dtype=torch.bool, device=asked.device)
     written = delivery.reply(rows[copies] >= 0).view(ids.shape)
     if not written.all():
@@ -116,14 +117,14 @@ def _write_to_store(
     rowless: torch.Tensor,
     stored: Found | None,
 ) -> None:
-    """Write the `rowless` of distinct `ids`. Those that were `stored` keep their state."""
+    """Write the `rowless` of distinct `ids`. Those that were `stored` keep their state and uses."""
     if not rowless.any():
         return
     records = Records(ids.cpu(), store.seen_once(ids).cpu(), vectors.cpu(), {})
     is_new = rowless.to("cpu", copy=True)
     if stored is not None:
         places = stored.places.cpu()
-        states = stored.records.pick(stored.picks).states
-        store.put(records.pick(places)._replace(states=states).pick(is_new[places]), True)
+        known = stored.records.pick(stored.picks)._replace(vectors=records.vectors[places])
+        store.put(known.pick(is_new[places]), is_edit=True)
         is_new[places] = False
     store.put(records.pick(is_new), is_edit=True)

@@ -3,6 +3,7 @@
 Sharded, every rank makes each call but `scan_vectors`, and acts on the ids that it owns.
 """
 
+import tempfile
 from collections.abc import Iterator
 
 import torch
@@ -115,9 +116,13 @@ def _expired(keeper: Table, newest: int) -> Iterator[tuple[torch.Tensor, torch.T
     """
     id_map = keeper.managed_map
     if keeper.store is not None:
-        for records in keeper.store.records_outside():
-            ids = records.ids[records.uses <= newest].to(id_map.device)
-            yield ids, ids[:0]
+        with tempfile.TemporaryFile() as spool:  # a user's store may not bear deletes in a scan
+            for records in keeper.store.records_outside():
+                spool.write(records.ids[records.uses <= newest].numpy().tobytes())
+            spool.seek(0)
+            while block := bytearray(spool.read(8 * CHUNK)):
+                ids = torch.frombuffer(block, dtype=torch.int64).to(id_map.device)
+                yield ids, ids[:0]
     for rows in lifecycle.owned_rows(id_map, CHUNK, newest):
         yield id_map.ids[rows], rows
 

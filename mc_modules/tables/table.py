@@ -53,6 +53,7 @@ class Handover:
     others: list["Table"]  # the rest of those that have weights
     resets: int  # of the map, which make this void
     found: Found | None  # the stored rows of ids that may be admitted
+    counts: torch.Tensor | None  # of the table's ids in the batch, if any was found
     log: torch.Tensor  # where the kernels write admissions, among columns whose row is -1
     admissions: Admissions | None = None  # known once the map's call has returned
     evicted: Records | None = None  # copied from their rows before those were reset
@@ -247,11 +248,15 @@ class Table:
         return rules
 
     def begin_step(
-        self, sharers: list["Table"], found: Found | None, log: torch.Tensor
+        self,
+        sharers: list["Table"],
+        found: Found | None,
+        counts: torch.Tensor | None,
+        log: torch.Tensor,
     ) -> Handover:
         """Record a step that the map is about to take."""
         id_map = self.managed_map
-        handover = Handover(sharers[0], sharers[1:], id_map.resets, found, log)
+        handover = Handover(sharers[0], sharers[1:], id_map.resets, found, counts, log)
         self.shared.unfinished = handover
         self._missed_steps |= id_map.calls > self.shared.calls and self.has_weights
         self.shared.calls = id_map.calls + 1
@@ -268,7 +273,8 @@ class Table:
 
         One launch makes the rows of all tables fresh.
         """
-        changed = [(own, admissions) for own in handovers if (admissions := own.admitted())]
+        valid = [(own, admitted) for own in handovers if (admitted := own.admitted()) is not None]
+        changed = [(own, admissions) for own, admissions in valid if admissions]
         for handover, admissions in changed:
             if (store := handover.table.store) is not None:
                 handover.table._save(store, handover, admissions)
@@ -280,9 +286,9 @@ class Table:
             launches.setdefault(kernels, []).extend(_last_of_each(resets))
         for kernels, resets in launches.items():
             kernels.reset_rows(resets)
-        for handover, admissions in changed:
+        for handover, admissions in valid:
             if handover.found is not None:
-                handover.table._restore(handover.found, admissions)
+                handover.table._restore(handover.found, handover.counts, admissions)
         for handover in handovers:
             handover.table.shared.unfinished = None
 
@@ -293,6 +299,7 @@ class Table:
             vectors, states = self.weights.read(self.managed_map.kernels(rows), rows)
             if handover.evicted is None:  # or a signal's handler has just finished this step
                 handover.evicted = Records(ids, uses, vectors, states)
+                self.managed_map.counters.store_writes += len(ids)
         if handover.evicted is not None:
             store.put(handover.evicted)
 
@@ -305,11 +312,16 @@ class Table:
             self.mapping.reused.add(admissions, len(self.rows))
         return []
 
-    def _restore(self, found: Found, admissions: Admissions) -> None:
-        rows, records = found.admitted(admissions)
+    def _restore(self, found: Found, counts: torch.Tensor | None, admissions: Admissions) -> None:
+        """Stored ids that got no row stay stored, and are stamped there lest they expire."""
+        id_map, (rows, records) = self.managed_map, found.admitted(admissions)
         if len(rows):
-            kernels = self.managed_map.kernels(rows)
-            self.weights.write(kernels, rows, records.vectors, records.states)
+            self.weights.write(id_map.kernels(rows), rows, records.vectors, records.states)
+        if self.store is not None and len(rows) < len(found.records.ids):
+            used = found.used_at(id_map.steps(), counts)
+            used = used.pick((id_map.find(used.ids.to(id_map.device)) < 0).cpu())
+            self.store.put(used)
+            id_map.counters.store_writes += len(used.ids)
 
     def forget(self, rows: torch.Tensor) -> None:
         """Wipe `rows`, whose ids have been removed, and keep any backward under way from them."""

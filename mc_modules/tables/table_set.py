@@ -152,10 +152,10 @@ class TableSet(nn.Module):
                 rules = [stepping[t.name](t.rules(sharers[t.name])) for t in run]
                 log = ids.new_empty((4, len(ids)))
                 log[0] = -1
-                handovers = [
-                    table.begin_step(sharers[table.name], found.get(table.name), columns)
-                    for table, columns in zip(run, log.tensor_split(bounds[1:-1], 1), strict=True)
-                ]
+                for table, columns in zip(run, log.tensor_split(bounds[1:-1], 1), strict=True):
+                    stored = found.get(table.name)
+                    seen = None if stored is None or counts is None else counts[spans[table.name]]
+                    handovers.append(table.begin_step(sharers[table.name], stored, seen, columns))
             rows, admissions = map_ids(maps, ids, bounds, own_counts, rules, log)
             for table, handover, admitted in zip(run, handovers, admissions, strict=False):
                 handover.admissions = admitted
@@ -163,6 +163,7 @@ class TableSet(nn.Module):
             pieces.append(rows)
         step.rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
         for name, own in found.items():
+            self.tables[name].managed_map.counters.add_store_reads(own.distinct(), name in stepping)
             self._note_rowless(step, self.tables[name], sharers[name][0], own, spans[name].start)
         return step
 

@@ -10,15 +10,9 @@ import mc_modules as mc
 from mc_modules.store import StoreError
 
 from ..models import CPU, Batch, Trainer, ids_only
-from ..store.support import DictStore, block
+from ..store.support import DeletingStore, DictStore, block
 from .support import case_of, mine, read, remove, scanned, train, usage
 from .test_collections import collection_around
-
-
-class DeletingStore(DictStore):
-    def delete(self, table, keys):
-        for key in keys:
-            self.tables[table].pop(key, None)
 
 
 def trained(store, *blocks, **options):
