@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ def filled_model(rows: int) -> tuple[Any, torch.Tensor]:
     config = torchrec.EmbeddingBagConfig(rows, DIM, "table", feature_names=["feature"])
     model = mc.manage(torchrec.EmbeddingBagCollection([config]), eviction="none")
     id_map = model.managed_collision_collection.managed_collision_modules["table"].id_map
-    id_map._activity.warned = True  # a few ids find no row
+    warnings.filterwarnings("ignore", ".*is full")  # a few ids find no row
     for ids in torch.randint(-(2**63), 2**63 - 1, (int(0.96 * rows),)).split(65_536):
         id_map(ids)
     return model, id_map.items()[0]
@@ -80,6 +81,13 @@ def report_loading(folder: Path, ids: torch.Tensor) -> None:
         f"  load {load:.1f} ms ({verdict(load, BAR_LOAD_MS)}); "
         f"first lookup {first:.1f} ms; verify() {verify:.2f} s"
     )
+
+
+def report_scan(folder: Path, weight: torch.Tensor) -> None:
+    snapshot = serving.load(folder)
+    snapshot.verify()
+    scan = seconds(lambda: sum(len(ids) for ids, _ in snapshot["table"].scan_vectors()))
+    print(f"  scan_vectors {scan:.2f} s, a copy of the table {seconds(weight.clone):.2f} s")
 
 
 def report_lookups(folder: Path, ids: torch.Tensor, weight: torch.Tensor) -> None:
@@ -174,10 +182,12 @@ def report_deltas(model: Any, folder: Path, weight: torch.Tensor, ids: torch.Ten
         before = folder_bytes(folder)
         cost = watched_export(model, folder, delta=True)
         size, refresh = folder_bytes(folder) - before, seconds(snapshot.refresh)
+        changes = seconds(snapshot.changes, "table", snapshot.version - 1)
         ratio = size / len(changed) / row_bytes
         print(
             f"  {len(changed):>7,} rows changed: {size:>10,} bytes, {ratio:.2f}x their share of "
-            f"the base ({verdict(ratio, BAR_DELTA)}); export {cost}; refresh {refresh * 1e3:.0f} ms"
+            f"the base ({verdict(ratio, BAR_DELTA)}); export {cost}; "
+            f"refresh {refresh * 1e3:.0f} ms; changes {changes * 1e3:.0f} ms"
         )
 
 
@@ -200,12 +210,14 @@ def main() -> None:
             print(f"{dtype}: {folder_bytes(folder) / 1e6:,.0f} MB; export {cost}", flush=True)
             report_loading(folder, ids)
             report_lookups(folder, ids, weight)
+            report_scan(folder, weight)
             workers.report(folder)
         print(f"{DTYPES[-1]}, deltas:")
         report_deltas(model, folder, weight, ids)
         print(f"{DTYPES[-1]}, with these deltas on top:")
         report_loading(folder, ids)
         report_lookups(folder, ids, weight)
+        report_scan(folder, weight)
         workers.report(folder)
         workers.close()
         print(f"  compact {seconds(serving.compact, folder):.1f} s")

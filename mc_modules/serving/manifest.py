@@ -1,6 +1,7 @@
 """`snapshot.json`: what a folder holds, and the only file that is ever replaced."""
 
 import json
+import operator
 import re
 import typing
 from dataclasses import asdict, dataclass, is_dataclass, replace
@@ -153,9 +154,10 @@ def pick_version(history: History, version: int | None, folder: Folder) -> Manif
 
 
 def as_version(value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"A version is an integer, not {value!r:.60}.")
-    return int(value)
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"A version is an integer, not {value!r:.60}.") from None
 
 
 def read_history(folder: Folder) -> History:

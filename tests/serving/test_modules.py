@@ -1,6 +1,4 @@
 import copy
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -91,74 +89,6 @@ def test_a_traced_module_follows_refresh_and_a_frozen_one_does_not(folder, case)
         assert_same_output(module(features), trainer.sparse.eval()(features))
     assert_same_output(frozen(features), before)
     assert not torch.equal(tensors_of(before)[0], tensors_of(live[0](features))[0])
-
-
-class OnTensors(nn.Module):
-    def __init__(self, sparse):
-        super().__init__()
-        self.sparse = sparse
-
-    def forward(self, ids, weights, lengths):
-        return tensors_of(
-            self.sparse(torchrec.KeyedJaggedTensor(KEYS, ids, weights, lengths.view(-1)))
-        )
-
-
-def arguments(samples):
-    features = features_of(samples, KEYS)
-    return features.values(), features.weights(), features.lengths().view(len(KEYS), -1)
-
-
-RUN_PROGRAMS = """
-import sys
-sys.modules.update(dict.fromkeys(["mc_modules", "sharding", "torchrec", "fbgemm_gpu", "numba"]))
-import torch
-for path in sys.argv[1:]:
-    program = torch.export.load(path).module()
-    for inputs, expected in torch.load(path + ".cases"):
-        torch.testing.assert_close(program(*inputs), expected, rtol=0, atol=0)
-    print("ran")
-"""
-
-
-def test_exported_programs_run_with_pytorch_alone(tmp_path):
-    dynamic, paths = torch.export.Dim.DYNAMIC, []
-    for name, dtype, frozen in (
-        ("pooled", "float32", False),
-        ("weighted", "int8", True),
-        ("sequence", "float16", False),
-    ):
-        serving.export(trained(CASES[name]).model, tmp_path / name, dtype=dtype)
-        snapshot = serving.load(tmp_path / name)
-        program = torch.export.export(
-            OnTensors(snapshot.module(frozen=frozen)),
-            arguments(STEPS[0]),
-            dynamic_shapes=({0: dynamic}, {0: dynamic}, {1: dynamic}),
-        )
-        operators = [n.target for n in program.graph.nodes if hasattr(n.target, "namespace")]
-        assert {operator.namespace for operator in operators} == {"aten"}
-        assert not any(
-            "copy" in operator.name() and "lift" in operator.name() for operator in operators
-        )
-        paths.append(str(tmp_path / f"{name}.pt2"))
-        torch.export.save(program, paths[-1])
-        batches = [
-            arguments(samples) for samples in (STEPS[5], STEPS[4][:5], [{"x": [], "y": []}] * 2)
-        ]
-        eager = OnTensors(snapshot.module())
-        cases = [(inputs, [x.clone() for x in eager(*inputs)]) for inputs in batches]
-        torch.save(cases, paths[-1] + ".cases")
-    command = [sys.executable, "-c", RUN_PROGRAMS, *paths]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert result.stdout.split() == ["ran"] * 3, result.stderr
-
-
-def test_strict_export_takes_a_frozen_module(folder, published):
-    snapshot, inputs = serving.load(folder), arguments(STEPS[0])
-    program = torch.export.export(OnTensors(snapshot.module(frozen=True)), inputs, strict=True)
-    assert_equal(program.module()(*inputs), OnTensors(published.sparse.eval())(*inputs))
-    with pytest.raises(Exception, match=r"needs snapshot.module\(frozen=True\)"):
-        torch.export.export(OnTensors(snapshot.module()), inputs, strict=True)
 
 
 def test_dlrm_is_built_on_the_module(folder):

@@ -50,7 +50,9 @@ class Mirror(Disk):
         except OSError as error:
             source = self._remote.path_of(spec.name)
             if error.filename == source:
-                raise SnapshotError(f"{source} cannot be downloaded: {error.strerror}.") from error
+                raise SnapshotError(
+                    f"{source} cannot be downloaded to {self.path}: {error.strerror}."
+                ) from error
             raise SnapshotError(
                 f"{source} cannot be cached: {error}. Set {CACHE_VARIABLE} to a local folder with "
                 "room for the snapshot."

@@ -56,7 +56,8 @@ def export(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"export takes a model and then a folder, not {type(model).__name__}.")
-    tables, (specs, collections) = tables_of(model), outline_of(model)
+    tables = tables_of(model)
+    specs, collections = outline_of(model)
     ranks = _Ranks(tables)
 
     def check() -> tuple[DType | None, bool, int]:

@@ -12,7 +12,7 @@ from ..manifest import MAX_UNMANAGED_ROWS, CollectionSpec, InputHash, Manifest, 
 
 
 def outline_of(model: nn.Module) -> tuple[dict[str, TableSpec], list[CollectionSpec]]:
-    """The same sharded or not."""
+    """The specs of a model's tables and collections, which do not depend on its sharding."""
     from ...interface import ManagedEmbeddings  # imports TorchRec, which a model has loaded
 
     tables, collections = {}, []
