@@ -345,6 +345,8 @@ class RemoteFolder(Folder):
 
         try:
             client, path = fsspec.core.url_to_fs(self.url)
+            if client.async_impl:
+                _CLIENTS[id(client)] = client
             client.invalidate_cache(path)  # or it would answer from a listing that it remembers
             yield client, path
         except Exception as error:  # each client has its own, and they quote URLs
@@ -363,6 +365,9 @@ class RemoteFolder(Folder):
         return OSError(number, cause, str(self))
 
 
+# fsspec lets go of its clients in a fork. Closing one there would take its sockets out of the event
+# queue that the fork shares with its parent, whose next request would then wait in vain.
+_CLIENTS: dict[int, object] = {}
 _ERRNOS = {
     FileNotFoundError: errno.ENOENT,
     NotADirectoryError: errno.ENOTDIR,

@@ -1,5 +1,6 @@
 """Snapshots at a URL, against a real S3 server. Trainer and server each have their own cache."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -9,6 +10,7 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
+import fsspec.asyn
 import pytest
 import torch
 
@@ -96,8 +98,13 @@ def test_replaced_files_leave_the_cache_and_then_the_bucket(
 
 
 def refresh_and_report(pickled, barrier, results, cache):
+    async def collect():
+        gc.collect()
+
     snapshot = pickle.loads(pickled)
     barrier.wait()
+    snapshot.refresh()
+    fsspec.asyn.sync(fsspec.asyn.get_loop(), collect)  # must not close the parent's connections
     snapshot.refresh()
     maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
     files = {(fields[1], fields[4]) for fields in maps if str(cache) in fields[-1]}
@@ -114,9 +121,11 @@ def test_workers_download_a_file_once_and_share_it(s3_url, s3_link, cache, expor
     s3_link.mend()
     context = multiprocessing.get_context("fork")
     barrier, results = context.Barrier(3), context.Queue()
+    gc.disable()
     for _ in range(3):
         arguments = (pickled, barrier, results, cache)
         context.Process(target=refresh_and_report, args=arguments, daemon=True).start()
+    gc.enable()
     reports = [results.get(timeout=60) for _ in range(3)]
     files = {("r--s", str(path.stat().st_ino)) for path in cache.glob("*/*.safetensors")}
     assert reports == [(2, files)] * 3
