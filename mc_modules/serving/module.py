@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -20,14 +20,22 @@ from ..batch.select import select
 from .errors import SnapshotError
 from .frozen import FrozenTable
 from .manifest import CollectionSpec, Manifest, TableSpec
-from .snapshot import Served, Snapshot, served_by
+from .served import Served
 
 Reader = Callable[[str, torch.Tensor], torch.Tensor]
 
 
+class Snapshot(Protocol):
+    """What a module needs of the `serving.Snapshot` that made it."""
+
+    def served(self) -> Served: ...
+
+    def module(self, table: str | None) -> nn.Module: ...
+
+
 def module_of(snapshot: Snapshot, table: str | None, frozen: bool) -> nn.Module:
     """See `Snapshot.module`."""
-    served = served_by(snapshot)
+    served = snapshot.served()
     manifest = served.version.manifest
     if table is None and len(manifest.collections) > 1:
         raise ValueError(
@@ -92,17 +100,15 @@ class _MappedTables(_Tables):
         self.snapshot, self._outline = snapshot, self._outline_in(manifest)
 
     def reader(self) -> Reader:
-        pinned = self._pinned()
-        return lambda table, ids: pinned[table].lookup(ids)[0]
+        served = self._served()
+        return lambda table, ids: served.lookup(table, ids)[0]
 
     def traceable_reader(self) -> Reader:
         if torch.compiler.is_dynamo_compiling():
             raise RuntimeError("torch.export with strict=True needs snapshot.module(frozen=True).")
         # Tracing is local to a thread, so another makes real tensors, which become constants.
         with ThreadPoolExecutor(1) as pool:
-            return (
-                pool.submit(_FrozenTables, served_by(self._pinned()), self.spec).result().reader()
-            )
+            return pool.submit(_FrozenTables, self._served(), self.spec).result().reader()
 
     def _outline_in(self, manifest: Manifest) -> list[Any] | None:
         if self.spec not in manifest.collections:
@@ -110,14 +116,14 @@ class _MappedTables(_Tables):
         tables = [manifest.tables[name] for name in self.spec.tables]
         return [(table.dim, table.features, table.pooling, table.managed) for table in tables]
 
-    def _pinned(self) -> Snapshot:
-        pinned = self.snapshot.pinned()
-        if self._outline_in(served_by(pinned).version.manifest) != self._outline:
+    def _served(self) -> Served:
+        served = self.snapshot.served()
+        if self._outline_in(manifest := served.version.manifest) != self._outline:
             raise SnapshotError(
                 f"The collection of {self.spec.tables} has other tables, features or dimensions in "
-                f"version {pinned.version}. Call snapshot.module() again."
+                f"version {manifest.version}. Call snapshot.module() again."
             )
-        return pinned
+        return served
 
 
 @torch.fx.wrap
@@ -168,7 +174,7 @@ class _ServedCollection(nn.Module):
         if not isinstance(tables, _MappedTables):
             return super().__reduce__()
         state = {name: value for name, value in self.__getstate__().items() if name != "_modules"}
-        return Snapshot.module, (tables.snapshot, tables.spec.tables[0]), state
+        return type(tables.snapshot).module, (tables.snapshot, tables.spec.tables[0]), state
 
 
 class ServedEmbeddingBagCollection(_ServedCollection, EmbeddingBagCollectionInterface):

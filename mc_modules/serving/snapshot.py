@@ -5,19 +5,18 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from ..core.checks import as_ids
 from ..environment import require_torchrec
-from ..files import Folder, Location, folder_at
+from ..files import Location, folder_at
 from .errors import SnapshotError
-from .input_hash import InputHashFunc, check_functions, hashed
+from .input_hash import InputHashFunc
 from .manifest import MANIFEST, History, Manifest, as_version, parse_history, read_manifest
 from .reading.differences import changes_since
-from .reading.version import Version, open_version
+from .served import Origin, Served
 
 
 def load(
@@ -41,33 +40,6 @@ def load(
     return Snapshot(origin.open(read_manifest(place, version)))
 
 
-class Origin(NamedTuple):
-    """The arguments of `load`."""
-
-    folder: Folder
-    functions: dict[str, InputHashFunc]
-    follows: bool
-
-    def open(self, manifest: Manifest, earlier: Version | None = None) -> "Served":
-        version = open_version(self.folder, manifest, earlier, exactly=not self.follows)
-        check_functions(version.manifest, self.functions)
-        return Served(self, version)
-
-
-class Served(NamedTuple):
-    """All that a snapshot is at one moment."""
-
-    origin: Origin
-    version: Version
-    # Below this number, versions that the snapshot served were those of a folder that is gone.
-    first_known: int = 0
-
-
-def served_by(snapshot: "Snapshot") -> Served:
-    """What `snapshot` serves now. It stays valid whatever the snapshot does later."""
-    return snapshot._current()
-
-
 def _open(folder: Path, manifest: Manifest, functions: dict[str, InputHashFunc]) -> "Snapshot":
     """The pickles of release 0.1 call this."""
     return Snapshot(Origin(folder_at(folder), functions, follows=True).open(manifest))
@@ -85,7 +57,7 @@ class Snapshot:
     @property
     def version(self) -> int:
         """The number of the export being served."""
-        return self._current().version.manifest.version
+        return self.served().version.manifest.version
 
     @property
     def extra(self) -> Mapping[str, torch.Tensor]:
@@ -93,17 +65,17 @@ class Snapshot:
 
         The mapping stays at this version, so read the property again after a `refresh`.
         """
-        return self._current().version.extra
+        return self.served().version.extra
 
     def __getitem__(self, table: str) -> "SnapshotTable":
-        self._current().version.table(table)
+        self.served().version.table(table)
         return SnapshotTable(self, table)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._current().version.tables)
+        return iter(self.served().version.tables)
 
     def __len__(self) -> int:
-        return len(self._current().version.tables)
+        return len(self.served().version.tables)
 
     def refresh(self) -> bool:
         """Take up newer exports, and return whether there were any.
@@ -112,7 +84,7 @@ class Snapshot:
         A snapshot that was loaded by its version's number stays at it.
         """
         with self._lock():
-            origin, version, first_known = self._current()
+            origin, version, first_known = self.served()
             old = version.manifest
             if not origin.follows or (manifest := read_manifest(self._folder)) == old:
                 return False
@@ -136,7 +108,7 @@ class Snapshot:
         Written ids are new or have another vector. Raises `SnapshotError` if `since` is too old:
         from before the last base, and not among the versions that the folder keeps.
         """
-        (_, version, first_known), since = self._current(), as_version(since)
+        (_, version, first_known), since = self.served(), as_version(since)
         if since < first_known:
             raise SnapshotError(
                 f"Version {since} is too old to compare with: {self._folder} has been replaced "
@@ -147,11 +119,11 @@ class Snapshot:
 
     def pinned(self) -> "Snapshot":
         """A snapshot of this version that shares its memory, and ignores this one's `refresh`."""
-        return Snapshot(self._current())
+        return Snapshot(self.served())
 
     def verify(self) -> None:
         """Check every byte against its checksum now, rather than at first use."""
-        self._current().version.verify()
+        self.served().version.verify()
 
     def module(self, table: str | None = None, *, frozen: bool = False) -> nn.Module:
         """A module with the inputs and outputs of the trained collection. Needs TorchRec.
@@ -178,7 +150,7 @@ class Snapshot:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        origin, version, _ = self._current()
+        origin, version, _ = self.served()
         return {
             "folder": origin.folder.location,
             "manifest": History([version.manifest]).to_json(),
@@ -199,7 +171,8 @@ class Snapshot:
         # One for each process: a fork copies a held lock, but not the thread that would free it.
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
-    def _current(self) -> Served:
+    def served(self) -> Served:
+        """For the library's own use: what is being served, which stays valid after a refresh."""
         served = self._served
         if served is None:
             raise SnapshotError(f"The snapshot of {self._folder} is closed. Load it again.")
@@ -214,33 +187,25 @@ class SnapshotTable:
 
     @property
     def dim(self) -> int:
-        return self._snapshot._current().version.table(self._name).spec.dim
+        return self._snapshot.served().version.table(self._name).spec.dim
 
     def __len__(self) -> int:
         """The number of ids that have a vector."""
-        return self._snapshot._current().version.table(self._name).num_ids
+        return self._snapshot.served().version.table(self._name).num_ids
 
     def lookup(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """float32[*ids.shape, dim] vectors, and whether each is its id's own or a fallback row.
 
         Both are new tensors, on the device of `ids`.
         """
-        name, served = self._name, self._snapshot._current()
-        contents = served.version.table(name)
-        ids = as_ids(ids, f"Table '{name}'")
-        if contents.spec.input_hash is not None:
-            ids = hashed(ids, served.origin.functions[name], contents.spec.input_hash, name)
-        if ids.is_cpu:
-            return contents.lookup(ids)
-        vectors, found = contents.lookup(ids.cpu())
-        return vectors.to(ids.device), found.to(ids.device)
+        return self._snapshot.served().lookup(self._name, ids)
 
     def scan_vectors(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Every id once with its float32 vector, in chunks of `(ids, vectors)` on the CPU.
 
         All chunks are of the version being served at the call.
         """
-        return self._snapshot._current().version.table(self._name).scan_vectors()
+        return self._snapshot.served().version.table(self._name).scan_vectors()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, (self._snapshot, self._name)
