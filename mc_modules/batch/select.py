@@ -84,10 +84,10 @@ def _take(values: torch.Tensor, sizes: list[int], positions: list[int]) -> torch
 
 
 def _resized(values: torch.Tensor, sizes: list[int]) -> torch.Tensor:
-    """A graph takes an input to have 2 entries or more, and so would a lone size equated to it."""
-    if len(sizes) > 1 or not torch.compiler.is_compiling():
+    """A graph takes an input to have 2 entries or more, and so would the sizes equated to it."""
+    if not torch.compiler.is_compiling():
         return values
-    return values.index_select(0, torch.arange(sizes[0], device=values.device))
+    return values.index_select(0, torch.arange(sum(sizes), device=values.device))
 
 
 def _traced_sizes(
