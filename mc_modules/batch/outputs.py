@@ -14,12 +14,13 @@ def assemble(
     """The output for `batch`, from each lookup's [bags, dim] sums or [ids, dim] vectors."""
     if not outline.pooled:
         return _sequences(outline, batch, vectors)
-    columns = []
-    for i, lengths in enumerate(batch.lengths.split(batch.bags)):
-        sums = vectors[i]
+    columns = list(vectors)
+    for i, lengths in enumerate(batch.lengths.split(batch.bags)) if outline.means else ():
         if batch.lookups[i].table in outline.means:
-            sums = sums / lengths.clamp(min=1)[:, None]
-        columns.append(sums if batch.inverse is None else sums.index_select(0, batch.inverse[i]))
+            columns[i] = columns[i] / lengths.clamp(min=1)[:, None]
+    if batch.inverse is not None:
+        pairs = zip(columns, batch.inverse, strict=True)
+        columns = [sums.index_select(0, bags) for sums, bags in pairs]
     return keyed(batch, [column.shape[1] for column in columns], torch.cat(columns, dim=1))
 
 

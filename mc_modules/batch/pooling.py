@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 
 import torch
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, pad
 
 from .features import Batch, Lookup, Stored, bag_offsets
 
@@ -22,13 +22,9 @@ def read_bags(
     """Each lookup's float32 vectors, for a batch of rows. `stored` ids do not read their row."""
     own = without_stored(batch, stored) if stored and pooled else batch
     scales = [None] * len(own.sizes) if own.scales is None else own.scales.split(own.sizes)
-    parts = zip(
-        own.lookups, own.ids.split(own.sizes), own.lengths.split(own.bags), scales, strict=True
-    )
-    vectors = [
-        read(lookup, rows, bag_offsets(lengths) if pooled else None, factors).float()
-        for lookup, rows, lengths, factors in parts
-    ]
+    offsets = _offsets_by_lookup(own) if pooled else [None] * len(own.sizes)
+    parts = zip(own.lookups, own.ids.split(own.sizes), offsets, scales, strict=True)
+    vectors = [read(*part).float() for part in parts]
     for part in stored.values() if stored else ():
         _put_stored(vectors, batch, part, pooled)
     return vectors
@@ -67,6 +63,12 @@ def terms_of(batch: Batch, stored: Stored) -> tuple[torch.Tensor, torch.Tensor]:
     places, vectors = stored
     terms = vectors if batch.scales is None else vectors * batch.scales[places, None]
     return batch.bags_of(places), terms
+
+
+def _offsets_by_lookup(batch: Batch) -> Sequence[torch.Tensor | None]:
+    if batch.variable or torch.compiler.is_compiling():
+        return [bag_offsets(lengths) for lengths in batch.lengths.split(batch.bags)]
+    return pad(batch.lengths.view(len(batch.bags), batch.bags[0]).cumsum(1), (1, 0)).unbind()
 
 
 def _put_stored(vectors: list[torch.Tensor], batch: Batch, stored: Stored, pooled: bool) -> None:

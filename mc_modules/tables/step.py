@@ -34,7 +34,8 @@ class Guard:
         self._ids, self._rows, self._spans = step.batch.ids, step.rows, step.batch.spans()
         self._tables = {name: table for name, table in tables.items() if table.id_map is not None}
         self._stepped = {table.name for table, _ in step.handovers}
-        self._seen = self._checked = self._versions()
+        self._seen = self._versions()
+        self._checked: int | None = None
         self._removals = {name: table.removal for name, table in self._tables.items()}
 
     def _versions(self) -> dict[str, tuple[int, int]]:
@@ -42,14 +43,16 @@ class Guard:
 
     def check(self) -> None:
         """Raise, on every rank, if a row that the step read has gone to another id since."""
-        if (now := self._versions()) == self._checked:
+        backward = torch._C._current_graph_task_id()  # each table's gradient asks, in one backward
+        if backward == self._checked:
             return
+        now = self._versions()
         late = [name for name in self._tables if self._is_late(name, *now[name])]
         if late:
             moved = self._tables[late[0]].ranks.sum([self._count_moved(name) for name in late])
             for name, count in zip(late, moved, strict=True):
                 self._object(name, count, now[name][0] - self._seen[name][0] + 1)
-        self._checked = now
+        self._checked = backward
 
     def note_gradient(self, name: str) -> None:
         """Hold the rows that the step read in table `name` until their gradient is applied."""
