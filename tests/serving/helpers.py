@@ -1,6 +1,7 @@
 """Oracles for snapshots: the live model, and a reader that follows the documented format."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -21,6 +22,12 @@ MIXED = Case(
     )
 )
 STEPS = draw_samples(MIXED, 24)
+KEYS = ["z", "p", "extra", "x", "y"]
+CASES = {
+    "pooled": MIXED,
+    "weighted": replace(MIXED, weighted=True),
+    "sequence": replace(MIXED, sequence=True),
+}
 
 
 def trained(case=MIXED, steps=STEPS[:6]):
@@ -54,6 +61,12 @@ def assert_serves(snapshot, sparse, ids=None):
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def tensors_of(output):
+    if isinstance(output, dict):
+        return [x for jt in output.values() for x in (jt.values(), jt.lengths(), jt.weights())]
+    return list(output.to_dict().values())
 
 
 def answers(snapshot, ids=None):

@@ -10,21 +10,9 @@ from torchrec.models.dlrm import DLRM
 from mc_modules import serving
 
 from ..models import Spec, batches_of, draw_samples, features_of, ids_only, managed
-from .helpers import MIXED, STEPS, assert_equal, one_table, trained
+from .helpers import CASES, KEYS, MIXED, STEPS, assert_equal, one_table, tensors_of, trained
 
-KEYS = ["z", "p", "extra", "x", "y"]
-CASES = {
-    "pooled": MIXED,
-    "weighted": replace(MIXED, weighted=True),
-    "sequence": replace(MIXED, sequence=True),
-}
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-
-
-def tensors_of(output):
-    if isinstance(output, dict):
-        return [x for jt in output.values() for x in (jt.values(), jt.lengths(), jt.weights())]
-    return list(output.to_dict().values())
 
 
 def assert_same_output(actual, expected):

@@ -14,12 +14,11 @@ from torch import nn
 from mc_modules import serving
 
 from ..models import Spec, features_of
-from .helpers import MIXED, STEPS, assert_equal, trained
-from .test_modules import CASES, KEYS, tensors_of
+from .helpers import CASES, KEYS, MIXED, STEPS, assert_equal, tensors_of, trained
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 NO_IDS = {key: [] for key in KEYS}
-BATCHES = [STEPS[5], STEPS[4][:1], [NO_IDS | {"x": [(0, 1.0)]}], [NO_IDS], [NO_IDS] * 2]
+BATCHES = [STEPS[5], STEPS[4][:1], [NO_IDS | {"x": [(0, 1.0)]}], [NO_IDS], [NO_IDS] * 2, []]
 RUN_PROGRAMS = """
 import sys
 sys.modules.update(dict.fromkeys(["mc_modules", "sharding", "torchrec", "fbgemm_gpu", "numba"]))
@@ -44,7 +43,7 @@ class OnTensors(nn.Module):
         self.sparse = sparse
 
     def forward(self, ids, weights, lengths):
-        features = torchrec.KeyedJaggedTensor(KEYS, ids, weights, lengths)
+        features = torchrec.KeyedJaggedTensor(KEYS, ids, weights, lengths.view(-1))
         return tensors_of(self.sparse(features))
 
 
@@ -54,17 +53,17 @@ class Ranker(nn.Module):
         self.sparse, self.dense = sparse, nn.Linear(8, 1)
 
     def forward(self, ids, weights, lengths):
-        features = torchrec.KeyedJaggedTensor(["x", "y"], ids, weights, lengths)
+        features = torchrec.KeyedJaggedTensor(["x", "y"], ids, weights, lengths.view(-1))
         return [self.dense(self.sparse(features).values())]
 
 
 def arguments(samples, keys=KEYS):
     features = features_of(samples, keys)
-    return features.values(), features.weights(), features.lengths()
+    return features.values(), features.weights(), features.lengths().view(len(keys), len(samples))
 
 
 def exported(model, keys=KEYS):
-    shapes = [{0: DYNAMIC}] * 3
+    shapes = ({0: DYNAMIC}, {0: DYNAMIC}, {1: DYNAMIC})
     return torch.export.export(model, arguments(STEPS[0], keys), dynamic_shapes=shapes)
 
 
