@@ -27,8 +27,8 @@ def look_up(tables: TableSet, step: Step) -> list[torch.Tensor]:
         scales: torch.Tensor | None,
     ) -> torch.Tensor:
         table = tables.tables[lookup.table]
-        holder = cast(ModuleWeights, table.weights).holder
-        weight = holder.weight
+        weights = cast(ModuleWeights, table.weights)
+        holder, weight = weights.holder, cast(torch.Tensor, weights.parameter)
         if guard is not None and weight.requires_grad:
             weight = torch.ops.aten.alias.default(
                 weight

@@ -35,8 +35,8 @@ class ReusedRows:
         if self._marks is None:
             self._marks = step.log.new_zeros(num_rows + 1, dtype=torch.bool)
         if step.log.is_cpu and self._marks.is_cpu:  # NumPy's calls cost a fifth of PyTorch's
-            rows, _, reused, _ = step.log.numpy()[:, step.start : step.stop]
-            self._marks.numpy()[rows[reused != 0]] = True
+            log, span = step.log.numpy(), slice(step.start, step.stop)
+            self._marks.numpy()[log[0, span].compress(log[2, span])] = True
         else:
             self._marks = self._marks.to(step.log.device)
             self._marks.index_fill_(0, torch.where(step.reused != 0, step.rows, num_rows), True)

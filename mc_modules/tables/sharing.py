@@ -24,6 +24,7 @@ class SharedMap:
     def __init__(self, num_rows: int = 0) -> None:
         self._num_rows = num_rows
         self._members: list[weakref.ref[Table]] = []
+        self._with_weights: list[weakref.ref[Table]] = []
         self.unfinished: Handover | None = None  # a step whose rows have not been refreshed
         self.calls = self.resets = 0  # the map's, as far as these tables have seen
         self.reused: weakref.WeakSet[ReusedRows] = weakref.WeakSet()  # of the map's modules
@@ -32,7 +33,34 @@ class SharedMap:
         return [t for member in self._members if (t := member()) is not None and t.is_alive]
 
     def add(self, table: "Table") -> None:
-        self._members = [weakref.ref(member) for member in dict.fromkeys([*self.tables(), table])]
+        tables = dict.fromkeys([*self.tables(), table])
+        self._members = [weakref.ref(member) for member in tables]
+        self._with_weights = [weakref.ref(member) for member in tables if member.has_weights]
+
+    def around(self, table: "Table") -> list["Table"]:
+        """The tables with weights that a step of `table` changes, or else `table` itself."""
+        others = [
+            own
+            for member in self._with_weights
+            if (own := member()) is not table and own is not None and own.is_alive
+        ]
+        if not others:
+            return [table]
+        others = [own for own in others if own.weight.device == table.managed_map.device]
+        tables = [table] * table.has_weights + others
+        return sorted(tables, key=lambda own: own.store is None) or [table]
+
+    def with_one_store(self, table: "Table") -> list["Table"]:
+        """`around(table)`, which is refused unless the first alone has a store."""
+        if len(tables := self.around(table)) > 1 and tables[1].store is not None:
+            del tables
+            gc.collect()  # a collection that was dropped may linger in a cycle
+            if len(tables := self.around(table)) > 1 and tables[1].store is not None:
+                raise RuntimeError(
+                    f"Table '{table.name}': two collections share its map, and both have a store. "
+                    "Give the store to one of them."
+                )
+        return tables
 
     def before_removal(self, rows: torch.Tensor) -> None:
         """The map itself was told to free `rows`. Only a user who owns the vectors may do that."""
@@ -61,15 +89,17 @@ def shared(id_map: IdMap) -> SharedMap:
 
 def rival_of(table: "Table") -> "Table | None":
     """A table of another map that has written to the weights of `table`, if there is one."""
-    address = table.weight.data_ptr()
+    address = table.weights.address
     other = _writers.get(address) if address else None
     if other is None or other.id_map is table.id_map or not other.is_alive:
         return None
-    return other if other.weight.data_ptr() == address else None
+    return other if other.weights.address == address else None
 
 
 def claim_weights(table: "Table", writes: bool) -> None:
     """Refuse weights that hold another map's ids. If `table` `writes`, they are now its own."""
+    if _writers.get(table.weights.address) is table:
+        return
     if rival_of(table) is not None:
         gc.collect()  # a collection that was dropped may linger in a cycle
         if (rival := rival_of(table)) is not None:
@@ -79,5 +109,5 @@ def claim_weights(table: "Table", writes: bool) -> None:
                 "Give each map weights of its own, or give both collections the same "
                 "ManagedCollisionModule. If the other collection is no longer used, delete it."
             )
-    if writes and table.id_map is not None and _writers.get(table.weight.data_ptr()) is not table:
-        _writers[table.weight.data_ptr()] = table
+    if writes and table.id_map is not None:
+        _writers[table.weights.address] = table

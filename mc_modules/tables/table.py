@@ -1,6 +1,5 @@
 """One table as a rank sees it: its map, its weights and its store, kept in step."""
 
-import gc
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -41,7 +40,7 @@ class TableMap:
     input_size: int = 2**63 - 1
 
 
-@dataclass
+@dataclass(slots=True)
 class Handover:
     """The rows of one map that go to new ids in one step.
 
@@ -54,7 +53,7 @@ class Handover:
     resets: int  # of the map, which make this void
     found: Found | None  # the stored rows of ids that may be admitted
     counts: torch.Tensor | None  # of the table's ids in the batch, if any was found
-    log: torch.Tensor  # where the kernels write admissions, among columns whose row is -1
+    log: Admissions  # where the kernels write, among columns whose row is -1
     admissions: Admissions | None = None  # known once the map's call has returned
     evicted: Records | None = None  # copied from their rows before those were reset
 
@@ -64,7 +63,7 @@ class Handover:
             return None
         if self.admissions is not None:
             return self.admissions
-        log = self.log[:, self.log[0] >= 0].contiguous()
+        log = self.log.log[:, self.log.start : self.log.stop][:, self.log.rows >= 0].contiguous()
         return Admissions(log, 0, log.shape[1])
 
 
@@ -102,7 +101,7 @@ class Table:
     ) -> None:
         self.config, self.name, self.mapping, self._weights = config, config.name, mapping, weights
         self.id_map = id_map = None if mapping is None else mapping.id_map
-        self.ranks = ranks or Ranks()
+        self.ranks, self.has_weights = ranks or Ranks(), weights is not None
         self.owners = owners or [range(id_map.num_partitions if id_map else config.num_embeddings)]
         self.rows = self.owners[self.ranks.rank] if id_map is None else id_map.rows
         self.store: TableStore | None = None
@@ -127,10 +126,6 @@ class Table:
     @property
     def is_alive(self) -> bool:
         return self.collection() is not None and not (self.store and self.store.is_closed)
-
-    @property
-    def has_weights(self) -> bool:
-        return self._weights is not None
 
     @property
     def weights(self) -> Weights:
@@ -204,7 +199,7 @@ class Table:
         if self.id_map is None or self.id_map.resets == self.shared.resets:
             return
         self.shared.resets = self.id_map.resets
-        for table in self._sharers():
+        for table in self.shared.around(self):
             if table._weights is not None:
                 table._weights.drop_gradient()
                 if rival_of(table) is None:
@@ -213,29 +208,12 @@ class Table:
                 table.store.note_load()
 
     def sharers(self) -> list["Table"]:
-        """The tables whose rows this one's map hands out. One with a store comes first."""
-        tables = self._sharers()
-        if len(tables) > 1 and tables[1].store is not None:
-            del tables
-            gc.collect()  # a collection that was dropped may linger in a cycle
-            if len(tables := self._sharers()) > 1 and tables[1].store is not None:
-                raise RuntimeError(
-                    f"Table '{self.name}': two collections share its map, and both have a store. "
-                    "Give the store to one of them."
-                )
-        return tables
+        """The tables whose rows this one's map hands out. The one with a store comes first."""
+        return self.shared.with_one_store(self)
 
     def keeper(self) -> "Table":
         """The table whose store, if it has one, takes the ids that this one's map evicts."""
         return self.sharers()[0]
-
-    def _sharers(self) -> list["Table"]:
-        others = [t for t in self.shared.tables() if t is not self and t.has_weights]
-        if not others:
-            return [self]
-        device = self.managed_map.device
-        tables = [self] * self.has_weights + [t for t in others if t.weight.device == device]
-        return sorted(tables, key=lambda table: table.store is None) or [self]
 
     def rules(self, sharers: list["Table"]) -> Rules:
         """The map's rules for its next step, under which rows with a pending gradient are held."""
@@ -252,14 +230,15 @@ class Table:
         sharers: list["Table"],
         found: Found | None,
         counts: torch.Tensor | None,
-        log: torch.Tensor,
+        log: Admissions,
     ) -> Handover:
         """Record a step that the map is about to take."""
         id_map = self.managed_map
         handover = Handover(sharers[0], sharers[1:], id_map.resets, found, counts, log)
         self.shared.unfinished = handover
-        self._missed_steps |= id_map.calls > self.shared.calls and self.has_weights
-        self.shared.calls = id_map.calls + 1
+        calls = id_map.calls
+        self._missed_steps |= calls > self.shared.calls and self.has_weights
+        self.shared.calls = calls + 1
         return handover
 
     def finish_step(self) -> None:
@@ -280,10 +259,12 @@ class Table:
                 handover.table._save(store, handover, admissions)
         launches: dict[Backend, list[RowReset]] = {}
         for handover, admissions in changed:
-            kernels = handover.table.managed_map.kernels(admissions.log)
-            tables = (*handover.others, handover.table)
-            resets = [reset for table in tables for reset in table._start_reset(admissions)]
-            launches.setdefault(kernels, []).extend(_last_of_each(resets))
+            resets = handover.table._start_reset(admissions)
+            for table in handover.others:
+                resets = _last_of_each(table._start_reset(admissions) + resets)
+            if resets:
+                kernels = handover.table.managed_map.kernels(admissions.log)
+                launches.setdefault(kernels, []).extend(resets)
         for kernels, resets in launches.items():
             kernels.reset_rows(resets)
         for handover, admissions in valid:

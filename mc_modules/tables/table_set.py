@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ..core.checks import require
 from ..core.guards import refuse_recomputation
 from ..core.id_map import map_ids
 from ..core.policies import Rules
+from ..core.state import Admissions
 from ..store.base import Store
 from ..store.paging import Fetch, Found
 from ..store.table_store import TableStore
@@ -125,42 +126,44 @@ class TableSet(nn.Module):
         """`remap`, for the maps that are `stepping`, each under what it makes of its rules."""
         spans = batch.spans()
         tables = [self.tables[name] for name in spans]
+        for name in list(stepping)[:1]:  # here too, so that no store is asked
+            refuse_recomputation(self.tables[name].managed_map.label)
         for table in tables:
-            if table.name in stepping:
-                refuse_recomputation(table.managed_map.label)
-            table.prepare(writes=table.name in stepping)
+            table.prepare(table.name in stepping)
         sharers = {table.name: table.sharers() for table in tables if table.id_map is not None}
         found = self._find_stored(batch, sharers, stepping, fetches)
+        most = _IDS_PER_CPU_LAUNCH if batch.ids.is_cpu else len(batch.ids) + 1
 
         def launch_of(table: Table) -> tuple[bool, str, int] | None:
             if table.id_map is None:
                 return None
-            part = spans[table.name].start // _IDS_PER_CPU_LAUNCH if batch.ids.is_cpu else 0
-            return table.name in stepping, table.id_map.backend, part
+            return table.name in stepping, table.id_map.backend, spans[table.name].start // most
 
-        step, pieces = Step(batch, batch.ids), []
-        for launch, group in groupby(tables, launch_of):
-            run = list(group)
-            if launch is None:
-                pieces += [batch.ids[spans[table.name]] - table.rows.start for table in run]
-                continue
+        def remap(run: list[Table], is_step: bool) -> torch.Tensor:
             start, stop = spans[run[0].name].start, spans[run[-1].name].stop
             ids, bounds = batch.ids[start:stop], [0, *(spans[t.name].stop - start for t in run)]
-            own_counts = None if counts is None else counts[start:stop]
-            maps, rules, log, handovers = [t.managed_map for t in run], None, None, []
-            if launch[0]:
-                rules = [stepping[t.name](t.rules(sharers[t.name])) for t in run]
-                log = ids.new_empty((4, len(ids)))
-                log[0] = -1
-                for table, columns in zip(run, log.tensor_split(bounds[1:-1], 1), strict=True):
-                    stored = found.get(table.name)
-                    seen = None if stored is None or counts is None else counts[spans[table.name]]
-                    handovers.append(table.begin_step(sharers[table.name], stored, seen, columns))
+            maps, own_counts = [t.managed_map for t in run], _part(counts, slice(start, stop))
+            if not is_step:
+                return map_ids(maps, ids, bounds, own_counts)[0]
+            log, rules, handovers = ids.new_empty((4, len(ids))), [], []
+            log[0] = -1
+            for table, (begin, end) in zip(run, pairwise(bounds), strict=True):
+                own, stored = sharers[table.name], found.get(table.name)
+                seen = None if stored is None else _part(counts, spans[table.name])
+                rules.append(stepping[table.name](table.rules(own)))
+                handovers.append(table.begin_step(own, stored, seen, Admissions(log, begin, end)))
             rows, admissions = map_ids(maps, ids, bounds, own_counts, rules, log)
-            for table, handover, admitted in zip(run, handovers, admissions, strict=False):
+            for handover, admitted in zip(handovers, admissions, strict=True):
                 handover.admissions = admitted
-                step.handovers.append((table, handover))
-            pieces.append(rows)
+            step.handovers += zip(run, handovers, strict=True)
+            return rows
+
+        step, pieces = Step(batch, batch.ids), []
+        for launch, run in groupby(tables, launch_of):
+            if launch is None:
+                pieces += [batch.ids[spans[table.name]] - table.rows.start for table in run]
+            else:
+                pieces.append(remap(list(run), is_step=launch[0]))
         step.rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
         for name, own in found.items():
             self.tables[name].managed_map.counters.add_store_reads(own.distinct(), name in stepping)
@@ -207,8 +210,8 @@ class TableSet(nn.Module):
         """The batch's counts as the kernels take them: negative in a read-only feature."""
         if not any(self._read_only):
             return batch.counts
-        ones = batch.counts is None
-        counts = torch.ones_like(batch.ids, dtype=torch.int32) if ones else batch.counts.clone()  # type: ignore[union-attr]
+        given = batch.counts
+        counts = torch.ones_like(batch.ids, dtype=torch.int32) if given is None else given.clone()
         for piece, read_only in zip(counts.split(batch.sizes), self._read_only, strict=True):
             if read_only:
                 piece.neg_()
@@ -274,6 +277,10 @@ class TableSet(nn.Module):
         for store in twin.stores.values():
             store.note_copy()
         return twin
+
+
+def _part(counts: torch.Tensor | None, span: slice) -> torch.Tensor | None:
+    return None if counts is None else counts[span]
 
 
 def table_sets(model: nn.Module) -> list[TableSet]:

@@ -55,6 +55,11 @@ class Weights(ABC):
         """Forget all of the pending gradient."""
 
     @property
+    def address(self) -> int:
+        """Where the rows are in memory; 0 on the meta device, or if there are none."""
+        return self.tensor.data_ptr()
+
+    @property
     def has_optimizer(self) -> bool:
         """Whether the optimizer that trains these weights is known."""
         return True
@@ -123,11 +128,16 @@ class ModuleWeights(Weights):
     @property
     def holder(self) -> Any:
         """The `nn.EmbeddingBag` or `nn.Embedding`."""
-        return self._holders[self._name]
+        return self._holders._modules[self._name]
 
     @property
     def parameter(self) -> nn.Parameter:
-        return self.holder.weight
+        own = self.holder._parameters.get("weight")  # nn.Module's attribute lookup is slow
+        return self.holder.weight if own is None else own
+
+    @property
+    def address(self) -> int:
+        return self.parameter.data_ptr()
 
     @property
     def tensor(self) -> torch.Tensor:
