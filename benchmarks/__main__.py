@@ -14,6 +14,7 @@ NAMES = (
     "hit_rate",
     "quality",
     "store",
+    "lifecycle",
     "serving",
     "sizing",
 )

@@ -81,13 +81,14 @@ def free_rows(id_map: "IdMap", rows: torch.Tensor) -> None:
 def forget_counts(id_map: "IdMap", ids: torch.Tensor) -> None:
     """Clear what the history remembers of `ids`, which belong to this map's partitions."""
     starts = local_starts(id_map.layout, id_map.partitions, id_map.device)
-    ways = torch.arange(HISTORY_WAYS, device=ids.device)
+    width = min(HISTORY_WAYS, len(id_map.history))
     for part in ids.split(CHUNK) if len(ids) else ():
         hashes = id_hash(part)
         partitions = partition_of_hash(hashes, id_map.num_partitions) - id_map.partitions.start
         start, end = starts[partitions], starts[partitions + 1]
         first = start + ((first_draw_of(hashes) * (end - start) >> 32) & -HISTORY_WAYS)
-        first = first.clamp_(max=end - HISTORY_WAYS).clamp_(min=start)
-        places = (first[:, None] + ways).clamp_(max=end[:, None] - 1)  # a tiny partition is one set
-        is_own = id_map.history.take(places) >> 8 == fingerprint_of(hashes).int()[:, None]
-        id_map.history[places[is_own]] = 0
+        first = first.clamp_(max=end - width).clamp_(min=0)
+        sets = id_map.history.unfold(0, width, 1).index_select(0, first)
+        owners, ways = (sets >> 8 == fingerprint_of(hashes).int()[:, None]).nonzero().unbind(1)
+        places = first[owners] + ways
+        id_map.history[places[places >= start[owners]]] = 0  # a partition can be under a set's size

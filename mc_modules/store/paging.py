@@ -73,18 +73,29 @@ class Fetch:
 
     def finish(self, started_early: bool = False) -> Found | None:
         """What the store has of the ids that have no row now; None if nothing."""
+        if not (rows := self._rows(started_early)):
+            return None
+        records = self.store.decode(rows)
+        which, picks = _matches(self._missing, records.ids.numpy())
+        places = torch.from_numpy(self._places[which]).to(self._ids.device)
+        return Found(places, torch.from_numpy(picks), records)
+
+    def stored_places(self) -> torch.Tensor:
+        """The `places` that `finish` would give. It decodes no row, so a damaged one counts."""
+        places = self._places[:0]
+        if rows := self._rows(started_early=False):
+            ids = np.frombuffer(b"".join(rows), ">i8").astype(np.int64)
+            places = self._places[_matches(self._missing, np.sort(ids))[0]]
+        return torch.from_numpy(places).to(self._ids.device)
+
+    def _rows(self, started_early: bool) -> Rows:
         # On a GPU, an early look ran on another stream, maybe before the latest step's kernels.
         if self._version != self._map_version() or (started_early and not self._ids.is_cpu):
             self._ask(background=False)
         rows: Rows = {}
         for request in self._requests:
             rows |= self.store.answer(request)
-        if not rows:
-            return None
-        records = self.store.decode(rows)
-        which, picks = _matches(self._missing, records.ids.numpy())
-        places = torch.from_numpy(self._places[which]).to(self._ids.device)
-        return Found(places, torch.from_numpy(picks), records)
+        return rows
 
 
 def _matches(ids: np.ndarray, ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

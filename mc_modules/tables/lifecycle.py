@@ -10,6 +10,7 @@ import torch
 
 from ..core import lifecycle
 from ..core.lifecycle import CHUNK
+from ..store.paging import Fetch
 from .by_id import deliver, fetch, table_of_call
 from .table import Table
 from .table_set import TableSet
@@ -39,9 +40,9 @@ def remove(tables: TableSet, name: str, ids: torch.Tensor) -> torch.Tensor:
     keeper = _prepare_to_remove(table)
     rows = table.managed_map.find(asked)
     found = rows >= 0
-    if (stored := fetch(keeper, asked)) is not None:
-        found[stored.places] = True
     if keeper.store is not None:
+        with table.ranks.together():
+            found[Fetch(keeper.store, asked).stored_places()] = True
         keeper.store.delete(asked[found])
     _take_out(table, asked, lifecycle.distinct_rows(rows))
     return delivery.reply(found).view(ids.shape)

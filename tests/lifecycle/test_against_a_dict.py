@@ -104,7 +104,7 @@ def run(case, oracle, seed, load, save):
     """A stretch of a run from one checkpoint to the next. Returns the oracle after it."""
     draw, trainer = random.Random(seed), Trainer(case)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*is full")
+        warnings.filterwarnings("ignore", ".*(is full|torch.distributed is disabled)")
         if load is not None:
             trainer.load(load)
         for action in draw.choices([train, remove, expire], [8, 2, 1], k=14):

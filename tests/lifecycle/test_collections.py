@@ -107,7 +107,7 @@ def test_the_next_delta_carries_a_removal(tmp_path):
     sparse = train(Trainer(case_of()), [1], [2, 3]).sparse
     serving.export(sparse, tmp_path)
     remove(sparse, 2), sparse.expire("a", before=2)
-    serving.export(sparse, tmp_path)
+    serving.export(sparse, tmp_path, delta=True)
     assert [i for ids, _ in serving.load(tmp_path)["a"].scan_vectors() for i in ids] == [3]
 
 

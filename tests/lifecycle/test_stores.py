@@ -7,6 +7,7 @@ import torch
 from torchrec.distributed import TrainPipelineSparseDist
 
 import mc_modules as mc
+from mc_modules import serving
 from mc_modules.store import StoreError
 
 from ..models import CPU, Batch, Trainer, ids_only
@@ -71,6 +72,33 @@ def test_a_store_that_cannot_delete_or_be_read_loses_nothing():
         torch.testing.assert_close(scanned(sparse), before, rtol=0, atol=0)
 
 
+def test_a_damaged_row_can_be_removed():
+    store = DeletingStore()
+    sparse = trained(store, 0, 1, 2, 3).sparse
+    sparse.flush()
+    store.tables["a"][(3).to_bytes(8, "big")] = b"a row that has been cut short"
+    assert remove(sparse, 3) == [True]
+    assert len(scanned(sparse)) == 39
+
+
+def test_the_manuals_steps_clear_a_removed_ids_bytes(tmp_path):
+    def holds_the_vector(name):
+        files = [path for path in (tmp_path / name).rglob("*") if path.is_file()]
+        return any(vector.numpy().tobytes() in path.read_bytes() for path in files)
+
+    sparse, moved = trained(tmp_path / "old", 0, 1, 2, 3).sparse, trained(tmp_path / "new").sparse
+    vector = scanned(sparse)[3]
+    serving.export(sparse, tmp_path / "published")
+    remove(sparse, 3)
+    serving.export(sparse, tmp_path / "published", delta=True)
+    assert holds_the_vector("old") and holds_the_vector("published")
+    serving.compact(tmp_path / "published")
+    mc.resize(sparse, moved)
+    assert len(scanned(moved)) == 39
+    sparse.close(), moved.close()
+    assert not holds_the_vector("new") and not holds_the_vector("published")
+
+
 def test_a_copy_cannot_delete_from_the_store_of_a_module_that_trains(tmp_path):
     trainer = trained(tmp_path, 0, 1, 2)
     earlier = copy.deepcopy(trainer.sparse)
@@ -80,6 +108,7 @@ def test_a_copy_cannot_delete_from_the_store_of_a_module_that_trains(tmp_path):
     assert len(scanned(trainer.sparse)) == 60
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot reset their optimizer state")
 def test_a_collection_without_a_store_removes_from_that_of_one_that_shares_its_map():
     module, store = mc.ManagedCollisionModule(11, hold_steps=1), DeletingStore()
     keeper, other = collection_around(module, store=store), collection_around(module)
