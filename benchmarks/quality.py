@@ -165,7 +165,7 @@ def plot(results: dict[str, tuple[Result, list[dict[str, Result]]]], folder: Pat
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4.2), layout="constrained")
-    styles = {"contested": "ko-", "hashing": "rs-", "with a store": ".--"}
+    styles = {"contested": "ko-", "hashing": "cs-", "with a store": ".--"}
     panels = figure.subplots(1, len(results))
     for axes, (name, (unbounded, sizes)) in zip(panels, results.items(), strict=True):
         kilobytes = [size["contested"].nbytes / 1000 for size in sizes]
