@@ -33,7 +33,8 @@ for path in sys.argv[1:]:
     try:
         program(*inputs[:-1], torch.load(path + ".cases")[0][0][-1])
     except RuntimeError as error:
-        print("do not add up" in str(error))
+        print("refused")
+        print(error, file=sys.stderr)  # where PyTorch 2.9's compiled code puts the cause
 """
 
 
@@ -78,7 +79,8 @@ def assert_run_alone(folder, names):
     """Each gives its saved answers, and refuses lengths that do not fit the ids."""
     command = [sys.executable, "-c", RUN_PROGRAMS, *names]
     result = subprocess.run(command, capture_output=True, text=True, cwd=folder)
-    assert result.stdout.split() == ["True"] * len(names), result.stderr
+    assert result.stdout.split() == ["refused"] * len(names), result.stderr
+    assert result.stderr.count("do not add up") >= len(names)
 
 
 def test_exported_programs_take_any_batch_with_pytorch_alone(tmp_path):
