@@ -15,6 +15,8 @@ NAMES = (
     "quality",
     "store",
     "lifecycle",
+    "checkpoint",
+    "kills",
     "serving",
     "sizing",
 )

@@ -13,6 +13,7 @@ import torch
 import torchrec
 
 import mc_modules as mc
+from mc_modules import checkpoint
 
 IDS, DIM, BATCH, STEPS = 20_000, 8, 512, 300
 
@@ -61,16 +62,12 @@ def main() -> None:
     print(f"   2,000 rows              {Learner(2_000).train(batches).evaluate(ids):.6f}")
 
     with tempfile.TemporaryDirectory() as folder:
-        store, checkpoint = Path(folder, "store"), Path(folder, "checkpoint.pt")
-        first = Learner(2_000, store).train(batches[: STEPS // 2])
-        # state_dict() flushes the store, so the two belong together.
-        torch.save([first.sparse.state_dict(), first.optimizer.state_dict()], checkpoint)
+        first = Learner(2_000, Path(folder, "store")).train(batches[: STEPS // 2])
+        checkpoint.save(Path(folder, "checkpoint"), first.sparse, first.optimizer)
         first.sparse.close()
 
-        resumed = Learner(2_000, store)
-        weights, optimizer_state = torch.load(checkpoint)
-        resumed.sparse.load_state_dict(weights)
-        resumed.optimizer.load_state_dict(optimizer_state)
+        resumed = Learner(2_000, Path(folder, "new-store"))  # the checkpoint has the stored rows
+        checkpoint.load(Path(folder, "checkpoint"), resumed.sparse, resumed.optimizer)
         resumed.train(batches[STEPS // 2 :])
         print(f"   2,000 rows and a store  {resumed.evaluate(ids):.6f}  (resumed halfway)")
         resumed.sparse.close()

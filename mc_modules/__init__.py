@@ -91,7 +91,7 @@ old_names.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("serving", "store"):
+    if name in ("checkpoint", "serving", "store"):
         return importlib.import_module(f".{name}", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,7 +13,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from .batch.features import Outline
 from .batch.outputs import remapped_features
 from .batch.select import select
-from .core.checkpoint import check_entries
+from .core.checkpoint import check_entries, check_steps
 from .core.id_map import IdMap
 from .core.stats import Changes, Stats, numbers_of, stats_from
 from .module import ManagedCollisionModule
@@ -48,7 +48,11 @@ class HasTables(nn.Module):
             with set_aside(self._tables.stores.values()):
                 check_entries(state_dict, prefix, self.state_dict(), type(self).__name__)
             self._tables.refuse_rivals()
+            self._check_maps(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _check_maps(self, state_dict: Any, prefix: str) -> None:
+        """Refuse maps that contradict themselves, if this is the collection that has them."""
 
 
 class MapsByTable(HasTables):
@@ -56,6 +60,20 @@ class MapsByTable(HasTables):
 
     _managed_collision_modules: nn.ModuleDict
     _embedding_configs: Sequence[BaseEmbeddingConfig]
+
+    def _check_maps(self, state_dict: Any, prefix: str) -> None:
+        """These maps are the first part of their collection to be loaded. All ranks raise alike."""
+        maps = {n: own.id_map for n, own in self.managed_collision_modules.items()}
+        with self._tables.ranks.together():
+            steps = {
+                name: own.check_contents(
+                    state_dict, f"{prefix}_managed_collision_modules.{name}.id_map."
+                )
+                for name, own in maps.items()
+            }
+        gathered = self._tables.ranks.gather(steps)
+        for name, id_map in maps.items():
+            check_steps(set().union(*(theirs[name] for theirs in gathered)), id_map.label)
 
     def embedding_configs(self) -> Sequence[BaseEmbeddingConfig]:
         return self._embedding_configs

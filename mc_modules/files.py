@@ -141,6 +141,13 @@ class Folder(ABC):
     def lock(self) -> AbstractContextManager[None]:
         """Wait for others who have locked the folder. At a URL there is no lock, and no wait."""
 
+    @abstractmethod
+    def share(self, source: "Folder", name: str) -> bool:
+        """Take in a file of `source` without moving its bytes through this process, if possible.
+
+        Either folder can then delete the file, and the other keeps it. Neither may change it.
+        """
+
     def path_of(self, name: str) -> str:
         """A file's whole name, for a message."""
         return str(self / name)
@@ -224,6 +231,19 @@ class LocalFolder(Folder):
                 yield
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing would not, if a fork has copied the file
+
+    def share(self, source: Folder, name: str) -> bool:
+        if not isinstance(source, LocalFolder):
+            return False
+        theirs, ours = source.path / name, self.path / name
+        try:
+            if not (ours.exists() and ours.samefile(theirs)):
+                ours.parent.mkdir(parents=True, exist_ok=True)
+                os.link(theirs, ours)
+                _sync(ours.parent)
+        except OSError:  # another disk, or one without hard links
+            return False
+        return True
 
     def _entries(self) -> list[Path]:
         try:
@@ -318,6 +338,17 @@ class RemoteFolder(Folder):
 
     def lock(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def share(self, source: Folder, name: str) -> bool:
+        """The server makes a copy."""
+        if source == self or not isinstance(source, RemoteFolder):
+            return source == self
+        with suppress(OSError), (source / name)._client() as (other, theirs):
+            with (self / name)._client() as (client, ours):
+                if client is other and theirs != ours:
+                    client.cp_file(theirs, ours)
+            return client is other
+        return False
 
     def upload(self, source: Path, name: str) -> None:
         """Copy a local file into the folder."""

@@ -12,7 +12,7 @@ import pytest
 
 import mc_modules as mc
 import sharding
-from mc_modules import serving, store
+from mc_modules import checkpoint, serving, store
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -64,7 +64,8 @@ def test_links_lead_somewhere():
 
 def test_the_reference_has_every_public_name():
     words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
-    assert [n for m in (mc, sharding, serving, store) for n in m.__all__ if n not in words] == []
+    modules = mc, sharding, checkpoint, serving, store
+    assert [n for m in modules for n in m.__all__ if n not in words] == []
 
 
 def output_of(*arguments, folder):

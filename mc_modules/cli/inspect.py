@@ -6,42 +6,48 @@ import json
 import os
 from typing import Any
 
+from ..files import shown
 from . import passwords
 from .errors import CommandError
 from .printing import aligned, byte_size
 
-# Each has `describe(path)`, which gives None for a path of another kind.
+# Each has `describe(path, verify)`, which gives None for a path of another kind.
 _KINDS = ("mc_modules.cli.checkpoints", "mc_modules.store.describe", "mc_modules.serving.describe")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a file, a folder or a store's redis:// URL")
+    parser.add_argument("path", metavar="PATH", help="a file, a folder or a URL")
+    parser.add_argument(
+        "--verify", action="store_true", help="read all of it, and fail if any part is damaged"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
-    description = _without_password(_describe(args.path), args.path)
+    description = _without_password(_describe(args.path, args.verify), args.path)
     print(json.dumps(description, indent=2) if args.json else _as_text(description))
     return 0
 
 
-def _describe(path: str) -> dict[str, Any]:
+def _describe(path: str, verify: bool) -> dict[str, Any]:
     if "://" not in path and not os.path.exists(path):
         raise CommandError(f"{path}: there is no such file or folder.")
     if passwords.is_unescaped(path):
         raise CommandError(f"{path}: percent-encode the password, with %2F for / and %23 for #.")
+    name = shown(path)
     for kind in _KINDS:
         describe = importlib.import_module(kind).describe
         try:
-            description: dict[str, Any] | None = describe(path)
+            description: dict[str, Any] | None = describe(path, verify)
         except Exception as error:  # each kind, and each library under it, has its own
             cause = str(error) or type(error).__name__
-            raise CommandError(cause if path in cause else f"{path}: {cause}") from error
+            cause = cause.replace(path, name)
+            raise CommandError(cause if name in cause else f"{name}: {cause}") from error
         if description is not None:
-            return description
+            return description | {"verified": True} if verify else description
     raise CommandError(
-        f"{path}: this is no checkpoint (a torch.save file or a torch.distributed.checkpoint "
-        "folder), store or snapshot."
+        f"{name}: this is no checkpoint (a torch.save file, or a folder of mc_modules.checkpoint "
+        "or torch.distributed.checkpoint), store or snapshot."
     )
 
 

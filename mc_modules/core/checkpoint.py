@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from .hashing import id_hash, partition_of
 from .layout import Layout
-from .state import FORMAT_VERSION
+from .state import FORMAT_VERSION, OCCUPIED, STEP
 
 # The version is in the key because torch.distributed.checkpoint writes into live tensors before
 # any hook runs, and compares only keys and shapes first. `clock` shows it the partition count.
 FORMAT_KEY = f"format_v{FORMAT_VERSION}"
+_CHECKED_ROWS = 1 << 17
 
 
 class CheckpointError(RuntimeError):
@@ -48,7 +50,7 @@ def check_format(state: Mapping[str, Any], prefix: str, layout: Layout, owner: s
             f"{owner}: the state dict has {values[1]:,} rows in {values[2]} partitions, and the "
             f"module has {layout.num_rows:,} in {layout.num_partitions}. Load it into a module "
             f"with {values[1]} rows and num_partitions={values[2]}, then move it over with "
-            "mc_modules.resize(loaded, this)."
+            "mc_modules.resize(loaded, this). mc_modules.checkpoint.load does both for a folder."
         )
 
 
@@ -90,6 +92,68 @@ def check_entries(
                 f"{owner}: '{prefix}{key}' holds one rank's rows under another plan or world size. "
                 "Save and load with torch.distributed.checkpoint, which reshards."
             )
+
+
+def check_contents(
+    state: Mapping[str, Any], prefix: str, layout: Layout, partitions: range, owner: str
+) -> set[int]:
+    """Refuse a map whose tensors do not belong together in `partitions`. Returns their step.
+
+    The tensors have passed `check_entries`. They are whole, or those partitions' alone.
+    """
+    if not partitions:
+        return set()
+    rows, steps = layout.rows(partitions), set()
+    tags, ids = (_own(state[prefix + name], rows) for name in ("tag_bytes", "ids"))
+    clock = _own(state[prefix + "clock"], partitions)
+    if any(tensor.is_meta for tensor in (tags, ids, clock)):
+        return set()
+    size = max(_CHECKED_ROWS * layout.num_partitions // layout.num_rows, 1)
+    for first in range(0, len(partitions), size):
+        group, own = partitions[first : first + size], clock[first : first + size].cpu()
+        span = slice(*(layout.start(p) - rows.start for p in (group.start, group.stop)))
+        if cause := _disagreement(tags[span].cpu(), ids[span].cpu(), own, layout, group):
+            raise mixed_up(owner, cause)
+        steps.update(own[:, STEP].tolist())
+    return check_steps(steps, owner)
+
+
+def check_steps(steps: set[int], owner: str) -> set[int]:
+    """Refuse a map whose partitions are at several `steps`."""
+    if len(steps) > 1:
+        raise mixed_up(owner, f"its partitions are at the steps {min(steps)} to {max(steps)}")
+    return steps
+
+
+def mixed_up(owner: str, cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"{owner}: the saved map is damaged, or put together from several moments: {cause}. Use "
+        "another checkpoint, and have all ranks save between the same two steps."
+    )
+
+
+def _own(value: Any, span: range) -> torch.Tensor:
+    if hasattr(value, "local_shards"):
+        return value.local_shards()[0].tensor
+    return value if len(value) == len(span) else value[span.start : span.stop]
+
+
+def _disagreement(
+    tag_bytes: torch.Tensor, ids: torch.Tensor, clock: torch.Tensor, layout: Layout, group: range
+) -> str | None:
+    tags = tag_bytes[:, 0].int() | tag_bytes[:, 1].int() << 8
+    rows = tags.nonzero().view(-1)
+    ids, first = ids[rows], layout.start(group.start)
+    if not torch.equal((id_hash(ids) & 0xFFFF).clamp_(min=1).int(), tags[rows]):
+        return "its tags are not those of its ids"
+    ends = torch.tensor([layout.start(p + 1) - first for p in group], device="cpu")
+    places = torch.searchsorted(ends, rows, right=True)
+    is_astray = partition_of(ids, layout.num_partitions) != places + group.start
+    if is_astray.any() or tags[ends - 1].any():
+        return "some ids are in rows that they cannot have"
+    if not torch.equal(places.bincount(minlength=len(group)), clock[:, OCCUPIED]):
+        return "its clock counts other rows than are occupied"
+    return None
 
 
 def _outline(value: Any) -> tuple[torch.dtype, list[int]]:

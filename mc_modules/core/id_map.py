@@ -355,10 +355,15 @@ class IdMap(leaves.Leaf):
         """Refuse a state dict whose map under `prefix` has another format or layout."""
         checkpoint.check_format(state, prefix, self.layout, self.label)
 
+    def check_contents(self, state: Mapping[str, Any], prefix: str) -> set[int]:
+        """Refuse a state dict whose map under `prefix` contradicts itself. Returns its step."""
+        return checkpoint.check_contents(state, prefix, self.layout, self.partitions, self.label)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         if any(key.startswith(prefix) for key in state_dict):
             self.check_format(state_dict, prefix)
             checkpoint.check_entries(state_dict, prefix, self._buffers, self.label)
+            self.check_contents(state_dict, prefix)
             for name in self._buffers:  # assign=True hands these very tensors to the kernels
                 state_dict[prefix + name] = state_dict[prefix + name].contiguous()
             self._activity.note_reset()

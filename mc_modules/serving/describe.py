@@ -7,17 +7,20 @@ from .errors import SnapshotError
 from .manifest import FORMAT_VERSION, MANIFEST, Manifest, history_if_any
 from .reading.contents import Contents
 from .reading.version import open_version
+from .snapshot import load
 
 
-def describe(path: str) -> dict[str, Any] | None:
+def describe(path: str, verify: bool = False) -> dict[str, Any] | None:
     """A JSON-ready summary, or None if `path` is no snapshot folder.
 
     Raises `SnapshotError` if the manifest, or a file's size or header, is damaged. Reads no rows,
-    and at a URL no headers either.
+    and at a URL no headers either, unless it is to `verify` the latest version.
     """
     folder = folder_at(path)
     if (history := history_if_any(folder)) is None:
         return None
+    if verify:
+        load(path).verify()
     manifest, sizes = history.latest, {}
     if isinstance(folder, LocalFolder):
         version = open_version(folder, manifest)

@@ -8,10 +8,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..core.checkpoint import CheckpointError
 from ..store.base import StoreError
 
 # A failure keeps its kind on the other ranks if it is one of these, so that all catch it alike.
-_KINDS = (StoreError, KeyError, TypeError, ValueError, OSError, RuntimeError)
+_KINDS = (
+    StoreError,
+    CheckpointError,
+    KeyError,
+    TypeError,
+    ValueError,
+    FileNotFoundError,
+    OSError,
+    RuntimeError,
+)
 _CPU = torch.device("cpu")
 
 

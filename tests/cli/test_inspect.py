@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from mc_modules import IdMap, serving
+from mc_modules import IdMap, checkpoint, serving
 from mc_modules.tables.table_set import tables_of
 
 from ..models import Case, Spec, Trainer, draw_samples
@@ -102,7 +102,7 @@ def other_kinds(monkeypatch):
 
     def other_kinds(store=lambda path: None, serving=lambda path: None):
         for name, describe in (("store", store), ("serving", serving)):
-            module = types.SimpleNamespace(describe=describe)
+            module = types.SimpleNamespace(describe=lambda path, verify, own=describe: own(path))
             monkeypatch.setitem(sys.modules, f"mc_modules.{name}.describe", module)
 
     return other_kinds
@@ -300,10 +300,38 @@ def test_a_real_store_and_snapshot_are_described_in_the_same_words(tmp_path, com
     trainer.sparse.write_vectors("a", torch.arange(50), torch.ones(50, 4))
     serving.export(trainer.model, tmp_path / "snapshot")
     trainer.sparse.close()
-    for kind, occupancy in (("store", 50), ("snapshot", 50)):
-        result = json.loads(command("inspect", tmp_path / kind, "--json")[1])
-        assert (result["kind"], result["format_version"]) == (kind, 1)
-        assert (
-            result["tables"]["a"].items()
-            >= {"occupancy": occupancy, "dim": 4, "dtype": "float32"}.items()
+    for kind, version in (("store", 2), ("snapshot", 1)):
+        result = json.loads(command("inspect", tmp_path / kind, "--json", "--verify")[1])
+        assert (result["kind"], result["format_version"], result["verified"]) == (
+            kind,
+            version,
+            True,
         )
+        assert (
+            result["tables"]["a"].items() >= {"occupancy": 50, "dim": 4, "dtype": "float32"}.items()
+        )
+
+
+@pytest.mark.parametrize("kind", ["ours", "stock", "file", "store"])
+def test_only_verify_finds_a_flipped_weight(tmp_path, command, kind):
+    spec = Spec("a", ("x",), rows=21, partitions=1)
+    trainer = Trainer(Case((spec,), options={"store": tmp_path / "store"}))
+    mark = torch.full((1, 4), 1234.5)
+    trainer.sparse.write_vectors("a", torch.tensor([1]), mark)
+    trainer.sparse.table_set["a"].weight[0] = mark
+    checkpoint.save(tmp_path / "ours", trainer.model)
+    trainer.save(tmp_path / "stock")
+    torch.save(trainer.model.state_dict(), tmp_path / "file")
+    trainer.sparse.close()
+    path = tmp_path / kind
+    status, printed, _ = command("inspect", path, "--verify")
+    assert (
+        status == 0
+        and "verified" in printed
+        and ("store" in printed) == (kind in ("ours", "store"))
+    )
+    for file in [path] if path.is_file() else path.rglob("*.rows" if kind == "ours" else "*"):
+        file.write_bytes(file.read_bytes().replace(mark.numpy().tobytes(), bytes(16)))
+    assert command("inspect", path)[0] == 0
+    status, _, errors = command("inspect", path, "--verify")
+    assert status != 0 and "checksum" in errors

@@ -1,31 +1,39 @@
-"""Describes the tables of a checkpoint. Reads none of their weights, and runs none of its code."""
+"""Describes the tables of a checkpoint. Runs none of its code, and reads weights only to verify."""
 
 from pathlib import Path
 from typing import Any
 
-_METADATA, _PART = ".metadata", ".distcp"
+from ...files import folder_at, is_url
+from ...store.urls import REDIS_SCHEMES
+
+_MANIFEST, _METADATA, _PART = "checkpoint.json", ".metadata", ".distcp"
 
 
-def describe(path: str) -> dict[str, Any] | None:
+def describe(path: str, verify: bool = False) -> dict[str, Any] | None:
     """The checkpoint's format and tables, or None if `path` is no checkpoint."""
-    if "://" in path:
+    if is_url(path):
+        if path.partition(":")[0] in REDIS_SCHEMES:
+            return None
+    elif (place := Path(path)).is_file():
+        if place.name not in (_MANIFEST, _METADATA) and place.suffix != _PART:
+            return _describe_file(place, verify) if _is_saved_by_torch(place) else None
+        path = str(place.parent)
+    folder = folder_at(path)
+    if not any(name in (_MANIFEST, _METADATA) or name.endswith(_PART) for name in folder.files()):
         return None
-    place = Path(path)
-    if place.is_file() and (place.name == _METADATA or place.suffix == _PART):
-        place = place.parent
-    if place.is_dir() and ((place / _METADATA).exists() or any(place.glob(f"*{_PART}"))):
-        from .folder import read_folder
+    from .folder import describe_folder  # which imports PyTorch
 
-        saved_by, tensors = "torch.distributed.checkpoint", read_folder(place, _METADATA)
-    elif place.is_file() and _is_saved_by_torch(place):
-        from .file import read_file
+    return describe_folder(folder, verify)
 
-        saved_by, tensors = "torch.save", read_file(place)
-    else:
-        return None
+
+def _describe_file(path: Path, verify: bool) -> dict[str, Any]:
+    from .file import read_file, verify_file
     from .tables import describe_tables
 
-    return {"kind": "checkpoint", "saved_by": saved_by, **describe_tables(tensors)}
+    tensors = read_file(path)
+    if verify:
+        verify_file(path)
+    return {"kind": "checkpoint", "saved_by": "torch.save", **describe_tables(tensors, verify)}
 
 
 def _is_saved_by_torch(path: Path) -> bool:

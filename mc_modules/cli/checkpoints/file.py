@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...checkpoint.tensor_reader import check_crcs
 from ..errors import CommandError
 from .saved import Ignored, SavedTensor, damaged
 
@@ -28,6 +29,16 @@ def read_file(path: Path) -> dict[str, SavedTensor]:
             "Save the state dict alone, with the default pickle protocol."
         ) from error
     except Exception as error:  # a damaged file can raise anything
+        raise damaged(error) from error
+
+
+def verify_file(path: Path) -> None:
+    """Check the CRCs that `torch.save` writes."""
+    if not zipfile.is_zipfile(path):
+        raise CommandError("this file has PyTorch's old format, which has no checksums to verify.")
+    try:
+        check_crcs(path)
+    except (ValueError, zipfile.BadZipFile) as error:
         raise damaged(error) from error
 
 

@@ -1,17 +1,21 @@
-"""Lists the tensors of a `torch.distributed.checkpoint` folder."""
+"""Describes a folder of `mc_modules.checkpoint` or of `torch.distributed.checkpoint`."""
 
 import pickle
-import warnings
+from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.api import CheckpointException
 
+from ...checkpoint.manifest import FORMAT_VERSION, Manifest, read_manifest, verify_files
+from ...checkpoint.stored_rows import SavedRows
+from ...checkpoint.tensor_reader import SavedTensors
+from ...checkpoint.tensor_writer import METADATA
+from ...core.checkpoint import CheckpointError
+from ...files import Folder
 from ..errors import CommandError
 from .saved import Ignored, SavedTensor, damaged
+from .tables import describe_tables, table_key
 
 _TRUSTED = {
     "torch": {"Size"},
@@ -40,54 +44,79 @@ class _Unpickler(pickle.Unpickler):
         return Ignored
 
 
-class _Reader(dcp.FileSystemReader):
-    def __init__(self, folder: Path, metadata: dcp.Metadata) -> None:
-        super().__init__(folder)
-        self._known_metadata = metadata
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return self._known_metadata
-
-
-def read_folder(folder: Path, metadata_name: str) -> dict[str, SavedTensor]:
-    """Every tensor, whole, however many ranks saved it."""
-    if not (folder / metadata_name).is_file():
+def describe_folder(folder: Folder, verify: bool) -> dict[str, Any] | None:
+    """None if it has only somebody else's file of the manifest's name."""
+    if (manifest := read_manifest(folder)) is not None:
+        return _describe_ours(folder, manifest, verify)
+    if METADATA not in (sizes := folder.files()):
+        if not any(name.endswith(".distcp") for name in sizes):
+            return None
         raise CommandError(
-            f"the checkpoint has no {metadata_name} file: its save did not finish, or hidden "
+            f"the checkpoint has no {METADATA} file: its save did not finish, or hidden "
             "files were left out of a copy."
         )
-    with (folder / metadata_name).open("rb") as file:
-        try:
-            metadata = _Unpickler(file).load()
-            _check_lengths(folder, metadata)
-            reader = _Reader(folder, metadata)
-            return {
-                key: SavedTensor(tuple(e.size), e.properties.dtype, partial(_read, reader, key, e))
-                for key, e in metadata.state_dict_metadata.items()
-                if isinstance(e, dcp.TensorStorageMetadata)
-            }
-        except Exception as error:  # a damaged pickle can raise anything
-            raise damaged(error) from error
+    try:
+        with closing(SavedTensors(folder, "", {}, _Unpickler)) as saved:
+            _check_lengths(sizes, saved)
+            if verify:
+                saved.verify_stock()
+            tables = describe_tables(_tensors(saved), verify)
+    except CommandError:
+        raise
+    except CheckpointError as error:
+        raise damaged(error.__cause__ or error) from error
+    except Exception as error:  # a damaged pickle can raise anything
+        raise damaged(error) from error
+    return {"kind": "checkpoint", "saved_by": "torch.distributed.checkpoint", **tables}
 
 
-def _check_lengths(folder: Path, metadata: dcp.Metadata) -> None:
+def _describe_ours(folder: Folder, manifest: Manifest, verify: bool) -> dict[str, Any]:
+    if verify:
+        verify_files(folder, manifest.files.items())
+    elif name := manifest.first_absent(folder):
+        raise damaged(f"{name} is missing or has another size")
+    tables = {}
+    if any("input_hash" in entry for entry in manifest.tables.values()):  # so it is managed
+        prefix = f"{manifest.tensors}/"
+        with closing(SavedTensors(folder, prefix, manifest.files, _Unpickler)) as saved:
+            tables = describe_tables(_tensors(saved), verify)["tables"]
+    for key, entry in manifest.tables.items():
+        if "store" in entry:
+            files = [
+                file for part in SavedRows.from_json(entry["store"]).parts for file in part.files
+            ]
+            name = (
+                entry["name"]
+                if entry["name"] in tables
+                else table_key(f"model.{key}", entry["name"])
+            )
+            tables[name]["store_bytes"] = sum(manifest.files[file.name].size for file in files)
+    return {
+        "kind": "checkpoint",
+        "saved_by": "mc_modules.checkpoint",
+        "format_version": FORMAT_VERSION,
+        "ranks": manifest.ranks,
+        "bytes": sum(seal.size for seal in manifest.files.values()),
+        "tables": tables,
+    }
+
+
+def _tensors(saved: SavedTensors) -> dict[str, SavedTensor]:
+    """Every tensor, whole, however many ranks saved it."""
+    return {
+        key: SavedTensor(tuple(shape), saved.dtype(key), partial(saved.value, key))
+        for key in saved.entries
+        if (shape := saved.shape(key)) is not None
+    }
+
+
+def _check_lengths(sizes: dict[str, int], saved: SavedTensors) -> None:
     """Finds a missing or short part, though it may hold nothing that we read."""
     ends: dict[str, int] = {}
-    for item in metadata.storage_data.values():
+    for item in saved.metadata.storage_data.values():
         ends[item.relative_path] = max(ends.get(item.relative_path, 0), item.offset + item.length)
     for name, end in ends.items():
-        if not (folder / name).is_file():
+        if name not in sizes:
             raise ValueError(f"{name} is missing")
-        if (length := (folder / name).stat().st_size) < end:
-            raise ValueError(f"{name} has {length:,} of its {end:,} bytes")
-
-
-def _read(reader: _Reader, key: str, entry: dcp.TensorStorageMetadata) -> torch.Tensor:
-    state = {key: torch.zeros(entry.size, dtype=entry.properties.dtype)}
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that there is no process group
-            dcp.load(state, storage_reader=reader, no_dist=True)
-    except CheckpointException as error:
-        raise damaged(f"'{key}' cannot be read") from error
-    return state[key]
+        if sizes[name] < end:
+            raise ValueError(f"{name} has {sizes[name]:,} of its {end:,} bytes")

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from ...core.checkpoint import FORMAT_KEY
+from ...core.checkpoint import FORMAT_KEY, CheckpointError, check_contents
 from ...core.id_map import IdMap
+from ...core.layout import Layout
 from ...core.state import FORMAT_VERSION, OCCUPIED, STEP
 from ..errors import CommandError
 from .saved import SavedTensor, damaged
@@ -20,7 +21,7 @@ _IN_COLLECTION = re.compile(
 )
 
 
-def describe_tables(tensors: Mapping[str, SavedTensor]) -> dict[str, Any]:
+def describe_tables(tensors: Mapping[str, SavedTensor], verify: bool) -> dict[str, Any]:
     prefixes = _map_prefixes(tensors)
     if not prefixes:
         if any("_mch_" in key or "_hash_zch_" in key for key in tensors):
@@ -37,7 +38,23 @@ def describe_tables(tensors: Mapping[str, SavedTensor]) -> dict[str, Any]:
         _name(prefix) if named[_name(prefix)] == 1 else _full_name(prefix): _table(tensors, prefix)
         for prefix in prefixes
     }
+    for prefix in prefixes if verify else ():
+        _verify(tensors, prefix)
     return {"format_version": FORMAT_VERSION, "tables": dict(sorted(tables.items()))}
+
+
+def table_key(weight_key: str, name: str) -> str:
+    """What a table is called if another has its `name`."""
+    return weight_key.partition("_embedding_module.")[0] + name
+
+
+def _verify(tensors: Mapping[str, SavedTensor], prefix: str) -> None:
+    layout = Layout(*tensors[prefix + FORMAT_KEY].read().tolist()[1:])
+    state = {name: tensors[prefix + name].read() for name in ("tag_bytes", "ids", "clock")}
+    try:
+        check_contents(state, "", layout, range(layout.num_partitions), f"'{prefix}'")
+    except CheckpointError as error:
+        raise CommandError(str(error)) from error
 
 
 def _map_prefixes(tensors: Mapping[str, SavedTensor]) -> set[str]:

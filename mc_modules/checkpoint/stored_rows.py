@@ -1,0 +1,205 @@
+"""A store's rows in a checkpoint.
+
+A file has rows of one length, each a key and its value as the store has them, in ascending order
+of key. Each rank saves a part: the files of its share of the ids, oldest first. Where several have
+an id, the last counts. So a later save can share them, and add files for the rows that changed.
+"""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from ..files import Folder
+from ..store.drivers import CHUNK_ROWS
+from ..store.header import Header
+from ..store.journal import Journal
+from ..store.keys import KEY_BYTES, Rows, Share, keys_of
+from ..store.raw_table import RawTable
+from ..store.values import as_bytes, blocks_of, check
+from .manifest import ROWS, Seal, open_file, write_file
+
+_FILE_BYTES = 32 << 20
+_BATCH_BYTES = 16 << 20
+_MERGED_FILES = 64
+_ROWS_PER_SAMPLE = 256
+_MOST_CHANGES = 0.5  # of the first save's bytes; beyond that a save starts afresh
+_MOST_ADDED_FILES = 256
+
+
+class RowFile(NamedTuple):
+    name: str
+    width: int  # of a key and its value
+    is_change: bool  # whether it was added to an earlier save's files
+
+
+class Part(NamedTuple):
+    share: Share
+    files: list[RowFile]
+
+
+@dataclass
+class SavedRows:
+    """What a manifest says of one table's store."""
+
+    header: Header
+    parts: list[Part]
+
+    def as_json(self) -> dict[str, Any]:
+        dim, dtype, states, *_ = self.header
+        return {"embedding_dim": dim, "dtype": dtype, "states": states, "parts": self.parts}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "SavedRows":
+        parts = [
+            Part(Share(*share), [RowFile(*file) for file in files])
+            for share, files in fields["parts"]
+        ]
+        return cls(Header(fields["embedding_dim"], fields["dtype"], fields["states"]), parts)
+
+
+@dataclass
+class Base:
+    """The checkpoint whose part, with the journal's changes, is this rank's share of the store."""
+
+    folder: Folder
+    part: Part
+    seals: dict[str, Seal]
+    writer: bytes | None  # the store's token, which shows that no other module has written since
+
+
+@dataclass
+class PartWriter:
+    """Writes one rank's part of one table, in files whose names begin with `stem`."""
+
+    folder: Folder
+    stem: str
+    raw: RawTable
+    share: Share
+    files: list[RowFile] = field(default_factory=list)
+    seals: dict[str, Seal] = field(default_factory=dict)
+
+    def write(self) -> None:
+        """Call it once every rank has flushed."""
+        journals, name = self.raw.channel.journals, self.raw.name
+        earlier, self._journal = journals.get(name), Journal()
+        journals[name], self._writer = self._journal, self.raw.writer_token()
+        changed = None if earlier is None else self._share_files_of(earlier)
+        if changed is None:
+            self._write_files(self.raw.scan(self.share), is_change=False)
+        else:
+            pieces = np.array_split(changed, len(changed) // CHUNK_ROWS + 1)
+            self._write_files((self.raw.answer(self.raw.request(ids)) for ids in pieces), True)
+
+    def note_commit(self) -> None:
+        """The checkpoint is complete, so the next may build on it."""
+        part = Part(self.share, self.files)
+        self._journal.base = Base(self.folder, part, self.seals, self._writer)
+
+    def _share_files_of(self, journal: Journal) -> np.ndarray | None:
+        """Take over the files of the journal's base, and return the ids that changed; or None."""
+        base, ids = journal.base, journal.ids()
+        if base is None or ids is None or base.part.share != self.share:
+            return None
+        if base.writer != self._writer or not _is_worth_sharing(base, len(ids)):
+            return None
+        sizes = (base.folder / ROWS).files()
+        for name, seal in base.seals.items():
+            is_there = sizes.get(name.removeprefix(f"{ROWS}/")) == seal.size
+            if not is_there or not self.folder.share(base.folder, name):
+                return None
+        self.files, self.seals = list(base.part.files), dict(base.seals)
+        return ids[self.share.has(ids)]
+
+    def _write_files(self, chunks: Iterable[Rows], is_change: bool) -> None:
+        waiting: dict[int, list[np.ndarray]] = defaultdict(list)
+        for rows in chunks:
+            for ids, values in blocks_of(rows):
+                check(ids, values, self.raw.owner)
+                keys = ids.astype(">i8").view(np.uint8).reshape(-1, KEY_BYTES)
+                blocks = waiting[values.shape[1]]
+                blocks.append(np.concatenate([keys, values], axis=1))
+                if sum(block.nbytes for block in blocks) >= _FILE_BYTES:
+                    self._write_file(waiting.pop(values.shape[1]), is_change)
+        for blocks in waiting.values():
+            self._write_file(blocks, is_change)
+
+    def _write_file(self, blocks: list[np.ndarray], is_change: bool) -> None:
+        name = f"{ROWS}/{self.stem}-{len(self.files)}.rows"
+        block = np.concatenate(blocks)
+        blocks.clear()
+        order = _keys_in(block).argsort(kind="stable")
+        pieces = (block[rows].data for rows in np.array_split(order, len(order) // CHUNK_ROWS + 1))
+        self.seals[name] = write_file(self.folder, name, pieces)
+        self.files.append(RowFile(name, block.shape[1], is_change))
+
+
+def _is_worth_sharing(base: Base, changed_rows: int) -> bool:
+    rows = {False: 0, True: changed_rows}
+    for file in base.part.files:
+        rows[file.is_change] += base.seals[file.name].size // file.width
+    added = sum(file.is_change for file in base.part.files)
+    return rows[True] <= _MOST_CHANGES * rows[False] and added < _MOST_ADDED_FILES
+
+
+def _keys_in(block: np.ndarray) -> np.ndarray:
+    """Each row's key as a number that sorts as its bytes do."""
+    return block[:, :KEY_BYTES].view(">u8")[:, 0].astype(np.uint64)
+
+
+class _SortedFile:
+    """Reads a file by ranges of keys."""
+
+    def __init__(self, file: IO[bytes], width: int) -> None:
+        self._file, self.width, self._rows = file, width, file.seek(0, io.SEEK_END) // width
+        firsts = [self._read(row, row + 1) for row in range(0, self._rows, _ROWS_PER_SAMPLE)]
+        self.samples = _keys_in(np.concatenate(firsts))
+
+    def between(self, low: np.uint64 | None, high: np.uint64 | None) -> np.ndarray:
+        """The rows with `low <= key < high`."""
+        first = 0 if low is None else max(int(self.samples.searchsorted(low)) - 1, 0)
+        last = len(self.samples) if high is None else int(self.samples.searchsorted(high))
+        block = self._read(first * _ROWS_PER_SAMPLE, min(last * _ROWS_PER_SAMPLE, self._rows))
+        keys = _keys_in(block)
+        start = 0 if low is None else keys.searchsorted(low)
+        return block[start : None if high is None else keys.searchsorted(high)]
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        self._file.seek(start * self.width)
+        data = self._file.read(max(stop - start, 0) * self.width)
+        return np.frombuffer(data, np.uint8).reshape(-1, self.width)
+
+
+def _merged(files: Sequence[_SortedFile], share: Share) -> Iterator[Rows]:
+    """In ascending ranges of keys, which LMDB writes several times faster than random ones."""
+    samples = np.sort(np.concatenate([file.samples for file in files]))
+    stride = max(_BATCH_BYTES // (_ROWS_PER_SAMPLE * (max(f.width for f in files) + 128)), 1)
+    for low, high in pairwise([None, *samples[stride::stride], None]):
+        rows: Rows = {}
+        for file in files:
+            if len(block := file.between(low, high)):
+                ids = _keys_in(block).view(np.int64)
+                if not (mine := share.has(ids)).all():
+                    ids, block = ids[mine], block[mine]
+                rows.update(zip(keys_of(ids), as_bytes(block[:, KEY_BYTES:]), strict=True))
+        if rows:
+            yield rows
+
+
+def read_rows(
+    folder: Folder, seals: Mapping[str, Seal], saved: SavedRows, share: Share
+) -> Iterator[Rows]:
+    """The saved rows of `share`, in chunks. If an id comes again, its last value counts."""
+    files = [file for part in saved.parts if part.share.overlaps(share) for file in part.files]
+    for start in range(0, len(files), _MERGED_FILES):
+        with ExitStack() as stack:
+            opened = [
+                _SortedFile(stack.enter_context(open_file(folder, name, seals.get(name))), width)
+                for name, width, _ in files[start : start + _MERGED_FILES]
+            ]
+            yield from _merged(opened, share)

@@ -1,0 +1,185 @@
+"""After a load, everything is as it was at the save, whatever the store, the size or the ranks."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict
+
+from mc_modules import checkpoint
+from mc_modules.tables.weights import plain_optimizers
+
+from ..models import Case, Trainer, draw_samples, merged
+from ..s3 import use_s3
+from ..store.support import DeletingStore, DictStore
+from .support import Job, case_of, trained
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "whole_checkpoint_v1"
+MOMENTUM = partial(torch.optim.SGD, momentum=0.9)
+
+
+def test_a_pass_of_nans_is_undone_in_the_table_and_the_store(location, tmp_path):
+    job = trained(case_of(location))
+    job.save(tmp_path / "good")
+    saved, losses = job.rows(), job.train(10)
+    job.train(30, scale=float("nan"))
+    store = job.sparse.table_set["a"].store
+    store.delete(torch.tensor(list(saved)[-20:]))
+    assert job.load(tmp_path / "good").rows() == saved
+    assert job.train(10) == losses
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad, MOMENTUM])
+def test_a_copy_resumes_bit_for_bit_in_a_new_model_with_another_store(tmp_path, small_files, kind):
+    job = trained(case_of(tmp_path / "store"), kind=kind)
+    job.save(tmp_path / "first")
+    losses = job.train(15)
+    shutil.move(tmp_path / "first", tmp_path / "moved")
+    resumed = Job(case_of(DictStore()), kind).load(tmp_path / "moved")
+    assert resumed.train(15) == losses
+    assert resumed.rows() == job.rows() and resumed.dense() == job.dense()
+
+
+@pytest.mark.parametrize("kind", [DictStore, DeletingStore])
+def test_later_ids_are_gone_from_a_store_of_ones_own(tmp_path, kind):
+    job = trained(case_of(kind()), 12)
+    job.save(tmp_path)
+    saved = job.vectors()
+    job.train(30)
+    assert len(job.vectors()) > len(saved) > 90
+    assert job.load(tmp_path).vectors() == saved and job.rows().keys() == saved.keys()
+
+
+def test_a_checkpoint_of_an_untrained_model_resets_a_trained_one(tmp_path):
+    job = Job(case_of(DictStore()), torch.optim.Adam)
+    job.save(tmp_path)
+    losses = job.train(20)
+    assert not job.load(tmp_path).vectors() and job.train(20) == losses
+
+
+@pytest.mark.parametrize(("rows", "partitions", "has_store"), [(900, 7, False), (40, 2, True)])
+def test_another_size_keeps_every_id(tmp_path, small_files, rows, partitions, has_store):
+    job = trained(case_of(DictStore()), kind=torch.optim.Adam)
+    job.save(tmp_path)
+    other = Job(case_of(DictStore() if has_store else None, rows, partitions), torch.optim.Adam)
+    assert other.load(tmp_path).rows() == job.rows() and other.dense() == job.dense()
+    other.train(3)
+
+
+def test_a_smaller_table_without_a_store_keeps_the_best_and_says_how_many_it_left(tmp_path):
+    job = Job(Case(case_of(rows=400, partitions=1).tables, options={"eviction": "lfu"}))
+    job.train(40)
+    job.save(tmp_path)
+    small = Job(Case(case_of(rows=33, partitions=1).tables, options={"eviction": "lfu"}))
+    everyone = job.rows()
+    with pytest.warns(RuntimeWarning, match=f"'a': {len(everyone) - 32}"):
+        kept = small.load(tmp_path).rows()
+    assert len(kept) == 32 and kept.items() <= everyone.items()
+    counts = {id_: uses % 2**24 for id_, (uses, _) in everyone.items()}
+    assert min(counts[i] for i in kept) >= max(counts[i] for i in counts.keys() - kept.keys())
+
+
+def test_without_a_store_or_an_optimizer_the_table_loads_for_evaluation(tmp_path):
+    job = trained(case_of(DictStore()))
+    job.sparse.write_vectors("a", torch.arange(300), torch.randn(300, 4))
+    job.save(tmp_path)
+    plain = Job(case_of())
+    plain.sparse.table_set["a"].weights.attached.clear()
+    with pytest.warns(RuntimeWarning, match="'a': 207"):
+        assert checkpoint.load(tmp_path, plain.model) == {"steps": 30}
+    assert len(plain.vectors()) == 93 and plain.vectors().items() <= job.vectors().items()
+
+
+def go_on(case, save=None, load=None, steps=0, s3=None):
+    if s3:
+        use_s3(s3)
+    torch.manual_seed(dist.get_rank())
+    job = Job(case, torch.optim.Adam)
+    if load:
+        job.load(load)
+    else:
+        torch.manual_seed(dist.get_rank())
+        job.train(20)
+    kernels = [getattr(o, "_emb_module", None) for o in plain_optimizers(job.optimizer)]
+    if save:
+        for kernel in filter(None, kernels):
+            kernel.iter.fill_(77)  # as Adam would, which FBGEMM has on a GPU only
+        job.save(save)
+    counts = [int(kernel.iter) for kernel in filter(None, kernels)]
+    before = job.rows(), job.dense()
+    losses, buffers = job.train(steps), job.model.module.dense[2].running_mean.tolist()
+    job.sparse.close()
+    return {"a": before[0]}, before[1], counts, losses, buffers
+
+
+def test_sharded_it_resumes_bit_for_bit_and_on_any_ranks_plan_and_size(
+    ranks, tmp_path, start_redis
+):
+    folder, url = tmp_path / "checkpoint", start_redis().url
+    first = ranks(2, go_on, case_of(tmp_path / "store"), save=folder, steps=8)
+    assert ranks(2, go_on, case_of(tmp_path / "store"), load=folder, steps=8) == first
+    assert first[0][2] == [77] and first[0][4] != first[1][4]
+    for size, case in [
+        (3, case_of(url)),
+        (3, case_of(url, rows=64, partitions=2, place=2)),
+        (2, case_of(None, rows=999, partitions=5)),
+    ]:
+        results = ranks(size, go_on, case, load=folder, steps=1)
+        assert merged([r[0] for r in results]) == merged([r[0] for r in first])
+        assert all(result[1] == first[0][1] for result in results)
+    alone = Job(case_of(DictStore(), rows=50, partitions=1))
+    with pytest.warns(RuntimeWarning, match="no state that fits the optimizer of .'dense"):
+        checkpoint.load(folder, alone.model)
+    assert alone.rows() == merged([r[0] for r in first])["a"]
+
+
+def test_ranks_save_to_s3_and_load_from_it(ranks, tmp_path, s3_url, s3_settings):
+    first = ranks(2, go_on, case_of(tmp_path / "one"), save=s3_url, steps=2, s3=s3_settings)
+    assert ranks(2, go_on, case_of(tmp_path / "two"), load=s3_url, steps=2, s3=s3_settings) == first
+
+
+def save_stock(case, folder):
+    trainer = Trainer(case)
+    trainer.train(draw_samples(case, 6))
+    trainer.save(folder)
+    return trainer.contents()
+
+
+def test_a_stock_folder_of_ranks_loads_into_another_size(ranks, tmp_path):
+    saved = merged(ranks(2, save_stock, case_of(rows=200, optimizer="rowwise"), tmp_path))["a"]
+    trainer = Trainer(case_of(rows=800, optimizer="rowwise"))
+    assert checkpoint.load(tmp_path, trainer.model, trainer.optimizer) is None
+    loaded = trainer.contents()["a"]
+    assert len(saved) > 20 and loaded.keys() == saved.keys()
+    assert all(loaded[i][1] == e[1] and torch.equal(loaded[i][2], e[2]) for i, e in saved.items())
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_stock_folder_restores_an_optimizer_and_warns_of_a_store_ahead(tmp_path, by_name):
+    job = trained(case_of(store := DictStore()), kind=torch.optim.Adam)
+    states = job.model.state_dict(), job.optimizer.state_dict()
+    states = get_state_dict(job.model, job.optimizer) if by_name else states
+    dcp.save({"app": {"net": states[0], "optim": states[1]}}, checkpoint_id=tmp_path, no_dist=True)
+    resumed = Job(case_of(store), torch.optim.Adam)
+    checkpoint.load(tmp_path, resumed.model, resumed.optimizer)
+    torch.testing.assert_close(
+        *(j.optimizer.state_dict()["state"] for j in (job, resumed)), rtol=0, atol=0
+    )
+    assert resumed.optimizer.param_groups[0]["lr"] == job.optimizer.param_groups[0]["lr"] < 0.04
+    resumed.train(5)
+    with pytest.warns(RuntimeWarning, match="ahead of the checkpoint"):
+        checkpoint.load(tmp_path, resumed.model)
+
+
+def test_the_fixture_of_format_version_1_loads():
+    job = Job(case_of(DictStore(), rows=24, partitions=2), torch.optim.Adam).load(FIXTURE)
+    assert job.steps == 9 and job.sparse.stats()["a"].occupancy == 22
+    assert job.vectors() == {id_: [id_, 0.5, -id_, 1] for id_ in range(300)}
+    states = job.optimizer.state[job.model.dense[1].bias]
+    assert states["step"] == 9 and states["exp_avg"].any()
+    job.train(1)
