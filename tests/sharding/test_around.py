@@ -126,6 +126,7 @@ def test_a_sibling_may_free_the_batch_early(ranks, case):
 # Some pipelines assume a GPU's streams, whatever their device.
 @mock.patch.object(torch.Tensor, "record_stream", lambda *_: None)
 @mock.patch.object(torch, "get_device_module", lambda *_: torch.cpu)
+@mock.patch.object(torch.cpu.Stream, "device", CPU, create=True)
 def train_through(name):
     trainer, source = Trainer(CASE), iter(batches_of(CASE, STEPS))
     pipeline = getattr(pipelines.train_pipelines, name)(trainer.model, trainer.optimizer, CPU)
