@@ -13,7 +13,17 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from mc_modules import checkpoint
 from mc_modules.tables.weights import plain_optimizers
 
-from ..models import Case, Trainer, draw_samples, merged
+from ..models import (
+    Case,
+    Spec,
+    Trainer,
+    collection_of,
+    draw_samples,
+    ids_only,
+    managed,
+    merged,
+    shard,
+)
 from ..s3 import use_s3
 from ..store.support import DeletingStore, DictStore
 from .support import Job, case_of, trained
@@ -141,6 +151,37 @@ def test_sharded_it_resumes_bit_for_bit_and_on_any_ranks_plan_and_size(
 def test_ranks_save_to_s3_and_load_from_it(ranks, tmp_path, s3_url, s3_settings):
     first = ranks(2, go_on, case_of(tmp_path / "one"), save=s3_url, steps=2, s3=s3_settings)
     assert ranks(2, go_on, case_of(tmp_path / "two"), load=s3_url, steps=2, s3=s3_settings) == first
+
+
+class Mixed(torch.nn.Module):
+    """Managed tables with a store, a plain one among them, and a stock collection beside them."""
+
+    def __init__(self, case):
+        super().__init__()
+        self.sparse = managed(case)
+        self.stock = collection_of(Case((Spec("s", ("p",), rows=50),)))
+
+    def forward(self, features):
+        return self.sparse(features).values().sum(1) + self.stock(features).values().sum(1)
+
+
+def train_mixed(store, folder, resumes):
+    tables = Spec("a", ("x",), 48, partitions=2), Spec("b", ("p",), 50, partitions=None)
+    case = Case(tables, options={"store": store}, planned=False)
+    model, losses = shard(case, Mixed(case)), []
+    for number in range(checkpoint.load(folder, model) if resumes else 0, 12):
+        if number == 8 and not resumes:
+            checkpoint.save(folder, model, extra=number)
+        ids = (torch.arange(5) + 5 * dist.get_rank() + 10 * number) % 70
+        (loss := model(ids_only(x=ids, p=ids % 50)).square().mean()).backward()
+        losses.append(loss.item())
+    model.module.sparse.close()
+    return losses[-4:]
+
+
+def test_plain_tables_and_stock_collections_resume_with_their_fused_state(ranks, tmp_path):
+    first = ranks(2, train_mixed, tmp_path / "one", tmp_path / "saved", False)
+    assert ranks(2, train_mixed, tmp_path / "two", tmp_path / "saved", True) == first
 
 
 def save_stock(case, folder):
