@@ -20,6 +20,8 @@ import mc_modules as mc
 import sharding
 from mc_modules.tables.table_set import tables_of
 
+from . import ranks
+
 CPU = torch.device("cpu")
 LR, EPS = 0.1, 1e-3
 OPTIMIZERS = {
@@ -127,7 +129,7 @@ def features_of(samples, keys):
         torch.tensor([id_ for bag in bags for id_, _ in bag], dtype=torch.int64),
         torch.tensor([weight for bag in bags for _, weight in bag]),
         torch.tensor([len(bag) for bag in bags], dtype=torch.int32),
-    )
+    ).to(ranks.device())
 
 
 def ids_only(**ids):
@@ -135,19 +137,19 @@ def ids_only(**ids):
     values = torch.cat([torch.as_tensor(column) for column in ids.values()])
     return torchrec.KeyedJaggedTensor(
         list(ids), values, lengths=torch.ones(len(values), dtype=torch.int32)
-    )
+    ).to(ranks.device())
 
 
 @dataclass
 class Batch(Pipelineable):
     features: torchrec.KeyedJaggedTensor
-    scale: torch.Tensor
+    scale: torch.Tensor  # a number, which any device takes from the host
 
     def to(self, device, non_blocking=False):
-        return self
+        return Batch(self.features.to(device, non_blocking), self.scale)
 
     def record_stream(self, stream):
-        pass
+        self.features.record_stream(stream)
 
 
 def batches_of(case, steps, shares=None):
@@ -156,7 +158,7 @@ def batches_of(case, steps, shares=None):
     `shares[r]` is the fraction of a step's samples at which rank r's begin.
     """
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    edges = [*(shares if shares and size > 1 else [r / size for r in range(size)]), 1]
+    edges = [*(shares[:size] if shares and size > 1 else [r / size for r in range(size)]), 1]
     keys = [*dict.fromkeys(f for spec in case.tables for f in spec.features), "extra"]
     batches = []
     for step, samples in enumerate(steps):
@@ -189,7 +191,7 @@ class Model(nn.Module):
 
 def sharders_for(case):
     fused = {"optimizer": OPTIMIZERS[case.optimizer][1], "learning_rate": LR, "eps": EPS}
-    sharding.cpu.ENABLED = not case.like_a_gpu
+    sharding.cpu.ENABLED = not case.like_a_gpu and ranks.device() == CPU
     return sharding.default_sharders(
         fused_params={**fused, "stochastic_rounding": False, **case.fused},
         step_in_backward=case.step_in_backward,
@@ -203,7 +205,7 @@ def plan_for(case, sparse, sharders):
         for s in case.tables
     }
     sharder = next(s for s in sharders if s.module_type is type(sparse))
-    return construct_module_sharding_plan(sparse, places, sharder, size, size, "cpu")
+    return construct_module_sharding_plan(sparse, places, sharder, size, size, ranks.device().type)
 
 
 def shard(case, model):
@@ -211,7 +213,7 @@ def shard(case, model):
     plan = (
         ShardingPlan({"sparse": plan_for(case, model.sparse, sharders)}) if case.planned else None
     )
-    return DistributedModelParallel(model, device=CPU, plan=plan, sharders=sharders)
+    return DistributedModelParallel(model, device=ranks.device(), plan=plan, sharders=sharders)
 
 
 class Trainer:
@@ -226,7 +228,7 @@ class Trainer:
             self.sparse, self.optimizer = self.model.module.sparse, self.model.fused_optimizer
         else:
             options = {} if case.optimizer == "sgd" else {"eps": EPS}
-            self.sparse = self.model.sparse
+            self.sparse = self.model.to(ranks.device()).sparse
             self.optimizer = OPTIMIZERS[case.optimizer][0](self.model.parameters(), LR, **options)
             self.sparse.attach_optimizer(self.optimizer)
 
@@ -237,7 +239,7 @@ class Trainer:
             warnings.filterwarnings("ignore", ".*is full")
             if self.sharded and self.case.pipelined:
                 pipeline, source = (
-                    TrainPipelineSparseDist(self.model, self.optimizer, CPU),
+                    TrainPipelineSparseDist(self.model, self.optimizer, ranks.device()),
                     iter(batches),
                 )
                 results = [pipeline.progress(source) for _ in batches]
@@ -257,7 +259,7 @@ class Trainer:
         """For each table, a dict from each local id to (row, uses, its vector and state)."""
         contents = {}
         for name, table in tables_of(self.model).items():
-            rows = torch.arange(len(table.rows))
+            rows = torch.arange(len(table.rows), device=table.weight.device)
             ids, uses = rows + table.rows.start, rows * 0
             if table.id_map is not None:
                 ids, rows = table.id_map.items()
@@ -265,7 +267,7 @@ class Trainer:
             tensors = [table.weight, *(state.tensor for state in table.weights.states().values())]
             values = torch.cat(
                 [t.view(len(t), -1 if len(t) else 0)[rows].float() for t in tensors], 1
-            )
+            ).cpu()
             entries = zip((rows + table.rows.start).tolist(), uses.tolist(), values, strict=True)
             contents[name] = dict(zip(ids.tolist(), entries, strict=True))
         return contents

@@ -1,11 +1,13 @@
-"""Runs a function on several gloo ranks, in processes that are reused from test to test."""
+"""Runs a function on several ranks, in processes that are reused from test to test."""
 
+import io
 import multiprocessing
 import os
 import pickle
 import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -14,6 +16,46 @@ import torch.distributed as dist
 
 TIMEOUT = int(os.environ.get("RANKS_TIMEOUT", 120))
 
+_devices = [torch.device("cpu")]
+
+
+def device():
+    """Where a test's tables and batches belong: this rank's device, and otherwise the CPU."""
+    return _devices[-1]
+
+
+@contextmanager
+def using(kind, rank=0):
+    """Make `device()` the "cpu", a "cuda" device or a "pretended" GPU, which it then gives."""
+    try:
+        if kind == "pretended":
+            from .devices.pretended import DEVICE, pretending
+
+            _devices.append(DEVICE)
+            with pretending() as gpu:
+                yield gpu
+        else:
+            _devices.append(torch.device("cuda", rank) if kind == "cuda" else torch.device("cpu"))
+            if kind == "cuda":
+                torch.cuda.set_device(rank)
+            yield None
+    finally:
+        _devices.pop()
+
+
+class _ToTheHost(pickle.Pickler):
+    """Plain pickle, so that tensors travel by value and not through shared memory."""
+
+    def reducer_override(self, value):
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def _pickled(value):
+    _ToTheHost(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
 
 def _serve(connection):
     from torchrec.distributed import collective_utils
@@ -21,22 +63,25 @@ def _serve(connection):
     torch.set_num_threads(1)
     while True:
         try:
-            function, args, kwargs, rank, world_size, path = connection.recv()
+            function, args, kwargs, rank, world_size, path, kind = connection.recv()
         except EOFError:
             return
         os.environ.update(LOCAL_WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         # TorchRec runs one broadcast once a process, and a new rank would wait for the old ones.
         collective_utils._INITIALIZED = False
         try:
-            dist.init_process_group(
-                "gloo",
-                init_method=f"file://{path}",
-                rank=rank,
-                world_size=world_size,
-                timeout=timedelta(seconds=TIMEOUT),
-            )
-            # Plain pickle, so that tensors travel by value and not through shared memory.
-            reply = pickle.dumps((True, function(*args, **kwargs)))
+            with using(kind, rank):
+                dist.init_process_group(
+                    "nccl" if kind == "cuda" else "gloo",
+                    init_method=f"file://{path}",
+                    rank=rank,
+                    world_size=world_size,
+                    timeout=timedelta(seconds=TIMEOUT),
+                    device_id=device() if kind == "cuda" else None,
+                )
+                result = function(*args, **kwargs)
+            reply = _pickled((True, result))
             dist.barrier()
             dist.destroy_process_group()
         except BaseException:
@@ -48,11 +93,19 @@ class Ranks:
     """`ranks(n, function, *args)` calls a module-level function on n ranks, and lists results."""
 
     def __init__(self):
-        self._context = multiprocessing.get_context("forkserver")
+        # Importing TorchRec starts a GPU's driver, which a forked process could then not use.
+        method = "spawn" if torch.cuda.is_available() else "forkserver"
+        self._context = multiprocessing.get_context(method)
         self._context.set_forkserver_preload(["torchrec.distributed"])
         self._workers = []
 
     def __call__(self, world_size, function, *args, **kwargs):
+        return self.on("cpu", world_size, function, *args, **kwargs)
+
+    def on(self, kind, world_size, function, /, *args, **kwargs):
+        """The same, `using` that kind of device. On "cuda" there is at most a rank for each GPU."""
+        if kind == "cuda":
+            world_size = min(world_size, torch.cuda.device_count())
         while len(self._workers) < world_size:
             ours, theirs = self._context.Pipe()
             process = self._context.Process(target=_serve, args=(theirs,), daemon=True)
@@ -63,7 +116,7 @@ class Ranks:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 for rank, connection in enumerate(connections):
-                    task = (function, args, kwargs, rank, world_size, f"{folder}/group")
+                    task = (function, args, kwargs, rank, world_size, f"{folder}/group", kind)
                     connection.send_bytes(pickle.dumps(task))
                 return self._collect(connections)
         except BaseException:

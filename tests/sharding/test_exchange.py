@@ -27,7 +27,6 @@ from sharding.exchange.layout import Costs, Routes
 from sharding.exchange.requests import plan_requests
 
 from ..models import (
-    CPU,
     Case,
     Model,
     Spec,
@@ -41,6 +40,7 @@ from ..models import (
     run,
     shard,
 )
+from ..ranks import device
 from .test_same_results import BOTH_PATHS, MIXED, check
 
 
@@ -176,7 +176,7 @@ def test_traffic_is_that_of_the_cheaper_form(ranks, world_size, bag):
 
 def train_quantised(case, options):
     """A run, and the types in which its values travelled."""
-    codecs = get_qcomm_codecs_registry(QCommsConfig(**options), device=CPU)
+    codecs = get_qcomm_codecs_registry(QCommsConfig(**options), device=device())
     sharders = partial(sharding.default_sharders, qcomm_codecs_registry=codecs)
     with (
         mock.patch.object(sharding, "default_sharders", sharders),
@@ -274,7 +274,7 @@ def test_a_bad_batch_raises_on_every_rank_and_the_next_step_works(ranks, like_a_
 def pipeline_past_a_bad_batch(case):
     trainer, batches = Trainer(case), batches_of(case, draw_samples(case, 5))
     bad = replace(batches[0], features=edited_lengths()) if dist.get_rank() else batches[0]
-    pipeline = TrainPipelineSparseDist(trainer.model, trainer.optimizer, CPU)
+    pipeline = TrainPipelineSparseDist(trainer.model, trainer.optimizer, device())
     source, results, failures = iter([*batches[:2], bad, *batches[2:]]), [], 0
     while len(results) < len(batches):
         try:

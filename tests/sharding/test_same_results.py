@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import mc_modules as mc
 
 from ..models import Case, Spec, Trainer, assert_same_run, draw_samples, run
+from ..ranks import device
 
 MIXED = (
     Spec("a", ("x", "y"), mean=True),
@@ -95,7 +96,7 @@ def variable_batch_outputs(case):
         flat = [bag for column in bags.values() for bag in column]
         values = torch.tensor([id_ for bag in flat for id_ in bag])
         lengths = torch.tensor([len(bag) for bag in flat])
-        return torchrec.KeyedJaggedTensor(list(bags), values, values / 4, lengths, **variable)
+        return torchrec.KeyedJaggedTensor(list(bags), values, values / 4, lengths, **variable).to(device())
 
     variable = features(
         bags,

@@ -16,7 +16,6 @@ import sharding
 from sharding.fused.kernels import FbgemmKernels, NumbaKernels
 
 from ..models import (
-    CPU,
     EPS,
     LR,
     Case,
@@ -35,6 +34,7 @@ from ..models import (
     run,
     sharders_for,
 )
+from ..ranks import device
 from .test_same_results import BOTH_PATHS, MIXED, MIXED_SEQUENCES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
@@ -185,7 +185,7 @@ def learn_position_weights(case):
     if dist.is_initialized():
         sharders = sharders_for(case)
         plan = ShardingPlan({"sparse": plan_for(case, model.sparse, sharders)})
-        model = DistributedModelParallel(model, device=CPU, plan=plan, sharders=sharders)
+        model = DistributedModelParallel(model, device=device(), plan=plan, sharders=sharders)
     optimizer = torch.optim.SGD((whole.positions if model is not whole else whole).parameters(), LR)
     if model is whole:
         whole.sparse.attach_optimizer(optimizer)
