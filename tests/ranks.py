@@ -26,19 +26,19 @@ def device():
 
 @contextmanager
 def using(kind, rank=0):
-    """Make `device()` the "cpu", a "cuda" device or a "pretended" GPU, which it then gives."""
+    """Make `device()` the "cpu", a "cuda" device or a "pretended" GPU."""
     try:
         if kind == "pretended":
             from .devices.pretended import DEVICE, pretending
 
             _devices.append(DEVICE)
-            with pretending() as gpu:
-                yield gpu
+            with pretending():
+                yield
         else:
             _devices.append(torch.device("cuda", rank) if kind == "cuda" else torch.device("cpu"))
             if kind == "cuda":
                 torch.cuda.set_device(rank)
-            yield None
+            yield
     finally:
         _devices.pop()
 

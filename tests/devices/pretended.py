@@ -24,7 +24,6 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen as Fbgemm,
 )
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from mc_modules.core import cpu as kernels
 from mc_modules.core.state import Admissions
@@ -46,7 +45,11 @@ class DeviceError(BaseException):
 
 
 def _tensors(values):
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    if isinstance(values, torch.Tensor):
+        return [values]
+    if isinstance(values, dict):
+        values = list(values.values())
+    return [t for own in values for t in _tensors(own)] if isinstance(values, list | tuple) else []
 
 
 def _notes(tensor):
@@ -80,6 +83,8 @@ def _caller():
 
 class PretendedGpu(TorchFunctionMode):
     """`waits` has the place of each call that would have waited for the device."""
+
+    current = None
 
     def __init__(self):
         super().__init__()
@@ -287,6 +292,8 @@ def pretending():
     """While it lasts, `DEVICE` acts as a GPU."""
     with ExitStack() as stack:
         gpu = PretendedGpu()
+        stack.enter_context(mock.patch.object(PretendedGpu, "current", gpu))
         for owner, name, replace in _replacements(gpu):
             stack.enter_context(mock.patch.object(owner, name, replace(getattr(owner, name))))
-        yield stack.enter_context(gpu)
+        stack.enter_context(gpu)
+        yield

@@ -1,0 +1,106 @@
+"""Unsharded tables, stores and the calls by id give on a GPU what they give on the CPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import mc_modules as mc
+
+from ..models import (
+    EXTREME_IDS,
+    Case,
+    Trainer,
+    assert_same_contents,
+    assert_same_run,
+    draw_samples,
+    ids_only,
+    merged,
+    run,
+)
+from ..ranks import device, using
+from ..sharding.test_same_results import MIXED, MIXED_SEQUENCES
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, check_device=False)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case(MIXED, weighted=True), Case(MIXED_SEQUENCES, sequence=True, optimizer="adagrad")],
+    ids=["pooled", "sequence"],
+)
+def test_unsharded_training(kind, case):
+    steps = draw_samples(case, 6)
+    steps[1] = []
+    with using(kind):
+        results, contents, stats = run(case, steps)
+    expected = run(case, steps)
+    assert_close(results, expected[0])
+    assert_same_contents(contents, expected[1])
+    assert stats == expected[2] and stats["a"].evictions
+
+
+def train_and_edit(case):
+    """Outputs in training and in evaluation, what the calls by id return, and the contents."""
+    trainer, steps = Trainer(case), draw_samples(case, 10)
+    sparse, ids = trainer.sparse, torch.tensor([*EXTREME_IDS, 5, 6, 5])
+    results = trainer.train(steps[:8])
+    answers = [sparse.write_vectors("a", ids[2:], torch.arange(20.0).view(5, 4))]
+    answers += [sparse.read_vectors("a", own) for own in (ids, ids.to(device()), ids[:0])]
+    results += trainer.train(steps[8:])
+    trainer.model.eval()
+    results += trainer.train(steps[:1])
+    contents = trainer.contents()
+    sparse.close()
+    return results, contents, answers
+
+
+def with_a_store(case, folder):
+    return replace(case, options={"store": str(folder)}) if folder else case
+
+
+@pytest.mark.parametrize("sequence", [False, True])
+def test_an_unsharded_table_with_a_store(kind, sequence, tmp_path):
+    case = Case(sequence=sequence, weighted=True)
+    with using(kind):
+        results, contents, answers = train_and_edit(with_a_store(case, tmp_path / "device"))
+    expected = train_and_edit(with_a_store(case, tmp_path / "host"))
+    assert_close([results, answers], [expected[0], expected[2]])
+    assert_same_contents(contents, expected[1])
+
+
+@pytest.mark.parametrize("has_store", [False, True])
+def test_sharded_calls_by_id_and_stores(gpus, has_store, tmp_path):
+    case = Case(pipelined=has_store, weighted=True)
+    actual = gpus(2, train_and_edit, with_a_store(case, has_store and tmp_path / "device"))
+    expected = train_and_edit(with_a_store(case, has_store and tmp_path / "host"))
+    assert_same_run(actual, expected)
+    assert_close([answers for *_, answers in actual], [expected[2]] * len(actual))
+
+
+def grow(case):
+    small, large = Trainer(case), Trainer(replace(case, tables=(replace(case.tables[0], rows=300),)))
+    small.train(draw_samples(case, 5))
+    mc.resize(small.model, large.model)
+    return large.contents()
+
+
+def test_resizing(gpus, kind):
+    case = Case(Case().tables[:1])
+    with using(kind):
+        unsharded = grow(case)
+    for actual in (unsharded, merged(gpus(2, grow, case))):
+        assert_same_contents(actual, grow(case))
+
+
+def step_on_the_host():
+    with pytest.raises(ValueError, match="the ids are on cpu and the table is on"):
+        Trainer(Case()).sparse(ids_only(x=[1], y=[2], z=[3]).to(torch.device("cpu")))
+
+
+def test_a_batch_on_another_device_is_refused(gpus):
+    gpus(2, step_on_the_host)
