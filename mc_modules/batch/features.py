@@ -64,6 +64,7 @@ class Batch:
     weights: torch.Tensor | None = None
     variable: bool = False  # whether the batch size was given for each feature
     inverse: torch.Tensor | None = None  # [lookups, samples]: each sample's bag
+    written_out: list[int] | None = None  # each lookup's ids in all samples' bags, if known
 
     def spans(self) -> dict[str, slice]:
         """Where each table's ids are."""

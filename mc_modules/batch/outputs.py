@@ -52,14 +52,17 @@ def _sequences(
     for i, lengths in enumerate(batch.lengths.split(batch.bags)):
         vectors, ids = all_vectors[i], None if all_ids is None else all_ids[i]
         if batch.inverse is not None:
-            lengths, places = _repeat_bags(lengths, batch.inverse[i])
+            total = None if batch.written_out is None else batch.written_out[i]
+            lengths, places = _repeat_bags(lengths, batch.inverse[i], total)
             vectors, ids = vectors[places], None if ids is None else ids[places]
         sequences[batch.lookups[i].name] = JaggedTensor(vectors, weights=ids, lengths=lengths)
     return sequences
 
 
-def _repeat_bags(lengths: torch.Tensor, bags: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The lengths of `bags`, and the places of their ids."""
+def _repeat_bags(
+    lengths: torch.Tensor, bags: torch.Tensor, total: int | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The lengths of `bags`, and the places of their ids. Without their `total`, it waits."""
     starts, repeated = (lengths.cumsum(0) - lengths)[bags], lengths[bags]
-    shifts = (starts - (repeated.cumsum(0) - repeated)).repeat_interleave(repeated)
+    shifts = (starts - (repeated.cumsum(0) - repeated)).repeat_interleave(repeated, output_size=total)
     return repeated, shifts + torch.arange(len(shifts), device=shifts.device)

@@ -13,6 +13,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from ..core.checks import as_ids, require
+from ..core.memory import upload
 from .features import Batch, Lookup, Outline, bag_offsets, pick
 
 
@@ -128,7 +129,7 @@ def _checked_sizes(
     if cached is None or totals.is_cpu or wait:
         sizes = totals.tolist()
     else:
-        sizes, claimed = list(cached), torch.tensor(cached).to(totals.device, non_blocking=True)
+        sizes, claimed = list(cached), upload(cached, totals.device)
         if len(sizes) == keys:
             require((totals == claimed).all(), f"{owner}: length_per_key is wrong. {stale}", wait)
     if sum(sizes) != len(features.values()):
@@ -167,7 +168,7 @@ def _checked_inverse(
         raise ValueError(f"{what} need a line for each of their keys, on the values' device.")
     inverse = as_ids(inverse, what)
     inverse = torch.stack([inverse[position] for position in _positions(keys, batch.lookups)])
-    bags = torch.tensor(batch.bags).to(inverse.device, non_blocking=True)
+    bags = upload(batch.bags, inverse.device)
     fits = (inverse >= 0) & (inverse < bags[:, None])
     require(fits.all(), f"{what} name a bag that is not among its {batch.bags}.", wait)
     return inverse

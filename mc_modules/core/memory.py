@@ -1,9 +1,10 @@
-"""Allocation of large, randomly read tensors."""
+"""Allocation of large, randomly read tensors, and copies to a device that never wait."""
 
 import contextlib
 import ctypes
 import math
 import mmap
+from collections.abc import Sequence
 
 import torch
 
@@ -25,3 +26,14 @@ def zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> to
         pages.madvise(mmap.MADV_HUGEPAGE, offset, nbytes)
     # Touched now, so that no training step pays for the page faults.
     return torch.frombuffer(pages, dtype=dtype, count=count, offset=offset).zero_().view(size).data
+
+
+def upload(values: torch.Tensor | Sequence[int], device: torch.device) -> torch.Tensor:
+    """A CPU tensor, or some numbers as int64, on `device`.
+
+    CUDA may wait for the stream before it copies from memory that is not pinned. PyTorch keeps the
+    pinned copy until the stream has read it.
+    """
+    if not isinstance(values, torch.Tensor):
+        values = torch.tensor(values, dtype=torch.int64, device="cpu")
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)

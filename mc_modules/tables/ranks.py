@@ -1,7 +1,7 @@
 """The ranks that share a table, and how they act together outside a step's exchange."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +62,9 @@ class Ranks:
         if self.group is None:
             return [value]
         values = [None] * self.size
-        dist.all_gather_object(values, value, group=self.group)
+        # NCCL sends objects through the current device, which is every rank's first unless set.
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            dist.all_gather_object(values, value, group=self.group)
         return values
 
     def sum(self, counts: Any) -> Any:

@@ -190,7 +190,8 @@ class ModuleWeights(Weights):
         return super().state_widths() if known and all(known) else None
 
     def note_backward(self, step: int) -> None:
-        earliest = self.pending_since()
+        # A table's second feature has the first one's step, and asking would wait for a GPU.
+        earliest = step if self._earliest == step else self.pending_since()
         self._earliest = step if earliest is None else min(earliest, step)
         self._version = self.parameter._version
 

@@ -71,6 +71,7 @@ class Exchange:
     ) -> None:
         self._tables, self._ranks, self._outline = tables, tables.ranks, tables.outline
         self._codecs, self._dtype = codecs, dtype
+        self._device = torch.empty(0, device=tables.ranks.device).device  # "cuda" gets its index
         own = [tables[lookup.table] for lookup in tables.outline.lookups]
         owned = np.array([[len(span) for span in table.owners] for table in own], np.int64)
         self._dims = [table.config.embedding_dim if table.has_weights else 1 for table in own]
@@ -98,10 +99,10 @@ class Exchange:
             )
         try:
             batch = select(features, self._outline, wait=True)
-            if batch.ids.device.type != self._ranks.device.type:
+            if batch.ids.device != self._device:
                 raise ValueError(
                     f"Table '{batch.lookups[0].table}': the ids are on {batch.ids.device} and the "
-                    f"table is on {self._ranks.device}. Move the batch with .to()."
+                    f"table is on {self._device}. Move the batch with .to()."
                 )
             learns_scales = batch.scales is not None and batch.scales.requires_grad
             hashed = self._tables.preprocess(batch, wait=True)
@@ -109,7 +110,7 @@ class Exchange:
             parcel = Parcel.of(requests, self._outline.is_weighted)
             sent = Sent(self._kept(batch), _terms(batch, requests), requests.asks)
         except Exception as error:
-            shape = len(self._dims), self._ranks.size, self._ranks.device
+            shape = len(self._dims), self._ranks.size, self._device
             return self.input_dist(Parcel.of_failure(describe_failure(error), *shape)), error
         return self.input_dist(parcel), sent
 
@@ -175,7 +176,11 @@ class Exchange:
         tensors = {name: getattr(batch, name) for name in ("lengths", "weights", "inverse")}
         copies = {name: value.clone() for name, value in tensors.items() if value is not None}
         ids = batch.ids.clone() if self._outline.need_indices else batch.ids.new_empty(0)
-        return replace(batch, ids=ids, scales=None, **copies)
+        kept = replace(batch, ids=ids, scales=None, **copies)
+        if batch.inverse is not None and not self._outline.pooled:  # here, where we may wait
+            pairs = zip(batch.lengths.split(batch.bags), batch.inverse, strict=True)
+            kept.written_out = torch.stack([own[bags].sum() for own, bags in pairs]).tolist()
+        return kept
 
     def _output(self, sent: Sent, replies: list[torch.Tensor]) -> Any:
         batch, outline = sent.batch, self._outline

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from .layout import Requests
-from .segments import gather, starts_of
+from .segments import gather, starts_of, upload
 
 _LONGEST_FAILURE = 2000
 
@@ -65,9 +65,7 @@ class Parcel:
 
     @classmethod
     def _with_header(cls, header: np.ndarray, words: torch.Tensor) -> "Parcel":
-        on_device = torch.from_numpy(header.ravel()).to(
-            words.device, torch.int32, non_blocking=True
-        )
+        on_device = upload(header.ravel(), words.device).int()
         return cls(on_device, words, _segments(header).sum(axis=1).tolist())
 
     @classmethod

@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from mc_modules.core import memory
+
 from .. import cpu
 from ..cpu.segments import copy_segments
 
@@ -14,7 +16,7 @@ def starts_of(sizes: np.ndarray) -> np.ndarray:
 
 def upload(values: np.ndarray | list[int], device: torch.device) -> torch.Tensor:
     """`values` as int64 on `device`, without waiting for it."""
-    return torch.from_numpy(np.array(values, np.int64)).to(device, non_blocking=True)
+    return memory.upload(torch.from_numpy(np.array(values, np.int64)), device)
 
 
 def repeat(values: np.ndarray, sizes: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -155,6 +155,7 @@ class PretendedGpu(TorchFunctionMode):
         return self._place(tensor.to(device, dtype, copy=copy or crosses), [tensor], on_device)
 
     def _check(self, name, args, kwargs, given, on_device):
+        unsized = kwargs.get("output_size") is None
         if name in _FROM_DATA:
             if on_device and not (isinstance(args[-1], torch.Tensor) and _on_device(args[-1])):
                 self._wait(name)
@@ -172,7 +173,7 @@ class PretendedGpu(TorchFunctionMode):
         elif (
             name in _WAITING
             or (name == "where" and len(args) == 1)
-            or (name == "repeat_interleave" and _repeats_vary(args) and "output_size" not in kwargs)
+            or (name == "repeat_interleave" and _repeats_vary(args) and unsized)
         ):
             self._wait(name)
 

@@ -65,5 +65,5 @@ def test_another_streams_tensor_must_be_recorded():
             x = torch.arange(3, device=DEVICE)
         with pytest.raises(DeviceError, match="not recorded"):
             x[1:].sum()
-        x.record_stream(None)
+        x.record_stream(torch.Stream("cpu"))
         assert x[1:].sum() == 3

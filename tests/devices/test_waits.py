@@ -46,7 +46,7 @@ def sent_on_another_stream(sparse, features):
     if stream is not None:
         torch.cuda.current_stream().wait_stream(stream)
     for handed in (received, context):
-        handed.record_stream(None if gpu else torch.cuda.current_stream())
+        handed.record_stream(torch.Stream("cpu") if gpu else torch.cuda.current_stream())
     return context, received
 
 
