@@ -1,6 +1,7 @@
 """Trains on 2 ranks, saves, and resumes on 3, then with no ranks in a larger table.
 
-Run it with `python examples/reshard.py`.
+Run it with `python examples/reshard.py`. If there are GPUs, each rank takes one and they talk over
+NCCL, so with fewer than three GPUs there are fewer ranks.
 """
 
 import tempfile
@@ -17,6 +18,7 @@ import mc_modules as mc
 import sharding
 
 WATCHED = torch.tensor([2**60])
+GPUS = torch.cuda.device_count()
 
 
 def build(rows: int, device: str) -> torch.nn.Sequential:
@@ -29,20 +31,23 @@ def report(model: torch.nn.Sequential, when: str) -> None:
     vectors, _ = model[0].read_vectors("products", WATCHED)
     held = model[0].stats(all_ranks=True)["products"].occupancy
     if not dist.is_initialized() or dist.get_rank() == 0:
-        print(f"{when:20}{held} ids, one of them at {vectors[0].numpy().round(4)}", flush=True)
+        print(
+            f"{when:20}{held} ids, one of them at {vectors[0].cpu().numpy().round(4)}", flush=True
+        )
 
 
 def work(rank: int, world_size: int, folder: str, resume: bool) -> None:
-    meeting = f"file://{folder}/ranks-{world_size}"
-    dist.init_process_group("gloo", meeting, rank=rank, world_size=world_size)
+    meeting = f"file://{folder}/ranks-{resume}"
+    device = torch.device("cuda", rank) if GPUS else torch.device("cpu")
+    if GPUS:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if GPUS else "gloo", meeting, rank=rank, world_size=world_size)
     model = build(1000, "meta")
     sharders = sharding.default_sharders({"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD})
     row_wise = {"products": ParameterConstraints(sharding_types=["row_wise"])}
-    planner = sharding.default_planner(Topology(world_size, "cpu"), constraints=row_wise)
+    planner = sharding.default_planner(Topology(world_size, device.type), constraints=row_wise)
     plan = planner.collective_plan(model, sharders, dist.group.WORLD)
-    model = DistributedModelParallel(
-        model, device=torch.device("cpu"), plan=plan, sharders=sharders
-    )
+    model = DistributedModelParallel(model, device=device, plan=plan, sharders=sharders)
 
     state = {"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}
     if resume:
@@ -54,7 +59,7 @@ def work(rank: int, world_size: int, folder: str, resume: bool) -> None:
         for _ in range(20):
             ids = torch.cat([WATCHED, torch.randint(0, 2**62, (49,))])
             features = torchrec.KeyedJaggedTensor(["item"], ids, lengths=torch.ones_like(ids))
-            (model(features).values() - 1).square().mean().backward()
+            (model(features.to(device)).values() - 1).square().mean().backward()
         state = {"model": model.state_dict(), "optimizer": model.fused_optimizer.state_dict()}
         dcp.save(state, checkpoint_id=f"{folder}/checkpoint")
         report(model.module, f"saved on {world_size} ranks")
@@ -63,9 +68,11 @@ def work(rank: int, world_size: int, folder: str, resume: bool) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        for size, resume in [(2, False), (3, True)]:
+        most = min(GPUS or 3, 3)
+        method = "spawn" if GPUS else "fork"  # a forked process cannot use CUDA
+        for size, resume in [(max(most - 1, 1), False), (most, True)]:
             torch.multiprocessing.start_processes(
-                work, (size, folder, resume), nprocs=size, start_method="fork"
+                work, (size, folder, resume), nprocs=size, start_method=method
             )
         whole, larger = build(1000, "cpu"), build(5000, "cpu")
         state = {"model": whole.state_dict()}

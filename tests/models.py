@@ -27,6 +27,7 @@ LR, EPS = 0.1, 1e-3
 OPTIMIZERS = {
     "sgd": (torch.optim.SGD, EmbOptimType.EXACT_SGD),
     "adagrad": (torch.optim.Adagrad, EmbOptimType.EXACT_ADAGRAD),
+    "adam": (torch.optim.Adam, EmbOptimType.ADAM),  # sharded, only on CUDA
     "rowwise": (RowWiseAdagrad, EmbOptimType.EXACT_ROWWISE_ADAGRAD),
 }
 EXTREME_IDS = [0, -1, -(2**63), 2**63 - 1]

@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
     "dlrm": r"step 200  loss 0\.[0-2]",
     "fx_tracing": "2 ids have a row",
-    "reshard": r"saved on 2 ranks +(.*)\nloaded on 3 ranks +\1\nunsharded, resized +\1",
+    "reshard": r"saved on \d ranks +(.*)\nloaded on \d ranks +\1\nunsharded, resized +\1",
     "serve": r"version 2(: .*new item 0\.[89].*)\n.*(\n.*nan){2}\n.*(\n.*version 4\1){2}",
     "store": r"30,000 rows +(\S+)\n.*\n.*and a store +\1",
 }

@@ -64,5 +64,7 @@ def _repeat_bags(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The lengths of `bags`, and the places of their ids. Without their `total`, it waits."""
     starts, repeated = (lengths.cumsum(0) - lengths)[bags], lengths[bags]
-    shifts = (starts - (repeated.cumsum(0) - repeated)).repeat_interleave(repeated, output_size=total)
+    shifts = (starts - (repeated.cumsum(0) - repeated)).repeat_interleave(
+        repeated, output_size=total
+    )
     return repeated, shifts + torch.arange(len(shifts), device=shifts.device)

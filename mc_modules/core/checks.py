@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+# In bytes. CUDA refuses an assertion with a longer message, even one that holds.
+_LONGEST_ASSERTION = 254
+
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
     """`value` as an int, refused unless it is an integer in [low, high]."""
@@ -62,7 +65,9 @@ def require(holds: torch.Tensor, message: str, wait: bool = False) -> None:
     In a graph, and on a GPU unless the caller can `wait`, this is an assertion on the device
     instead. It stops the stream before any later kernel runs.
     """
-    if torch.compiler.is_compiling() or not (holds.is_cpu or wait):
-        torch._assert_async(holds, message)
+    if torch.compiler.is_compiling():
+        torch._assert_async(holds, message[:_LONGEST_ASSERTION])
+    elif not (holds.is_cpu or wait):
+        torch._assert_async(holds, message.encode()[:_LONGEST_ASSERTION].decode(errors="ignore"))
     elif not holds:
         raise ValueError(message)

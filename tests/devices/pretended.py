@@ -163,6 +163,8 @@ class PretendedGpu(TorchFunctionMode):
             return
         elif name in ("numpy", "__array__"):
             raise DeviceError("NumPy cannot read a tensor on the device.")
+        elif name == "_assert_async" and len(args[-1].encode()) > 254:
+            raise DeviceError("The message of an assertion must be shorter than 255 bytes.")
         elif name == "copy_":
             if _on_host(args[0]) != _on_host(args[1]) and not kwargs.get("non_blocking"):
                 self._wait(name)

@@ -91,3 +91,11 @@ def test_a_checkpoint_goes_from_the_cpu_to_gpus_and_back(ranks, tmp_path):
     run(case, steps[:3], save=there)
     ranks.on("cuda", 2, run, case, steps[3:6], load=there, save=back)
     assert_same_run([run(case, steps[6:], load=back)], run(case, steps))
+
+
+@pytest.mark.gpu
+def test_a_step_of_adam(ranks):
+    """One step only: from the second on, PyTorch's Adam also moves rows that were not read."""
+    case = Case(optimizer="adam")
+    steps = draw_samples(case, 1)
+    assert_same_run(ranks.on("cuda", 2, run, case, steps), run(case, steps), tolerance=1e-3)

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torchrec
 
 import mc_modules as mc
 
 from ..models import (
     EXTREME_IDS,
     Case,
+    Spec,
     Trainer,
     assert_same_contents,
     assert_same_run,
@@ -44,6 +46,23 @@ def test_unsharded_training(kind, case):
     assert stats == expected[2] and stats["a"].evictions
 
 
+def test_many_features_with_variable_batches(kind):
+    """The message of the check of their indices is longer than CUDA's assertions take."""
+    keys = [f"f{i}" for i in range(90)]
+    with using(kind):
+        ids = torch.arange(90, device=device())
+        features = torchrec.KeyedJaggedTensor(
+            keys,
+            ids,
+            lengths=torch.ones_like(ids),
+            stride_per_key_per_rank=[[1]] * 90,
+            inverse_indices=(keys, ids.new_zeros(90, 2)),
+        )
+        sparse = Trainer(Case((Spec("a", tuple(keys), rows=400),))).sparse
+        output = sparse(features).values()
+        assert torch.equal(output, sparse.read_vectors("a", ids)[0].view(1, -1).expand(2, -1))
+
+
 def train_and_edit(case):
     """Outputs in training and in evaluation, what the calls by id return, and the contents."""
     trainer, steps = Trainer(case), draw_samples(case, 10)
@@ -51,10 +70,12 @@ def train_and_edit(case):
     results = trainer.train(steps[:8])
     answers = [sparse.write_vectors("a", ids[2:], torch.arange(20.0).view(5, 4))]
     answers += [sparse.read_vectors("a", own) for own in (ids, ids.to(device()), ids[:0])]
+    answers += [sparse.usage("a", ids), sparse.remove("a", ids[:5])]
+    answers += [sparse.expire("b", before=sparse.steps("b") - 4)]
     results += trainer.train(steps[8:])
+    contents = trainer.contents()
     trainer.model.eval()
     results += trainer.train(steps[:1])
-    contents = trainer.contents()
     sparse.close()
     return results, contents, answers
 
@@ -83,7 +104,10 @@ def test_sharded_calls_by_id_and_stores(gpus, has_store, tmp_path):
 
 
 def grow(case):
-    small, large = Trainer(case), Trainer(replace(case, tables=(replace(case.tables[0], rows=300),)))
+    small, large = (
+        Trainer(case),
+        Trainer(replace(case, tables=(replace(case.tables[0], rows=300),))),
+    )
     small.train(draw_samples(case, 5))
     mc.resize(small.model, large.model)
     return large.contents()

@@ -96,7 +96,9 @@ def variable_batch_outputs(case):
         flat = [bag for column in bags.values() for bag in column]
         values = torch.tensor([id_ for bag in flat for id_ in bag])
         lengths = torch.tensor([len(bag) for bag in flat])
-        return torchrec.KeyedJaggedTensor(list(bags), values, values / 4, lengths, **variable).to(device())
+        return torchrec.KeyedJaggedTensor(list(bags), values, values / 4, lengths, **variable).to(
+            device()
+        )
 
     variable = features(
         bags,
