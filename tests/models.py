@@ -147,7 +147,7 @@ class Batch(Pipelineable):
     scale: torch.Tensor  # a number, which any device takes from the host
 
     def to(self, device, non_blocking=False):
-        return Batch(self.features.to(device, non_blocking), self.scale)
+        return self  # it is made on the rank's device
 
     def record_stream(self, stream):
         self.features.record_stream(stream)

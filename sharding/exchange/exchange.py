@@ -17,6 +17,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from mc_modules.batch.features import Batch
 from mc_modules.batch.outputs import assemble, keyed, remapped_features
 from mc_modules.batch.select import select
+from mc_modules.core.memory import upload
 from mc_modules.tables.ranks import describe_failure, failure_from
 from mc_modules.tables.table_set import TableSet
 
@@ -201,7 +202,9 @@ class Exchange:
         """`sizes` has each lookup's lines or columns. FBGEMM's limit is on a divided gradient."""
         if self._limits and vectors.requires_grad:
             divisor = self._ranks.size if get_gradient_division() else 1
-            limits = vectors.new_tensor(np.repeat(self._limits, sizes) * divisor).view(shape)
+            own = torch.from_numpy(np.array(self._limits) * divisor).to(vectors.dtype)
+            lookups = repeat(np.arange(len(sizes)), np.array(sizes), vectors.device)
+            limits = upload(own, vectors.device)[lookups].view(shape)
             vectors.register_hook(lambda gradient: gradient.clamp(-limits, limits))
 
     def _bytes_per_value(self) -> int:

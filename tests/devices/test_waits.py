@@ -17,6 +17,7 @@ from .pretended import PretendedGpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
 KEYS = list("zyxpq")
+CLIPPING = {"gradient_clipping": True}
 
 
 @contextmanager
@@ -90,7 +91,7 @@ def waits_after_the_first_step(case, build, variable):
 
 CASES = {
     "pooled": (Case(MIXED, weighted=True, options={"read_only_features": ["y"]}), managed, False),
-    "sequences": (Case(MIXED_SEQUENCES, sequence=True), managed, False),
+    "sequences": (Case(MIXED_SEQUENCES, sequence=True, fused=CLIPPING), managed, False),
     "remapped features": (Case(MIXED[:4]), paired, False),
     "variable batches": (Case(MIXED), managed, True),
 }
