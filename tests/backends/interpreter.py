@@ -33,6 +33,15 @@ def _interpreted(function):
     return InterpretedFunction(function)
 
 
+def _restore(owner, original):
+    """Before 3.6, Triton's interpreter never takes its patches of the language back."""
+    for name, value in list(vars(owner).items()):
+        if name not in original:
+            delattr(owner, name)
+        elif value is not original[name]:
+            setattr(owner, name, original[name])
+
+
 @contextmanager
 def interpreting():
     import triton.language as tl
@@ -42,7 +51,6 @@ def interpreting():
     from mc_modules.core.gpu import devices
 
     running, builder = Interpreter(), runtime.interpreter_builder
-    run = runtime.InterpretedFunction.run
 
     def launch(kernel, *args, grid, **options):
         order = running.schedule(grid[0])
@@ -55,17 +63,21 @@ def interpreting():
                 "set_grid_idx",
                 lambda x, *_: setattr(builder, "grid_idx", (order[x], 0, 0)),
             )
-            run(_interpreted(kernel.fn), *args, grid=(len(order),), **options)
+            own = _interpreted(kernel.fn)
+            runtime.GridExecutor(own.rewrite(), own.arg_names, (len(order),))(*args, **options)
 
     def call(function, *args, **kwargs):
         return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
     # Triton's own functions, such as tl.sum, reach the language through another module than ours.
-    language = runtime._patch_lang(tl.sum.fn)
+    core = tl.core
+    patched = tl, core, tl.math, core.tensor, core.dtype, core.tensor_descriptor_base
+    originals = [dict(vars(owner)) for owner in patched]
+    runtime._patch_lang(tl.sum.fn)
     try:
         with pytest.MonkeyPatch.context() as patch:
             for kind in (JITFunction, runtime.InterpretedFunction):
-                patch.setattr(kind, "run", launch)
+                patch.setattr(kind, "run", launch, raising=False)
                 patch.setattr(kind, "__call__", call)
             # Its results are dropped outside debug mode, yet take a sixth of the time.
             patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
@@ -74,5 +86,6 @@ def interpreting():
             backend_for.cache_clear()
             yield running
     finally:
-        language.restore()
+        for owner, original in zip(patched, originals, strict=True):
+            _restore(owner, original)
         backend_for.cache_clear()
