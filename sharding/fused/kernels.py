@@ -14,6 +14,7 @@ from mc_modules.tables.table import Table
 
 from .. import cpu
 from ..cpu import rows as cpu_rows
+from ..cpu.pages import use_huge_pages
 from ..exchange.segments import places_in, repeat
 from ..torchrec_internals import without_a_step
 
@@ -79,6 +80,12 @@ def row_kernels(
 
 class NumbaKernels(RowKernels):
     """FBGEMM's backward on a CPU sorts every id, and takes several times as long as this."""
+
+    def __init__(self, module: Any, tables: Sequence[Table]) -> None:
+        super().__init__(module, tables)
+        for table in tables:
+            for tensor in (table.weight, *(own.tensor for own in table.weights.states().values())):
+                use_huge_pages(tensor)
 
     def read(self, reads: Reads, sums: ByWidth, learning: Collection[str]) -> cpu_rows.Bags:
         bags = self._bags(reads)
