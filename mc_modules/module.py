@@ -1,6 +1,5 @@
 """One table's map, behind the interface of TorchRec's managed-collision modules."""
 
-import gc
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -13,7 +12,7 @@ from .core.id_map import IdMap, map_ids
 from .core.leaves import Leaf, proxy_in, record
 from .core.stats import Changes, Stats
 from .tables.reused import ReusedRows
-from .tables.sharing import shared
+from .tables.sharing import shared, still_holds
 from .tables.table import TableMap
 
 
@@ -129,13 +128,12 @@ class ManagedCollisionModule(Leaf):
         return shard
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "id_map" and (old := getattr(self, name, value)) is not value:
-            gc.collect()  # a collection that was dropped may linger in a cycle
-            if shared(old).tables():
-                raise RuntimeError(
-                    f"{old.label}: its id_map cannot be replaced once it is in a collection. Use "
-                    "load_state_dict() or mc_modules.resize(), or build a new collection."
-                )
+        old = getattr(self, name, value) if name == "id_map" else value
+        if old is not value and still_holds(shared(old).tables):
+            raise RuntimeError(
+                f"{old.label}: its id_map cannot be replaced once it is in a collection. Use "
+                "load_state_dict() or mc_modules.resize(), or build a new collection."
+            )
         super().__setattr__(name, value)
         if name in ("id_map", "_reused"):
             self._follow_removals()

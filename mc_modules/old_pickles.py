@@ -12,7 +12,7 @@ from .tables.table_set import TableSet
 
 
 class Remnant:
-    """An object that is now derived from the modules, and so is read and dropped."""
+    """Takes the place of a private object in an old pickle, of which a few fields are read."""
 
 
 class Remapper(TableSet):

@@ -122,7 +122,7 @@ class FbgemmModule(NamedTuple):
 
 
 def fbgemm_modules(child: Any) -> Iterator[FbgemmModule]:
-    """Those of a sharded embedding collection."""
+    """The FBGEMM modules that a sharded embedding collection has on this rank."""
     for lookup in child._lookups:
         for kernel in lookup._emb_modules:
             module, config = kernel.emb_module, kernel.config

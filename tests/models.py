@@ -269,7 +269,8 @@ class Trainer:
             values = torch.cat(
                 [t.view(len(t), -1 if len(t) else 0)[rows].float() for t in tensors], 1
             ).cpu()
-            entries = zip((rows + table.rows.start).tolist(), uses.tolist(), values, strict=True)
+            lines = map(torch.clone, values)  # a view would be pickled with all of its storage
+            entries = zip((rows + table.rows.start).tolist(), uses.tolist(), lines, strict=True)
             contents[name] = dict(zip(ids.tolist(), entries, strict=True))
         return contents
 

@@ -85,7 +85,11 @@ def _take(values: torch.Tensor, sizes: list[int], positions: list[int]) -> torch
 
 
 def _resized(values: torch.Tensor, sizes: list[int]) -> torch.Tensor:
-    """A graph takes an input to have 2 entries or more, and so would the sizes equated to it."""
+    """In a graph, a copy of `values` whose length is the symbol `sum(sizes)`.
+
+    torch.export assumes that an input has 2 entries or more. Splitting the input itself would pass
+    that assumption on to `sizes`, and the program would refuse a batch of one sample.
+    """
     if not torch.compiler.is_compiling():
         return values
     return values.index_select(0, torch.arange(sum(sizes), device=values.device))

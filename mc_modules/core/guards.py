@@ -33,6 +33,11 @@ def refuse_recomputation(owner: str) -> None:
         )
 
 
+def is_last_backward() -> bool:
+    """Whether the backward under way frees its graph, so that a node can drop what it kept."""
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def keeps_values(convert: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> bool:
     """Whether a function given to `Module._apply` is one like `to`, not one like `to_empty`."""
     if device.type == "meta":

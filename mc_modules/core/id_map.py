@@ -295,8 +295,9 @@ class IdMap(leaves.Leaf):
             self._activity.warned = True
             warnings.warn(
                 f"{self.label} is full: some ids found every row they could take in use, and read "
-                "a fallback row. Give it more rows, or let it evict sooner. stats().overflows "
-                "counts them; this warning comes once.",
+                "a fallback row. Give it more rows, or let it evict sooner. A row is also in use "
+                "while its gradient waits for the optimizer's step() or zero_grad(). "
+                "stats().overflows counts them; this warning comes once.",
                 RuntimeWarning,
                 stacklevel=2,
             )

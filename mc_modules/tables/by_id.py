@@ -6,7 +6,6 @@ import torch
 
 from ..batch.features import Batch, Lookup
 from ..core.checks import as_ids
-from ..core.policies import Rules
 from ..store.paging import Fetch, Found
 from ..store.records import Records
 from ..store.table_store import TableStore
@@ -91,7 +90,7 @@ def write_vectors(
     stored = fetch(table, distinct, to_write=True)
     if table.store is None:  # a store takes new ids itself, so that no load leaves every row held
         bag = Batch([Lookup(name, "", "")], distinct, [len(distinct)], distinct[:0], [0])
-        step = tables.step(bag, {name: Rules.admitting_all})
+        step = tables.step(bag, [name], admit_all=True)
         Table.refresh([handover for _, handover in step.handovers])
     rows = table.managed_map.find(distinct)
     table.weight[rows[rows >= 0]] = given[rows >= 0]

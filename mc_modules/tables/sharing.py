@@ -7,6 +7,7 @@ collection is alive, so a model can be built again from the parts of one that wa
 
 import gc
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +17,14 @@ from .reused import ReusedRows
 
 if TYPE_CHECKING:
     from .table import Handover, Table
+
+
+def still_holds(condition: Callable[[], object]) -> bool:
+    """Whether `condition` is true, also once collections that linger in a cycle are freed."""
+    if not condition():
+        return False
+    gc.collect()
+    return bool(condition())
 
 
 class SharedMap:
@@ -52,25 +61,22 @@ class SharedMap:
 
     def with_one_store(self, table: "Table") -> list["Table"]:
         """`around(table)`, which is refused unless the first alone has a store."""
-        if len(tables := self.around(table)) > 1 and tables[1].store is not None:
-            del tables
-            gc.collect()  # a collection that was dropped may linger in a cycle
-            if len(tables := self.around(table)) > 1 and tables[1].store is not None:
-                raise RuntimeError(
-                    f"Table '{table.name}': two collections share its map, and both have a store. "
-                    "Give the store to one of them."
-                )
-        return tables
+        if len(self._with_weights) > 1 and still_holds(
+            lambda: any(own.store is not None for own in self.around(table)[1:])
+        ):
+            raise RuntimeError(
+                f"Table '{table.name}': two collections share its map, and both have a store. "
+                "Give the store to one of them."
+            )
+        return self.around(table)
 
     def before_removal(self, rows: torch.Tensor) -> None:
         """The map itself was told to free `rows`. Only a user who owns the vectors may do that."""
-        if any(table.has_weights for table in self.tables()):
-            gc.collect()  # a collection that was dropped may linger in a cycle
-            if names := [table.name for table in self.tables() if table.has_weights]:
-                raise RuntimeError(
-                    f"Table '{names[0]}': its map is in an embedding collection, which holds the "
-                    "ids' vectors. Call remove() or expire() on that collection."
-                )
+        if still_holds(lambda: any(table.has_weights for table in self.tables())):
+            raise RuntimeError(
+                f"Table '{self.tables()[0].name}': its map is in an embedding collection, which "
+                "holds the ids' vectors. Call remove() or expire() on that collection."
+            )
         for reused in self.reused:
             reused.add_rows(rows, self._num_rows)
 
@@ -91,23 +97,23 @@ def rival_of(table: "Table") -> "Table | None":
     """A table of another map that has written to the weights of `table`, if there is one."""
     address = table.weights.address
     other = _writers.get(address) if address else None
-    if other is None or other.id_map is table.id_map or not other.is_alive:
+    if other is None or not other.is_alive or other.weights.address != address:
         return None
-    return other if other.weights.address == address else None
+    # Two objects are one map if they share its tensors, as after load_state_dict(assign=True).
+    ours = 0 if table.id_map is None else table.id_map.ids.data_ptr()
+    return None if other.managed_map.ids.data_ptr() == ours else other
 
 
 def claim_weights(table: "Table", writes: bool) -> None:
     """Refuse weights that hold another map's ids. If `table` `writes`, they are now its own."""
     if _writers.get(table.weights.address) is table:
         return
-    if rival_of(table) is not None:
-        gc.collect()  # a collection that was dropped may linger in a cycle
-        if (rival := rival_of(table)) is not None:
-            raise RuntimeError(
-                f"Table '{table.name}': its weights already hold the ids of another map, that of "
-                f"a table '{rival.name}'. They are tied, or manage() was called twice on them. "
-                "Give each map weights of its own, or give both collections the same "
-                "ManagedCollisionModule. If the other collection is no longer used, delete it."
-            )
+    if still_holds(lambda: rival_of(table)):
+        raise RuntimeError(
+            f"Table '{table.name}': its weights already hold the ids of another map. They are "
+            "tied, or manage() was called twice on them. Give each map weights of its own, or give "
+            "both collections the same ManagedCollisionModule. If the other collection is no "
+            "longer used, delete it."
+        )
     if writes and table.id_map is not None:
         _writers[table.weights.address] = table

@@ -195,7 +195,7 @@ class Table:
         self.zero_fallback_rows()
 
     def note_load(self) -> None:
-        """If the map's contents have been replaced, a pending gradient is other ids': drop it."""
+        """Drop pending gradients and tell the stores, if the map's contents have been replaced."""
         if self.id_map is None or self.id_map.resets == self.shared.resets:
             return
         self.shared.resets = self.id_map.resets

@@ -1,7 +1,7 @@
 """The tables of one collection, which take a batch's step together, sharded or not."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,6 @@ from ..batch.features import Batch, Outline, Stored
 from ..core.checks import require
 from ..core.guards import refuse_recomputation
 from ..core.id_map import map_ids
-from ..core.policies import Rules
 from ..core.state import Admissions
 from ..store.base import Store
 from ..store.paging import Fetch, Found
@@ -113,17 +112,20 @@ class TableSet(nn.Module):
         if torch.compiler.is_compiling():
             return self._traced_remap(batch)
         learning = [table.name for table in self._managed if table.managed_map.is_learning]
-        counts = self._counts(batch)
-        return self.step(batch, dict.fromkeys(learning, lambda rules: rules), counts, fetches)
+        return self.step(batch, set(learning), self._counts(batch), fetches)
 
     def step(
         self,
         batch: Batch,
-        stepping: Mapping[str, Callable[[Rules], Rules]],
+        stepping: Collection[str],
         counts: torch.Tensor | None = None,
         fetches: Mapping[str, Fetch] | None = None,
+        admit_all: bool = False,
     ) -> Step:
-        """`remap`, for the maps that are `stepping`, each under what it makes of its rules."""
+        """Step the maps named in `stepping`, whatever their mode, and only read the others.
+
+        `counts` are as the kernels take them. `admit_all` overrides the maps' admission rules.
+        """
         spans = batch.spans()
         tables = [self.tables[name] for name in spans]
         for name in list(stepping)[:1]:  # here too, so that no store is asked
@@ -150,7 +152,7 @@ class TableSet(nn.Module):
             for table, (begin, end) in zip(run, pairwise(bounds), strict=True):
                 own, stored = sharers[table.name], found.get(table.name)
                 seen = None if stored is None else _part(counts, spans[table.name])
-                rules.append(stepping[table.name](table.rules(own)))
+                rules.append(table.rules(own).admitting_all() if admit_all else table.rules(own))
                 handovers.append(table.begin_step(own, stored, seen, Admissions(log, begin, end)))
             rows, admissions = map_ids(maps, ids, bounds, own_counts, rules, log)
             for handover, admitted in zip(handovers, admissions, strict=True):
@@ -172,7 +174,8 @@ class TableSet(nn.Module):
 
     def refresh(self, step: Step) -> None:
         """Bring the weights and the stores up to the step that the maps have taken."""
-        Table.refresh([handover for _, handover in step.handovers])
+        if step.handovers:  # a graph has none, and could not hold this
+            Table.refresh([handover for _, handover in step.handovers])
         for table, handover in step.handovers:
             table.warn_of_misuse(handover.admissions)
 
@@ -231,7 +234,7 @@ class TableSet(nn.Module):
         self,
         batch: Batch,
         sharers: Mapping[str, list[Table]],
-        stepping: Mapping[str, object],
+        stepping: Collection[str],
         early: Mapping[str, Fetch] | None,
     ) -> dict[str, Found]:
         """What the stores have of the batch. A store that fails does so here, on every rank."""
@@ -284,7 +287,7 @@ def _part(counts: torch.Tensor | None, span: slice) -> torch.Tensor | None:
 
 
 def table_sets(model: nn.Module) -> list[TableSet]:
-    """Those of every managed embedding collection in `model`."""
+    """The table set of every managed embedding collection in `model`."""
     sets = [module for module in model.modules() if isinstance(module, TableSet)]
     return [own for own in sets if all(table.has_weights for table in own.tables.values())]
 

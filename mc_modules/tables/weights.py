@@ -16,6 +16,10 @@ from torch import nn
 from ..core.backends import Backend, RowReset
 from .row_access import gather_rows, scatter_rows, start_fill
 
+# Weights that no known optimizer trains, and that have not moved after this many backwards, are
+# taken to have been left out of the optimizer. Their gradient, which nobody clears, holds no rows.
+_MOST_STEPS_UNANSWERED = 64
+
 
 class RowState(NamedTuple):
     """An optimizer's state for each row, and the value that it starts from."""
@@ -124,6 +128,8 @@ class ModuleWeights(Weights):
         self.attached: list[torch.optim.Optimizer] = []
         self._earliest: int | None = None
         self._version = 0  # of the parameter, at the latest backward
+        self._steps_unanswered: float = 0  # those with a backward; -inf once any has been applied
+        self._latest_step: int | None = None
 
     @property
     def holder(self) -> Any:
@@ -194,13 +200,17 @@ class ModuleWeights(Weights):
         earliest = step if self._earliest == step else self.pending_since()
         self._earliest = step if earliest is None else min(earliest, step)
         self._version = self.parameter._version
+        self._steps_unanswered += step != self._latest_step
+        self._latest_step = step
 
     def pending_since(self) -> int | None:
         if self._earliest is None:
             return None
         weight = self.parameter
         if weight._version != self._version:  # an optimizer has stepped
-            self._earliest = None
+            self._earliest, self._steps_unanswered = None, -math.inf
+        if self._steps_unanswered > _MOST_STEPS_UNANSWERED and not self.has_optimizer:
+            return None
         return None if self._earliest is None or _is_cleared(weight.grad) else self._earliest
 
     def start_clearing_gradient(self, rows: torch.Tensor) -> list[RowReset]:

@@ -119,7 +119,9 @@ class Exchange:
         """The requests that have arrived. If any rank had a bad batch, every rank raises."""
         ids, kinds, scales, sizes, asks, has_repeats, failures = parcel.contents
         for rank, failure in failures.items():
-            error = failure_from(failure, f"Rank {rank} has a bad batch, so no rank took a step. ")
+            error = failure_from(
+                failure, f"Rank {rank} has a bad batch, so this collection took no step. "
+            )
             raise error from sent if isinstance(sent, Exception) else None
         lengths, counts = (-kinds).clamp_(min=1), None
         if has_repeats:
@@ -199,7 +201,10 @@ class Exchange:
     def _clip_gradient(
         self, vectors: torch.Tensor, sizes: list[int], shape: tuple[int, int]
     ) -> None:
-        """`sizes` has each lookup's lines or columns. FBGEMM's limit is on a divided gradient."""
+        """Clamp the gradient of `vectors`, of which each lookup has `sizes` lines or columns.
+
+        FBGEMM's limit applies to a gradient that has been divided by the number of ranks.
+        """
         if self._limits and vectors.requires_grad:
             divisor = self._ranks.size if get_gradient_division() else 1
             own = torch.from_numpy(np.array(self._limits) * divisor).to(vectors.dtype)

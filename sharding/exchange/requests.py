@@ -14,9 +14,7 @@ from mc_modules.core.hashing import partition_of
 from .. import cpu
 from ..cpu.requests import plan_on_cpu
 from .layout import Costs, Requests, Routes
-from .segments import repeat, starts_of, upload
-
-_KEY_BITS = 41  # a table has at most 2^40 rows
+from .segments import ROW_BITS, repeat, starts_of, upload
 
 
 def plan_requests(batch: Batch, routes: Routes, costs: Costs | None) -> Requests:
@@ -29,9 +27,9 @@ def _segment_of(ids: torch.Tensor, lookup: torch.Tensor, routes: Routes) -> torc
     """For each id, `lookup * ranks + rank`."""
     partitions = upload(routes.partitions, ids.device)[lookup]
     keys = torch.where(partitions > 0, partition_of(ids, partitions), ids.clamp(0, 1 << 40))
-    firsts = routes.firsts + (np.arange(len(routes.firsts))[:, None] << _KEY_BITS)
+    firsts = routes.firsts + (np.arange(len(routes.firsts))[:, None] << ROW_BITS)
     edges = upload(firsts.ravel(), ids.device)
-    return torch.searchsorted(edges, keys + (lookup << _KEY_BITS), right=True) - 1
+    return torch.searchsorted(edges, keys + (lookup << ROW_BITS), right=True) - 1
 
 
 def _begins_run(segment: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

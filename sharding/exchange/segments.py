@@ -8,6 +8,9 @@ from mc_modules.core import memory
 from .. import cpu
 from ..cpu.segments import copy_segments
 
+# Keys of `number << ROW_BITS | row` sort by table and then by row. A table has at most 2^40 rows.
+ROW_BITS = 41
+
 
 def starts_of(sizes: np.ndarray) -> np.ndarray:
     """Where segments of these sizes start if they follow each other, in the array's own order."""

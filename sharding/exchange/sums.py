@@ -9,6 +9,7 @@ from torch.nn.functional import embedding, pad
 
 from mc_modules.batch.features import Batch, bag_offsets
 from mc_modules.batch.pooling import sum_bags
+from mc_modules.core.guards import is_last_backward
 
 from .. import cpu
 from ..cpu.rows import Bags, Part, spread_over_rows, sum_rows
@@ -57,6 +58,8 @@ class _SumOnCpu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         bags, counts, dims = ctx.layout
+        if is_last_backward():
+            del ctx.layout
         totals = [gradient.new_zeros(shape) for shape in ctx.shapes]
         spread_over_rows(bags, _parts(counts, dims, totals, gradient.contiguous()), 1.0)
         return None, None, None, *totals

@@ -27,8 +27,8 @@ def fused_tables(
     """The tables of a sharded embedding collection, and their look-up.
 
     Args:
-        whole: The unsharded collection's, whose weights are carried over.
-        maps: Those of the sharded maps.
+        whole: The tables of the unsharded collection, whose weights are carried over.
+        maps: The tables of the sharded maps.
         child: TorchRec's sharded embedding collection.
         stores: By table.
         accumulators: By table, what Adagrad's sum of squares starts from.

@@ -7,6 +7,7 @@ import torch
 
 from mc_modules.batch.features import Batch
 from mc_modules.batch.pooling import terms_of, without_stored
+from mc_modules.core.guards import is_last_backward
 from mc_modules.tables.step import Guard, Step
 from mc_modules.tables.table_set import TableSet, stage
 
@@ -145,6 +146,8 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[None, None, None]:
         with stage("update"):
             ctx.read.lookup.learn(ctx.read, gradients)
+        if is_last_backward():
+            del ctx.read
         return None, None, None
 
 

@@ -11,13 +11,11 @@ from mc_modules.batch.pooling import sum_bags
 from mc_modules.core.backends import RowReset
 from mc_modules.tables.weights import RowState, Weights
 
-from ..exchange.segments import repeat
-
-_ROW_BITS = 41  # a table has at most 2^40 rows
+from ..exchange.segments import ROW_BITS, repeat
 
 
 class _Sums(NamedTuple):
-    keys: torch.Tensor  # int64[n], ascending: the table's number << _ROW_BITS | the row
+    keys: torch.Tensor  # int64[n], ascending: the table's number << ROW_BITS | the row
     gradients: torch.Tensor  # [n, width]
 
 
@@ -26,7 +24,7 @@ class PendingGradients:
 
     def __init__(self, dims: Mapping[str, int]) -> None:
         self._dims = dims
-        self._firsts = {name: number << _ROW_BITS for number, name in enumerate(dims)}
+        self._firsts = {name: number << ROW_BITS for number, name in enumerate(dims)}
         self._by_width: dict[int, _Sums] = {}
 
     def add(self, reads: Batch, gradients: torch.Tensor) -> None:
@@ -48,7 +46,7 @@ class PendingGradients:
         for width, (keys, gradients) in pending.items():
             names = [name for name, dim in self._dims.items() if dim == width]
             starts = torch.searchsorted(keys, keys.new_tensor([self._firsts[n] for n in names]))
-            rows = (keys & ((1 << _ROW_BITS) - 1)).tensor_split(starts.tolist()[1:])
+            rows = (keys & ((1 << ROW_BITS) - 1)).tensor_split(starts.tolist()[1:])
             yield dict(zip(names, rows, strict=True)), gradients
 
     def clearing(self, name: str, rows: torch.Tensor) -> list[RowReset]:
@@ -65,7 +63,7 @@ class PendingGradients:
     def drop(self, name: str) -> None:
         """Forget the gradient of a table."""
         if (own := self._by_width.pop(self._dims[name], None)) is not None:
-            others = own.keys >> _ROW_BITS != self._firsts[name] >> _ROW_BITS
+            others = own.keys >> ROW_BITS != self._firsts[name] >> ROW_BITS
             self._by_width[self._dims[name]] = _Sums(own.keys[others], own.gradients[others])
 
 

@@ -37,6 +37,14 @@ def test_a_dropped_gradient_holds_no_rows():
     assert not trainer.sparse.stats()["a"].overflows
 
 
+@pytest.mark.filterwarnings("ignore:.*is full", "ignore:.*attach_optimizer")
+def test_a_table_that_was_left_out_of_the_optimizer_goes_on_evicting():
+    sparse = managed(ONE)
+    for ids in torch.arange(1400).split(20):
+        backward(sparse, ids)
+    assert sparse.read_vectors("a", ids)[1].all()
+
+
 def three_forwards(sparse):
     sum(sparse(ids_only(x=[id_])).values().sum() for id_ in range(3)).backward()
 

@@ -127,6 +127,16 @@ def test_a_weight_behind_a_second_map_is_refused_and_left_as_it_was(build, use):
     torch.testing.assert_close(first.state_dict(), untouched.state_dict(), rtol=0, atol=0)
 
 
+def test_a_view_that_shares_a_models_tensors_reads_it():
+    model, view = managed(ONE), managed(ONE).eval()
+    train([model])
+    expected = model.read_vectors("a", STREAM[-1])[0]
+    called = torch.func.functional_call(view, model.state_dict(), (ids_only(x=STREAM[-1]),))
+    assert torch.equal(called.values(), expected)
+    view.load_state_dict(model.state_dict(), assign=True)
+    assert torch.equal(vectors(view, STREAM[-1]), expected)
+
+
 def test_two_tables_of_one_collection_with_one_weight_are_refused():
     sparse = managed(Case((Spec("a", ("x",)), Spec("b", ("y",)))))
     sparse.embedding_bags["b"].weight = sparse.embedding_bags["a"].weight

@@ -1,5 +1,6 @@
 """Sharded rows learn as unsharded ones do: at once or at `step()`, by our kernels or FBGEMM's."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,7 @@ from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 import sharding
-from sharding.fused.kernels import FbgemmKernels, NumbaKernels
+from sharding.fused.kernels import FbgemmKernels, NumbaKernels, Reads
 
 from ..models import (
     EPS,
@@ -54,7 +55,7 @@ def kernels_of(case):
         (Case(optimizer="adagrad", sequence=True), NumbaKernels),
         (Case(planned=False, fused={"weight_decay": 0.0}), NumbaKernels),
         (Case(fused=DECAY), FbgemmKernels),
-        (Case(fused={"gradient_clipping": True}), FbgemmKernels),
+        (Case(fused={"max_norm": 1.0}), FbgemmKernels),
         (Case((Spec("a", ("x",), half=True),)), FbgemmKernels),
         (Case(like_a_gpu=True), FbgemmKernels),
     ],
@@ -230,6 +231,18 @@ def test_plain_collections_are_not_given_the_accumulator():
     sharders = sharding.default_sharders({"learning_rate": 1, "initial_accumulator_value": 0.5})
     plain = next(s for s in sharders if s.module_type is torchrec.EmbeddingBagCollection)
     assert plain.fused_params == {"learning_rate": 1}
+
+
+def reads_alive_behind_a_loss():
+    trainer = Trainer(Case())
+    loss, _ = trainer.model(batches_of(Case(), draw_samples(Case(), 1))[0])
+    loss.backward()
+    gc.collect()
+    return loss.grad_fn is not None and any(type(own) is Reads for own in gc.get_objects())
+
+
+def test_a_loss_that_is_kept_does_not_keep_its_steps_rows(ranks):
+    assert ranks(1, reads_alive_behind_a_loss) == [False]
 
 
 def steps_counted(step_in_backward):
