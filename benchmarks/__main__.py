@@ -9,6 +9,7 @@ from .measuring import machine
 NAMES = (
     "remap",
     "step",
+    "traffic",
     "growth",
     "footprint",
     "hit_rate",

@@ -19,7 +19,7 @@ def run(command: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", default="1gbit", help="of the link, as tc writes it")
-    parser.add_argument("workload", nargs="?", default="base", help="one of benchmarks.step's")
+    parser.add_argument("workload", nargs="?", default="brief", help="one of benchmarks.step's")
     args = parser.parse_args()
     hosts = [f"mc-modules-{os.getpid()}-{rank}" for rank in range(2)]
     with ExitStack() as cleanup:

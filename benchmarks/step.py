@@ -52,6 +52,7 @@ class Workload:
 WORKLOADS = {
     # TorchRec's MCH cannot reset row-wise Adagrad's state on a CPU, so it runs under SGD alone.
     "base": Workload(kinds=(*PLAIN, *OURS, "MCH"), calls=10, most=0.75),
+    "brief": Workload(turns=3, calls=4),  # for a slow link
     "adagrad": Workload(optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD),
     "sequences": Workload(sequences=True),
     "distinct": Workload(distinct=True, most=1.15),
@@ -153,7 +154,7 @@ def measure(rank: int, name: str, meeting: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(WORKLOADS)}")
-    names = parser.parse_args().names or list(WORKLOADS)
+    names = parser.parse_args().names or [name for name in WORKLOADS if name != "brief"]
     if "RANK" in os.environ:  # one rank of several that were started by hand, or by torchrun
         measure(int(os.environ["RANK"]), names[0], "env://")
         return
