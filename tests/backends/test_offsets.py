@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import os
 import tempfile
 import types
 
@@ -44,7 +43,7 @@ def fold(tensor):
     piece, map_fixed, libc = 2**22, 0x10, ctypes.CDLL(None)
     libc.mmap.restype = ctypes.c_size_t
     access = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_POPULATE | map_fixed
-    with open(os.memfd_create("pages"), "wb") as pages:
+    with open(libc.memfd_create(b"pages", 0), "wb") as pages:  # not every Python has it in os
         pages.write(bytes(piece))
         for at in range(tensor.data_ptr(), tensor.data_ptr() + LIMIT - piece, piece):
             where = ctypes.c_size_t(at), ctypes.c_size_t(piece)
