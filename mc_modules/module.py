@@ -8,6 +8,7 @@ from torch import nn
 from torchrec.sparse.jagged_tensor import JaggedTensor
 
 from .core.checks import as_ids
+from .core.guards import is_exporting
 from .core.id_map import IdMap, map_ids
 from .core.leaves import Leaf, proxy_in, record
 from .core.stats import Changes, Stats
@@ -170,9 +171,7 @@ class ManagedCollisionModule(Leaf):
         return {k: _with_values(f, self.id_map.peek(f.values())) for k, f in features.items()}
 
     def _step(self, features: dict[str, JaggedTensor]) -> dict[str, JaggedTensor]:
-        if torch.compiler.is_exporting() or (
-            torch.compiler.is_compiling() and not self.id_map.is_learning
-        ):
+        if is_exporting() or (torch.compiler.is_compiling() and not self.id_map.is_learning):
             return {k: _with_values(f, self.id_map(f.values())) for k, f in features.items()}
         return self._eager_step(features)
 

@@ -7,7 +7,11 @@ from typing import Any, TypeVar, cast
 import torch
 
 from .batch.select import is_traceable
+from .core.guards import is_exporting
 from .tables.table_set import TableSet
+
+# In earlier releases, a graph takes sizes from tensors only if it has been told to.
+_CAPTURES_SIZES = torch.__version__ >= "2.13"
 
 Path = TypeVar("Path", bound=Callable[..., Any])
 
@@ -19,10 +23,11 @@ def eager_or_traced(path: Path) -> Path:
     @wraps(path)
     def choose(tables: TableSet, features: Any, *args: Any) -> Any:
         in_graph = (
-            torch.compiler.is_compiling() and tables.is_traceable() and is_traceable(features)
+            torch.compiler.is_compiling()
+            and (_CAPTURES_SIZES or torch._dynamo.config.capture_scalar_outputs)
+            and tables.is_traceable()
+            and is_traceable(features)
         )
-        return (path if in_graph or torch.compiler.is_exporting() else eager)(
-            tables, features, *args
-        )
+        return (path if in_graph or is_exporting() else eager)(tables, features, *args)
 
     return cast(Path, choose)

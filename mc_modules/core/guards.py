@@ -33,6 +33,11 @@ def refuse_recomputation(owner: str) -> None:
         )
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which PyTorch 2.9 also says under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_last_backward() -> bool:
     """Whether the backward under way frees its graph, so that a node can drop what it kept."""
     return not torch._C._autograd._get_current_graph_task_keep_graph()

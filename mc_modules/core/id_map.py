@@ -311,11 +311,11 @@ class IdMap(leaves.Leaf):
     def traced_forward(self, ids: torch.Tensor) -> torch.Tensor:
         """`forward` for flat int64 ids under `torch.compile` or `torch.export`."""
         if self.is_learning:
-            if torch.compiler.is_exporting():
+            if guards.is_exporting():
                 raise RuntimeError(f"{self.label}: call eval() before torch.export.")
             # Warnings and the guard against DDP are Python, so training leaves the graph.
             return torch.compiler.disable(self._eager_forward)(ids)
-        if torch.compiler.is_exporting():
+        if guards.is_exporting():
             return self._traced_find(ids, fall_back=True)
         self.refuse_part()
         return torch.ops.mc_modules.read(

@@ -1,5 +1,7 @@
 """Modules that answer as a trained collection did. The only part of serving that needs TorchRec."""
 
+from __future__ import annotations  # PyTorch 2.9 cannot trace an inner function's `X | None`
+
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
@@ -17,6 +19,7 @@ from ..batch.features import Lookup, Outline, lookups_of
 from ..batch.outputs import assemble
 from ..batch.pooling import read_bags, sum_bags
 from ..batch.select import select
+from ..core.guards import is_exporting
 from .errors import SnapshotError
 from .frozen import FrozenTable
 from .manifest import CollectionSpec, Manifest, TableSpec
@@ -129,7 +132,7 @@ class _MappedTables(_Tables):
 @torch.fx.wrap
 def _serve(tables: _Tables, features: KeyedJaggedTensor) -> Any:
     """An fx leaf, so that a traced module still follows `refresh`."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return _answer(tables, features, tables.traceable_reader())
     return _answer_eagerly(tables, features)
 

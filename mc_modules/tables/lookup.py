@@ -1,5 +1,7 @@
 """Reads a step's vectors from unsharded weights, whose gradient then passes the step's guard."""
 
+from __future__ import annotations  # PyTorch 2.9 cannot trace an inner function's `X | None`
+
 from functools import partial
 from typing import cast
 

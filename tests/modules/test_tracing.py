@@ -18,7 +18,7 @@ TABLES = (Spec("a", ("x", "y"), rows=40, mean=True), Spec("b", ("z", "x"), rows=
 
 
 def tensors(output):
-    if isinstance(output, tuple | dict):
+    if isinstance(output, (tuple, dict)):
         parts = output.values() if isinstance(output, dict) else output
         return [tensor for part in parts for tensor in tensors(part)]
     return [output if isinstance(output, torch.Tensor) else output.values()]
@@ -106,7 +106,8 @@ class Doubled(nn.Module):
         self.sparse = sparse
 
     def forward(self, features):
-        return tuple(2 * tensor for tensor in tensors(self.sparse(features)))
+        first, *rest = torch.compiler.disable(tensors)(self.sparse(features))
+        return 2 * first, *rest
 
 
 @KINDS
@@ -129,7 +130,10 @@ def test_evaluation_compiles_to_one_graph(build, case):
     steps, backend = draw_samples(case, 4), Counting()
     model = trained_on_tensors(build, case, steps[:3])
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
-    with torch.no_grad():
+    with (
+        torch.no_grad(),
+        torch._dynamo.config.patch(capture_scalar_outputs=torch.__version__ < "2.13"),
+    ):
         for size in (12, 5):
             inputs = arguments(features_of(steps[3][:size], "xyz"))
             torch.testing.assert_close(compiled(*inputs), model(*inputs))
