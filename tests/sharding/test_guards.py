@@ -1,5 +1,6 @@
 """Unusual ways to run a sharded collection work, or are refused on every rank."""
 
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -39,6 +40,10 @@ def train_freeing_inputs(case):
     return [pipeline.progress(source) for _ in STEPS], trainer.contents(), None
 
 
+@pytest.mark.skipif(
+    "clear_data_dist_inputs" not in inspect.signature(TrainPipelineSparseDist.__init__).parameters,
+    reason="this TorchRec's pipeline cannot free its inputs",
+)
 @pytest.mark.parametrize("kind", [{"weighted": True}, {"sequence": True}], ids=str)
 def test_a_pipeline_may_free_what_it_has_sent(ranks, kind):
     case = replace(CASE, **kind)
