@@ -187,10 +187,11 @@ def _read_tables(
 
 def _read_row_states(placed: PlacedTable, saved: Saved, keys: Mapping[str, str]) -> None:
     table = placed.table
-    for name, (tensor, initial) in table.weights.states().items():
+    for name, state in table.weights.states().items():
         if name not in keys:
-            tensor.fill_(initial) if initial else tensor.zero_()  # a sparse tensor has no fill_
+            state.restart()
             continue
+        tensor = state.tensor
         size = max(_CHUNK_VALUES // tensor.shape[1:].numel(), 1)
         for piece, rows in zip(
             tensor.split(size), moving.ranges_of(table.rows, size), strict=False

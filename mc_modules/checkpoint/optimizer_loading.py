@@ -9,7 +9,7 @@ import torch
 
 from ..core.checkpoint import CheckpointError
 from .model import Model, is_sharded, shape_of
-from .optimizers import FUSED, NOTES, Slot
+from .optimizers import FUSED, NOTES, Slot, without_bookkeeping
 from .tensor_reader import SavedTensors
 
 # FBGEMM's names for the state that `torch.optim` calls otherwise.
@@ -97,9 +97,7 @@ class OptimizerLoad:
                 n.removeprefix(prefix): key for n, key in self._keys.items() if n.startswith(prefix)
             }
             if found:
-                return {
-                    n: k for n, k in found.items() if n != "stateless" and not n.endswith(".iter")
-                }
+                return without_bookkeeping(found)
         return {}
 
     def _saved_kind(self, slot: Slot, keys: Mapping[str, str]) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..tables.weights import ModuleWeights
+from ..tables.weights import ModuleWeights, nested_optimizers
 from .model import Model, by_prefix, is_sharded, plain_key
 
 STATE, NOTES = "optimizer.state.", "optimizer.notes"
@@ -40,11 +40,8 @@ class Slot:
 
     @property
     def state(self) -> dict[str, Any]:
-        """Without a fused optimizer's placeholder, and its count for each shard."""
         state = self.optimizer.state.get(self.parameter, {})
-        if not self.is_fused:
-            return dict(state)
-        return {n: v for n, v in state.items() if n != "stateless" and not n.endswith(".iter")}
+        return without_bookkeeping(state) if self.is_fused else dict(state)
 
     @property
     def kernel(self) -> Any:
@@ -56,6 +53,11 @@ class Slot:
         self.kernel.iter.fill_(step)
         if hasattr(self.kernel, "iter_cpu"):  # FBGEMM's own set_optimizer_step leaves this copy
             self.kernel.iter_cpu.fill_(step)
+
+
+def without_bookkeeping(state: Mapping[str, Any]) -> dict[str, Any]:
+    """`state` without a fused optimizer's placeholder, and its count for each shard."""
+    return {n: v for n, v in state.items() if n != "stateless" and not n.endswith(".iter")}
 
 
 def given_optimizers(optimizer: Any) -> list[Any]:
@@ -81,9 +83,11 @@ def slots_of(model: Model, given: list[Any]) -> list[Slot]:
     sharded = {
         plain_key(key) for key, value in model.state.items() if hasattr(value, "local_shards")
     }
-    nodes = {id(node): (node, True) for root in given for node in _walk(root)}
+    nodes = {id(node): (node, True) for root in given for node in nested_optimizers(root)}
     for root in (*fused.values(), *_attached_optimizers(model)):
-        nodes |= {id(node): (node, False) for node in _walk(root) if id(node) not in nodes}
+        nodes |= {
+            id(node): (node, False) for node in nested_optimizers(root) if id(node) not in nodes
+        }
     aliases = {
         id(p): key for node, _ in nodes.values() for key, p in getattr(node, "params", {}).items()
     }
@@ -119,17 +123,6 @@ def _attached_optimizers(model: Model) -> Iterator[Any]:
     for parameter in model.module.parameters():
         in_backward = getattr(parameter, "_in_backward_optimizers", ())
         yield from (each for each in in_backward if not hasattr(each, "params"))
-
-
-def _walk(optimizer: Any) -> Iterator[Any]:
-    """The optimizers inside TorchRec's wrappers, and then each wrapper that can hold state."""
-    if hasattr(optimizer, "optimizers"):
-        for _, inner in optimizer.optimizers:
-            yield from _walk(inner)
-        return
-    if hasattr(optimizer, "_optimizer"):
-        yield from _walk(optimizer._optimizer)
-    yield optimizer
 
 
 def _parameters(node: Any, held: set[int]) -> list[tuple[Any, MutableMapping[str, Any]]]:

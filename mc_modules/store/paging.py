@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ..core.state import COUNT_BITS, MAX_COUNT, Admissions
-from .keys import Rows, distinct
+from .keys import Rows, distinct, ids_of
 from .raw_table import Request
 from .records import Records
 from .table_store import TableStore
@@ -84,8 +84,7 @@ class Fetch:
         """The `places` that `finish` would give. It decodes no row, so a damaged one counts."""
         places = self._places[:0]
         if rows := self._rows(started_early=False):
-            ids = np.frombuffer(b"".join(rows), ">i8").astype(np.int64)
-            places = self._places[_matches(self._missing, np.sort(ids))[0]]
+            places = self._places[_matches(self._missing, np.sort(ids_of(rows)))[0]]
         return torch.from_numpy(places).to(self._ids.device)
 
     def _rows(self, started_early: bool) -> Rows:

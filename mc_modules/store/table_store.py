@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..core.id_map import IdMap
-from ..core.state import COUNT_BITS, STEP
+from ..core.state import COUNT_BITS
 from . import channels
 from .base import Store, StoreError, reporting
 from .channel import Channel
@@ -80,8 +80,7 @@ class TableStore:
     @property
     def step(self) -> int:
         """The map's step; 0 on a rank that holds none of it."""
-        clock = self.id_map.clock
-        return 0 if clock.is_meta or not len(clock) else int(clock[0, STEP])
+        return self.id_map.steps()
 
     def open(self) -> None:
         """Refuse a store that cannot be reached or has another width. The dtype may yet change."""

@@ -135,8 +135,8 @@ def follow(table: Table, source: Source) -> int:
 
 
 def _reset_weights(table: Table) -> None:
-    for tensor, initial in table.weights.states().values():
-        tensor.fill_(initial) if initial else tensor.zero_()  # a sparse tensor has no fill_
+    for state in table.weights.states().values():
+        state.restart()
     table.weights.drop_gradient()
     table.note_load()
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..core.id_map import IdMap
+from ..core.lifecycle import owned_rows
 from ..core.refill import Pace, Refill, pace_of
 from ..store.records import Records
 from .moving import (
@@ -68,16 +69,11 @@ def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
 
 def _resize_map(source: IdMap, target: IdMap) -> int:
     refill = Refill(target, pace_of(source.clock))
-    for rows in _used_rows(source, _SCORED_ROWS):
+    for rows in owned_rows(source, _SCORED_ROWS):
         refill.offer(source.ids[rows], source.uses[rows])
     refill.empty()
     refill.place()
     return source.stats().occupancy - target.stats().occupancy
-
-
-def _used_rows(id_map: IdMap, size: int) -> Iterator[torch.Tensor]:
-    for span in ranges_of(range(len(id_map.rows)), size):
-        yield id_map.tags[span.start : span.stop].nonzero().view(-1) + span.start
 
 
 def _warn_if_grown(source: IdMap, target: IdMap, left_out: int) -> None:
@@ -143,7 +139,7 @@ def _source_of(table: Table, target: Table) -> Source:
 
     def records(size: int) -> Iterator[Records]:
         if id_map is not None:
-            return map(read, _used_rows(id_map, size))
+            return map(read, owned_rows(id_map, size))
         spans, device = ranges_of(range(len(table.rows)), size), table.weight.device
         return (read(torch.arange(span.start, span.stop, device=device)) for span in spans)
 
@@ -151,7 +147,7 @@ def _source_of(table: Table, target: Table) -> Source:
         return Source(Stream(records, widths), ranks)
 
     def scores(size: int) -> Iterator[Records]:
-        return (scores_only(id_map.ids[r], id_map.uses[r]) for r in _used_rows(id_map, size))
+        return (scores_only(id_map.ids[r], id_map.uses[r]) for r in owned_rows(id_map, size))
 
     own = read(id_map.fallback_rows()).cpu() if table.rows else None
     fallback = Records.joined([part for part in ranks.gather(own) if part is not None])

@@ -27,6 +27,13 @@ class RowState(NamedTuple):
     tensor: torch.Tensor
     initial: float
 
+    def restart(self) -> None:
+        """Give every row the initial value."""
+        if self.initial:
+            self.tensor.fill_(self.initial)
+        else:
+            self.tensor.zero_()  # a sparse tensor has no fill_
+
 
 class Weights(ABC):
     """The rows that this rank holds, counted from its first."""
@@ -246,15 +253,20 @@ class ModuleWeights(Weights):
         ]
 
 
-def plain_optimizers(optimizer: Any) -> Iterator[torch.optim.Optimizer]:
-    """The optimizers inside TorchRec's wrappers."""
+def nested_optimizers(optimizer: Any) -> Iterator[Any]:
+    """The optimizers inside TorchRec's wrappers, and then each wrapper that can hold state."""
     if hasattr(optimizer, "optimizers"):
         for _, inner in optimizer.optimizers:
-            yield from plain_optimizers(inner)
-    elif hasattr(optimizer, "_optimizer"):
-        yield from plain_optimizers(optimizer._optimizer)
-    else:
-        yield optimizer
+            yield from nested_optimizers(inner)
+        return
+    if hasattr(optimizer, "_optimizer"):
+        yield from nested_optimizers(optimizer._optimizer)
+    yield optimizer
+
+
+def plain_optimizers(optimizer: Any) -> Iterator[torch.optim.Optimizer]:
+    """Those of `nested_optimizers` that are no wrappers."""
+    return (each for each in nested_optimizers(optimizer) if not hasattr(each, "_optimizer"))
 
 
 def _has_rows(value: Any, weight: torch.Tensor) -> bool:
