@@ -74,7 +74,7 @@ def output_of(*arguments, folder):
         command, cwd=folder, env=environment, capture_output=True, text=True, timeout=200
     )
     assert result.returncode == 0, result.stderr
-    return result.stdout
+    return re.sub(r"(?m)^.*connected peer ranks.*\n", "", result.stdout)  # Gloo's, in torch 2.9
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

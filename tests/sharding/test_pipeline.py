@@ -62,8 +62,9 @@ def observe_pipeline(case):
     ) as exchanges:
         pipeline.progress(source)
     child, id_map = sparse.embedding_module, sparse.table_set["a"].id_map
+    is_marked = torchrec.__version__.startswith("1.4.") or sparse.is_pipelined  # 1.4 has no mark
     seen = {
-        "pipelined": sparse.is_pipelined and isinstance(sparse.forward, PipelinedForward),
+        "pipelined": is_marked and isinstance(sparse.forward, PipelinedForward),
         "child is ready and idle": not child._has_uninitialized_input_dist
         and not child._input_dists,
         "tensors in each exchange of splits": [
