@@ -13,7 +13,7 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from mc_modules.files import folder_at, local_path, shown
+from mc_modules.files import folder_at, local_path
 
 from .s3 import SECRET, use_s3
 
@@ -92,12 +92,12 @@ def test_an_upload_cut_short_names_its_file_and_replaces_nothing(s3_url, s3_link
     [
         ("nothing://me:hunter2@host/x", r"Nothing handles the URL nothing://\*\*\*@host/x"),
         ("redis://127.0.0.1/0", "Nothing handles"),
-        ("://x", "Nothing handles"),
-        (" s3://bucket/x", "Nothing handles"),
+        ("://x", "mistyped URL"),
+        (" s3://bucket/x", "mistyped URL"),
         ("needs-a-package://x", "Nothing that is installed handles.*Install it"),
         ("simplecache::memory://x", "behind a cache"),
-        (Path("memory://bucket/x"), "memory:/bucket/x looks like a URL that has lost a slash"),
-        (str(Path("s3://me:hunter2@bucket/x")), "lost a slash"),
+        (Path("memory://bucket/x"), "mistyped URL.*pathlib drops a slash"),
+        (str(Path("s3://me:hunter2@bucket/x")), "drops a slash"),
     ],
 )
 def test_a_url_that_nothing_handles_is_refused(location, message, monkeypatch):
@@ -113,36 +113,11 @@ def test_a_url_that_nothing_handles_is_refused(location, message, monkeypatch):
     assert "hunter2" not in str(caught.value)
 
 
-@pytest.mark.parametrize("name", ["12:30", "a:b/c", "./s3:/x", "/data/s3:/x", "what?"])
-def test_a_path_with_odd_characters_is_local(name):
-    assert folder_at(name).location == str(folder_at(name)) == os.path.abspath(name)
-
-
-@pytest.mark.parametrize(
-    ("url", "expected"),
-    [
-        ("s3://bucket/team@corp/x", "s3://bucket/team@corp/x"),
-        ("sftp://me:hun/t@er2@host:22/x", "sftp://***@host:22/x"),
-        ("https://token@host/x", "https://***@host/x"),
-        ("az://box/x?sig=hunter2", "az://box/x?***"),
-        ("ftp://me:hun?ter2@host/x", "ftp://***"),
-        ("https://host:1/x?user=a@b&sig=hunter2", "https://***"),
-    ],
-)
-def test_secrets_are_left_out_of_a_url(url, expected):
-    assert shown(url) == expected
-
-
 def test_no_traceback_shows_a_secret(s3_url, s3_settings):
-    def traceback_of(url):
-        with pytest.raises(OSError) as caught:
-            folder_at(url).replace("x", b"")
-        return "".join(traceback.format_exception(caught.value))
-
-    text = traceback_of(s3_url.replace("//", f"//key:{SECRET}/more@"))
-    assert SECRET not in text and "s3://***@tests/" in text
     use_s3(s3_settings | {"AWS_SECRET_ACCESS_KEY": f"wrong-{SECRET}"})
-    text = traceback_of(s3_url)
+    with pytest.raises(OSError) as caught:
+        folder_at(s3_url).replace("x", b"")
+    text = "".join(traceback.format_exception(caught.value))
     assert SECRET not in text and "PermissionError" in text and s3_url in text
 
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from . import doctor, inspect, passwords, size
+from ..files import shown
+from . import doctor, inspect, size
 from .errors import CommandError
 
 # A command is a module with a one-line docstring, `add_arguments(parser)` and `run(args) -> int`.
@@ -47,7 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
 
     def fail(message: str, status: int = 1) -> int:
-        print(" ".join(passwords.hide(message, arguments).splitlines()), file=sys.stderr)
+        values = (each.partition("=")[2] for each in arguments if each.startswith("-"))
+        for typed in sorted([*arguments, *values], key=len, reverse=True):  # argparse quotes them
+            message = message.replace(repr(typed), repr(shown(typed))).replace(typed, shown(typed))
+        print(" ".join(message.splitlines()), file=sys.stderr)
         return status
 
     try:

@@ -6,8 +6,7 @@ import json
 import os
 from typing import Any
 
-from ..files import shown
-from . import passwords
+from ..files import is_url, shown
 from .errors import CommandError
 from .printing import aligned, byte_size
 
@@ -24,16 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    description = _without_password(_describe(args.path, args.verify), args.path)
+    description = _describe(args.path, args.verify)
     print(json.dumps(description, indent=2) if args.json else _as_text(description))
     return 0
 
 
 def _describe(path: str, verify: bool) -> dict[str, Any]:
-    if "://" not in path and not os.path.exists(path):
+    if not is_url(path) and not os.path.exists(path):
         raise CommandError(f"{path}: there is no such file or folder.")
-    if passwords.is_unescaped(path):
-        raise CommandError(f"{path}: percent-encode the password, with %2F for / and %23 for #.")
     name = shown(path)
     for kind in _KINDS:
         describe = importlib.import_module(kind).describe
@@ -41,7 +38,6 @@ def _describe(path: str, verify: bool) -> dict[str, Any]:
             description: dict[str, Any] | None = describe(path, verify)
         except Exception as error:  # each kind, and each library under it, has its own
             cause = str(error) or type(error).__name__
-            cause = cause.replace(path, name)
             raise CommandError(cause if name in cause else f"{name}: {cause}") from error
         if description is not None:
             return description | {"verified": True} if verify else description
@@ -49,13 +45,6 @@ def _describe(path: str, verify: bool) -> dict[str, Any]:
         f"{name}: this is no checkpoint (a torch.save file, or a folder of mc_modules.checkpoint "
         "or torch.distributed.checkpoint), store or snapshot."
     )
-
-
-def _without_password(value: Any, path: str) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_password(each, path) for key, each in value.items()}
-    # A field that merely equals the password, as the kind of redis://:redis@host could, stays.
-    return passwords.hide(value, [path]) if isinstance(value, str) and "://" in value else value
 
 
 def _as_text(description: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable
 
-from ..files import is_url, shown
+from ..files.locations import FOLDER_HINT, is_url, shown
 from .errors import CommandError, require
 
 EVICTIONS = ("frequency", "lru", "lfu", "none")
@@ -138,7 +138,9 @@ def _check_plot(path: str) -> None:
 
 def _local(path: str) -> str:
     if is_url(path):
-        raise argparse.ArgumentTypeError(f"{shown(path)} is a URL. Give a local path")
+        raise argparse.ArgumentTypeError(
+            f"{shown(path)} is a URL, and not a local path. {FOLDER_HINT}"
+        )
     return path
 
 

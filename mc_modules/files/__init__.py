@@ -1,7 +1,7 @@
 """Folders of files, on a local disk or at an fsspec URL. Loads without torch and without fsspec.
 
 Whatever fails raises an `OSError` that names the file, and a missing file `FileNotFoundError`. No
-message shows the password or the query of a URL.
+message and no pickle holds the secrets of a URL.
 """
 
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .base import Folder
 from .local import LocalFolder
-from .locations import Location, is_url, local_path, shown
+from .locations import FOLDER_HINT, Location, is_url, is_well_formed, local_path, remember, shown
 from .remote import RemoteFolder, require_handler
 
 __all__ = [
@@ -29,15 +29,15 @@ def folder_at(location: Location) -> Folder:
     if not isinstance(location, str | os.PathLike):
         raise TypeError(f"A folder is a path or a URL, not {type(location).__name__}.")
     text = os.fsdecode(location)
-    if not is_url(text):
-        return LocalFolder(Path(text).expanduser().absolute())
-    if "://" not in text:
+    scheme, mark, rest = text.partition("://")
+    path = rest if mark and scheme in ("file", "local") else text
+    if not is_url(path):
+        return LocalFolder(Path(path).expanduser().absolute())
+    if path != text or not is_well_formed(text):
         raise ValueError(
-            f"{shown(text)} looks like a URL that has lost a slash, as in a pathlib.Path. Pass a "
-            "URL as a string, or a local folder of this name by its absolute path."
+            f"{shown(path)} looks like a mistyped URL. Write it as scheme://host/folder, with no "
+            "blanks or quotes around it, and as a string, since pathlib drops a slash. S3's keys, "
+            f"and a password with any of / ? #, go in the client's own settings. {FOLDER_HINT}"
         )
-    scheme, _, rest = text.partition("://")
-    if scheme in ("file", "local"):
-        return LocalFolder(Path(rest).expanduser().absolute())
     require_handler(text)
-    return RemoteFolder(f"{scheme}://{rest.rstrip('/')}")
+    return RemoteFolder(remember(f"{scheme}://{rest.rstrip('/')}"))

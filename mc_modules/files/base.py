@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import IO
 
-from .locations import Location, shown
+from .locations import Location
 
 
 class Folder(ABC):
@@ -68,7 +68,7 @@ class Folder(ABC):
         return str(self / name)
 
     def __str__(self) -> str:
-        return shown(self.location)
+        return self.location
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"

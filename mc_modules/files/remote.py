@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from .base import Folder, naming
-from .locations import shown
+from .locations import for_pickle, remember, shown, with_secrets
 
 
 def require_handler(url: str) -> None:
@@ -47,6 +47,15 @@ class RemoteFolder(Folder):
     @property
     def location(self) -> str:
         return self.url
+
+    def __str__(self) -> str:
+        return shown(self.url)
+
+    def __getstate__(self) -> str:
+        return for_pickle(self.url)
+
+    def __setstate__(self, url: str) -> None:
+        object.__setattr__(self, "url", remember(url))
 
     def __truediv__(self, name: str) -> "RemoteFolder":
         place, mark, query = self.url.partition("?")
@@ -141,14 +150,19 @@ class RemoteFolder(Folder):
         """fsspec's file system, which it keeps for each process, and this folder's path in it."""
         import fsspec
 
+        url = with_secrets(self.url)
         try:
-            client, path = fsspec.core.url_to_fs(self.url)
+            client, path = fsspec.core.url_to_fs(url)
             if client.async_impl:
                 _CLIENTS[id(client)] = client
             client.invalidate_cache(path)  # or it would answer from a listing that it remembers
             yield client, path
         except Exception as error:  # each client has its own, and they quote URLs
-            raise self._failure(error) from None
+            failure = self._failure(error)
+            try:
+                raise failure from None
+            finally:  # "from None" only keeps it from being printed
+                failure.__context__ = None
 
     def _failure(self, error: Exception) -> OSError:
         number = getattr(error, "errno", None)
@@ -158,7 +172,7 @@ class RemoteFolder(Folder):
         cause = type(error).__name__
         if number == errno.ENOENT:
             cause = os.strerror(number)
-        elif str(self) == self.url:  # else a client could quote any piece of the secret
+        elif "***" not in str(self):  # else a client could quote any piece of the secret
             cause += f": {' '.join(map(shown, str(error).split()))}"
         return OSError(number, cause, str(self))
 

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from ..environment import require_torchrec
-from ..files import Location, folder_at
+from ..files import LocalFolder, Location, RemoteFolder, folder_at
+from ..files.locations import for_pickle, remember
 from .errors import SnapshotError
 from .input_hash import InputHashFunc
 from .manifest import MANIFEST, History, Manifest, as_version, parse_history, read_manifest
@@ -42,7 +43,9 @@ def load(
 
 def _open(folder: Path, manifest: Manifest, functions: dict[str, InputHashFunc]) -> "Snapshot":
     """The pickles of release 0.1 call this."""
-    return Snapshot(Origin(folder_at(folder), functions, follows=True).open(manifest))
+    return Snapshot(
+        Origin(LocalFolder(Path(folder).absolute()), functions, follows=True).open(manifest)
+    )
 
 
 class Snapshot:
@@ -151,15 +154,18 @@ class Snapshot:
 
     def __getstate__(self) -> dict[str, Any]:
         origin, version, _ = self.served()
+        where = origin.folder.location
         return {
-            "folder": origin.folder.location,
+            "folder": for_pickle(where) if isinstance(origin.folder, RemoteFolder) else where,
             "manifest": History([version.manifest]).to_json(),
             "input_hash_funcs": origin.functions,
             "follows": origin.follows,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        origin = Origin(folder_at(state["folder"]), state["input_hash_funcs"], state["follows"])
+        where = state["folder"]  # not one that a user has typed, so no name is refused
+        folder = RemoteFolder(remember(where)) if "://" in where else LocalFolder(Path(where))
+        origin = Origin(folder, state["input_hash_funcs"], state["follows"])
         Snapshot.__init__(self, origin.open(parse_history(state["manifest"], origin.folder).latest))
 
     def __repr__(self) -> str:

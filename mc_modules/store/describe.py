@@ -8,7 +8,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from ..files import is_url
+from ..files.locations import is_redis, is_url
 from .base import StoreError, client_library, reporting
 from .drivers import CHUNK_ROWS
 from .header import (
@@ -27,7 +27,6 @@ from .lmdb_file import file_identity
 from .progress import NOTE_KEYS, PROGRESS_KEYS
 from .redis_store import RedisDriver, RedisStore
 from .shelter import sheltered
-from .urls import REDIS_SCHEMES
 from .values import blocks_of, damaged_ids, of_version_1
 
 Source = Environment | RedisDriver
@@ -41,7 +40,7 @@ def describe(path: str, verify: bool = False) -> dict | None:
     """
     path = os.fspath(path)
     if is_url(path):
-        if path.partition(":")[0] not in REDIS_SCHEMES:
+        if not is_redis(path):
             return None
         with closing(RedisStore(path, retry_seconds=0)) as store, reporting(store, "read"):
             return _outline(RedisDriver(store), str(store), verify)

@@ -1,10 +1,9 @@
 """Turns the `store` option into a store for each table."""
 
 import os
-import re
 from collections.abc import Collection, Mapping
 
-from ..files import is_url
+from ..files.locations import is_address, is_url, shown
 from .base import Store
 from .lmdb_store import LmdbStore
 from .redis_store import RedisStore
@@ -23,11 +22,7 @@ def store_at(location: Location) -> Store:
             f"by table, not {type(location).__name__}."
         )
     text = os.fsdecode(location)
-    if isinstance(location, str) and re.fullmatch(r"[^/]*:\d+(/\d*)?", text):
-        raise ValueError(
-            "store looks like a server's address. Start it with redis://, or with ./ for a folder."
-        )
-    return RedisStore(text) if is_url(text) else LmdbStore(text)
+    return RedisStore(text) if is_url(text) or is_address(text) else LmdbStore(text)
 
 
 def stores_by_table(option: StoreOption, managed: Collection[str]) -> dict[str, Store]:
@@ -36,6 +31,6 @@ def stores_by_table(option: StoreOption, managed: Collection[str]) -> dict[str, 
         return {}
     if not isinstance(option, Mapping):
         return dict.fromkeys(managed, store_at(option))
-    if unknown := [name for name in option if name not in managed]:
+    if unknown := [shown(str(name)) for name in option if name not in managed]:
         raise ValueError(f"store names {unknown}, but the managed tables are {list(managed)}.")
     return {name: store_at(place) for name, place in option.items() if place is not None}

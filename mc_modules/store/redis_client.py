@@ -95,3 +95,7 @@ class Client:
                     raise
                 backoff = redis.backoff.EqualJitterBackoff(_LONGEST_PAUSE, _FIRST_PAUSE)
                 time.sleep(backoff.compute(min(next(attempts), 16)))
+            except redis.ResponseError as error:
+                # A server that lacks HELLO or AUTH quotes their arguments, which are the password.
+                error.args = (str(error).partition(", with args")[0],)
+                raise

@@ -16,12 +16,21 @@ from typing import Any
 
 import numpy as np
 
+from ..files.locations import (
+    FOLDER_HINT,
+    for_pickle,
+    is_redis,
+    is_url,
+    is_well_formed,
+    remember,
+    shown,
+    with_secrets,
+)
 from .base import NAMESPACE, Store, StoreError, client_library
 from .drivers import Driver, driver_of
 from .keys import KEY_BYTES, Rows, Share, ids_of, partitions_of, without_notes
 from .redis_client import Client, Command, passing_errors
 from .shelter import sheltered
-from .urls import is_redis_url, public_name
 
 Group = tuple[bytes, list[bytes]]  # the name of a hash, and as many of its keys as a command takes
 
@@ -41,23 +50,27 @@ class RedisStore(Store):
     def __init__(self, url: str, *, retry_seconds: float = 30.0) -> None:
         if not isinstance(url, str):
             raise TypeError(f"The store's URL must be a string, not {type(url).__name__}.")
-        if not is_redis_url(url):
-            shown = f" {public_name(url)}" if "://" in url else ""
+        url = url.rstrip("\r\n")  # as redis-py does
+        if not (is_redis(url) and is_well_formed(url)):
             raise ValueError(
-                f"The store's URL{shown} is not of the form redis://[user:password@]host[:port]"
-                "[/database number], and any other store is a folder on a local disk. "
-                "Percent-encode any of / ? # @ in a password."
+                f"The store's URL {shown(url) if is_url(url) else '***'} is not of the form "
+                "redis://[user:password@]host[:port][/database number]. Pass it as a string, with "
+                "no blanks or quotes around it, and percent-encode any of / ? # @ [ ] in a "
+                f"password. Any other store is on a local disk. {FOLDER_HINT}"
             )
         if not isinstance(retry_seconds, int | float) or not retry_seconds >= 0:
             raise ValueError(f"retry_seconds must be 0 or more, not {retry_seconds!r}.")
-        self._url, self._retry_seconds = url, retry_seconds
+        self._url, self._retry_seconds = remember(url), retry_seconds
         self._client: Client | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_client": None}
+        return {**vars(self), "_url": for_pickle(self._url), "_client": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _url=remember(state["_url"].strip("\r\n")))
 
     def __str__(self) -> str:
-        return public_name(self._url)
+        return shown(self._url).replace("***@", "").partition("?")[0]
 
     @sheltered
     def read(self, table: str, keys: Sequence[bytes]) -> list[bytes | None]:
@@ -170,7 +183,7 @@ class RedisDriver(Driver):
     def client(self) -> Client:
         store = self.store
         if store._client is None:
-            store._client = Client(store._url, store._retry_seconds)
+            store._client = Client(with_secrets(store._url), store._retry_seconds)
         return store._client
 
     def place(self) -> str:

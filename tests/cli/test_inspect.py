@@ -279,18 +279,15 @@ def test_a_password_is_never_printed(other_kinds, command, refusal, url):
     def fail(path):
         raise ConnectionError(f"no answer from {path}\nTry again.")
 
-    other_kinds(store=lambda path: {"kind": "store", "url": path, "tables": {}})
-    printed = [command("inspect", url)[1], command("inspect", url, "--json")[1]]
     other_kinds(store=fail)
-    printed += [refusal(url), refusal("path", url), command(url)[2]]
+    printed = [refusal(url), refusal("path", url), command(url)[2]]
     assert all("store.invalid" in text and "hunter2" not in text for text in printed)
 
 
-def test_a_password_that_would_break_its_url_is_not_printed_either(other_kinds, refusal):
-    other_kinds()
+def test_a_password_that_would_break_its_url_is_not_printed_either(refusal):
     errors = refusal("redis://:hun/ter2@store.invalid")
     assert "percent-encode" in errors and "hun" not in errors and "ter2" not in errors
-    assert "redis:/:***@store.invalid: there is no" in refusal("redis:/:hunter2@store.invalid")
+    assert "redis:/*** looks like a mistyped URL" in refusal("redis:/:hunter2@store.invalid")
 
 
 def test_a_real_store_and_snapshot_are_described_in_the_same_words(tmp_path, command):

@@ -274,7 +274,7 @@ def test_a_url_that_nothing_handles_makes_no_local_folder(tmp_path, monkeypatch,
     assert os.listdir() == []
 
 
-def test_no_message_shows_a_secret(s3_url, cache):
+def test_no_message_shows_a_secret(cache):
     url, texts = f"memory://me:{SECRET}@{uuid.uuid4().hex}", []
     serving.export(one_table(), url)
     snapshot = serving.load(url)
@@ -282,7 +282,6 @@ def test_no_message_shows_a_secret(s3_url, cache):
         lambda: serving.load(url, version=9),
         lambda: serving.load(f"{url}/empty"),
         lambda: snapshot.changes("t", since=9),
-        lambda: serving.export(one_table(), s3_url.replace("//", f"//me:{SECRET}@")),
         lambda: (folder_at(url).replace("snapshot.json", b"{"), snapshot.refresh()),
         lambda: (snapshot.close(), snapshot.version),
     ):

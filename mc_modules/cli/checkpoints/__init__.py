@@ -3,18 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from ...files import folder_at, is_url
-from ...store.urls import REDIS_SCHEMES
+from ...files import folder_at
+from ...files.locations import is_redis
 
 _MANIFEST, _METADATA, _PART = "checkpoint.json", ".metadata", ".distcp"
 
 
 def describe(path: str, verify: bool = False) -> dict[str, Any] | None:
     """The checkpoint's format and tables, or None if `path` is no checkpoint."""
-    if is_url(path):
-        if path.partition(":")[0] in REDIS_SCHEMES:
-            return None
-    elif (place := Path(path)).is_file():
+    if is_redis(path):
+        return None
+    if (place := Path(path)).is_file():
         if place.name not in (_MANIFEST, _METADATA) and place.suffix != _PART:
             return _describe_file(place, verify) if _is_saved_by_torch(place) else None
         path = str(place.parent)

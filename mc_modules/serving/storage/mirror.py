@@ -9,6 +9,7 @@ from typing import IO
 import xxhash
 
 from ...files import Folder, LocalFolder, RemoteFolder, local_path
+from ...files.locations import public
 from ..errors import SnapshotError
 from ..manifest import FileSpec, read_history, version_of_file
 from .tensor_files import MappedFile
@@ -38,7 +39,8 @@ class Mirror(Disk):
     """Copies of the data files at a URL, which all processes of a machine share."""
 
     def __init__(self, remote: RemoteFolder) -> None:
-        super().__init__(LocalFolder(_cache() / xxhash.xxh3_128_hexdigest(str(remote).encode())))
+        name = xxhash.xxh3_128_hexdigest(public(remote.url).encode())
+        super().__init__(LocalFolder(_cache() / name))
         self._remote, self._is_tidy = remote, False
 
     def map(self, spec: FileSpec) -> MappedFile:
