@@ -42,10 +42,10 @@ def serve(snapshot: serving.Snapshot, connection: Connection) -> None:
     """A worker. All workers share one copy of the tables."""
     torch.set_num_threads(1)
     model = Ranker(snapshot.module()).eval()
-    model.dense.load_state_dict(snapshot.extra)
+    model.load_state_dict(snapshot.extra)
     while (request := connection.recv()) is not None:
         if snapshot.refresh():  # a real server looks every few seconds, between two requests
-            model.dense.load_state_dict(snapshot.extra)
+            model.load_state_dict(snapshot.extra)
         user, item = request
         chance = model(torch.tensor([user]), torch.tensor([item]))
         connection.send((snapshot.version, chance.item()))
@@ -87,25 +87,22 @@ def main(folder: str) -> None:
             (chances - clicks.to(DEVICE)).square().sum().backward()
             optimizer.step()
 
-    def publish(delta: bool) -> int:
-        return serving.export(model, folder, delta=delta, extra=model.dense.state_dict(), keep=3)
-
     clicks = torch.arange(len(ITEMS)) % 2.0  # every second item is liked
     train(ITEMS, clicks, steps=20)
-    publish(delta=False)
+    serving.export(model, folder, keep=3)  # later exports keep three versions too
     snapshot = serving.load(folder)
     workers = [start_worker(snapshot) for _ in range(WORKERS)]
     print("The tables and the dense weights, as one version:")
     ask(workers)
 
     train(torch.tensor([NEW_ITEM, *ITEMS[:9]]), torch.tensor([1, *clicks[:9]]), steps=20)
-    good = publish(delta=True)
+    good = serving.export(model, folder, delta=True)
     print("A delta, after users came to like the new item:")
     ask(workers)
 
-    train(ITEMS, clicks * float("nan"), steps=1)
-    publish(delta=True)
-    print("A bad version, trained on damaged labels:")
+    train(ITEMS, 1 - clicks, steps=60)
+    serving.export(model, folder, delta=True)
+    print("A bad version, trained on swapped labels:")
     ask(workers)
 
     serving.compact(folder, version=good)

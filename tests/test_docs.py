@@ -20,7 +20,7 @@ EXAMPLES = {
     "dlrm": r"step 200  loss 0\.[0-2]",
     "fx_tracing": "2 ids have a row",
     "reshard": r"saved on \d ranks +(.*)\nloaded on \d ranks +\1\nunsharded, resized +\1",
-    "serve": r"version 2(: .*new item 0\.[89].*)\n.*(\n.*nan){2}\n.*(\n.*version 4\1){2}",
+    "serve": r"2(: .*new item 0\.[89].*)\n.*(\n.*3: liked item 0\.[0-4].*){2}\n.*(\n.*4\1){2}",
     "store": r"30,000 rows +(\S+)\n.*\n.*and a store +\1",
 }
 

@@ -86,6 +86,8 @@ class Manifest:
     num_ids: dict[str, int]
     exports: list[Export]  # the base, then its deltas
     extra: FileSpec | None = None  # the file of the named tensors
+    from_model: list[str] | None = None  # the state-dict names of the model's dense weights in it
+    from_caller: list[str] | None = None  # the names that `export` was given; None if not recorded
 
     @property
     def version(self) -> int:
@@ -149,7 +151,7 @@ def pick_version(history: History, version: int | None, folder: Folder) -> Manif
         return manifest
     first, last = history.versions[0].version, history.latest.version
     kept = f"version {last}" if first == last else f"the versions {first} to {last}"
-    hint = " To keep more, pass keep= to every export." if 0 < version < first else ""
+    hint = " To keep more, export with a larger keep=." if 0 < version < first else ""
     raise SnapshotError(f"{folder} has no version {version}, only {kept}.{hint}")
 
 

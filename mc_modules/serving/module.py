@@ -113,6 +113,10 @@ class _MappedTables(_Tables):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(_FrozenTables, self._served(), self.spec).result().reader()
 
+    def dense_checksum(self) -> str | None:
+        file = self.snapshot.served().version.manifest.extra
+        return file.checksum if file else None
+
     def _outline_in(self, manifest: Manifest) -> list[Any] | None:
         if self.spec not in manifest.collections:
             return None
@@ -177,7 +181,20 @@ class _ServedCollection(nn.Module):
         if not isinstance(tables, _MappedTables):
             return super().__reduce__()
         state = {name: value for name, value in self.__getstate__().items() if name != "_modules"}
+        state["_dense"] = tables.dense_checksum()
         return type(tables.snapshot).module, (tables.snapshot, tables.spec.tables[0]), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A snapshot whose files are gone opens the latest version, unlike the layers around it."""
+        dense = state.pop("_dense", None)
+        super().__setstate__(state)
+        tables = self.tables
+        if isinstance(tables, _MappedTables) and dense not in (None, tables.dense_checksum()):
+            raise SnapshotError(
+                f"{tables.snapshot!r} no longer has the version that this module was pickled at, "
+                "and has other dense weights. Pass the snapshot instead, and build the model from "
+                "its module() and its extra."
+            )
 
 
 class ServedEmbeddingBagCollection(_ServedCollection, EmbeddingBagCollectionInterface):

@@ -17,6 +17,7 @@ from .input_hash import InputHashFunc
 from .manifest import MANIFEST, History, Manifest, as_version, parse_history, read_manifest
 from .reading.differences import changes_since
 from .served import Origin, Served
+from .storage.mirror import disk_for
 
 
 def load(
@@ -60,8 +61,8 @@ class Snapshot:
         return self.served().version.manifest.version
 
     @property
-    def extra(self) -> Mapping[str, torch.Tensor]:
-        """The tensors that were exported as `extra`, by name. Each read gives a new CPU tensor.
+    def extra(self) -> Mapping[str, Any]:
+        """The model's dense weights and the export's `extra`. Each read gives a new CPU tensor.
 
         The mapping stays at this version, so read the property again after a `refresh`.
         """
@@ -100,6 +101,7 @@ class Snapshot:
             if new.lineage != old.lineage or new.version == old.version:
                 first_known = new.version + (new.version == old.version)
             self._served = Served(origin, version, first_known)
+            disk_for(self._folder).tidy()
             return True
 
     def changes(self, table: str, since: int) -> tuple[torch.Tensor, torch.Tensor]:

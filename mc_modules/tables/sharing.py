@@ -36,6 +36,7 @@ class SharedMap:
         self._with_weights: list[weakref.ref[Table]] = []
         self.unfinished: Handover | None = None  # a step whose rows have not been refreshed
         self.calls = self.resets = 0  # the map's, as far as these tables have seen
+        self.has_removed = False  # any id, since the map was built, loaded or reset
         self.reused: weakref.WeakSet[ReusedRows] = weakref.WeakSet()  # of the map's modules
 
     def tables(self) -> list["Table"]:

@@ -198,7 +198,7 @@ class Table:
         """Drop pending gradients and tell the stores, if the map's contents have been replaced."""
         if self.id_map is None or self.id_map.resets == self.shared.resets:
             return
-        self.shared.resets = self.id_map.resets
+        self.shared.resets, self.shared.has_removed = self.id_map.resets, False
         for table in self.shared.around(self):
             if table._weights is not None:
                 table._weights.drop_gradient()

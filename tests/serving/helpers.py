@@ -149,11 +149,11 @@ def one_table(rows=64, dim=4, name="t", **options):
     return mc.manage(torchrec.EmbeddingBagCollection([config]), **options)
 
 
-def filled(count, dim=4, seed=0, **options):
-    """A collection whose table "t" has `count` random ids; also those and their vectors."""
+def filled(count, dim=4, seed=0, name="t", **options):
+    """A collection whose table has `count` random ids; also those and their vectors."""
     generator = torch.Generator().manual_seed(seed)
     ids = torch.randint(-(2**63), 2**63 - 1, (count,), generator=generator)
     vectors = torch.randn(count, dim, generator=generator)
-    sparse = one_table(2 * count + 64, dim, **options)
-    sparse.write_vectors("t", ids, vectors)
+    sparse = one_table(2 * count + 64, dim, name, **options)
+    sparse.write_vectors(name, ids, vectors)
     return sparse, ids, vectors

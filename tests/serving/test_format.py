@@ -21,7 +21,7 @@ from mc_modules.serving.reading import kernels
 from mc_modules.serving.reading.kernels import _FLOAT16
 
 from ..models import EXTREME_IDS, ids_only
-from .helpers import data_files, scanned
+from .helpers import data_files, filled, scanned
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "snapshot_v1"
 VERSIONS = dict.fromkeys([*EXTREME_IDS, *range(10), *range(15, 30)], 1)
@@ -77,6 +77,20 @@ def test_the_committed_snapshot_with_kept_versions_and_extra_has_its_values(vers
     assert snapshot.extra["bias"].dtype == torch.bfloat16
     assert snapshot.extra["bias"].tolist() == [[0.5, 4 if version == 4 else 1]]
     assert snapshot.changes("products", since=2)[0].tolist() == [4] * (version == 4)
+
+
+def test_the_committed_snapshots_take_exports_and_remember_their_options(folder, tmp_path):
+    sparse, kept = filled(5, name="products")[0], tmp_path / "kept"
+    shutil.copytree(FIXTURE, folder)
+    assert serving.export(sparse, folder) == 3
+    assert describe(str(folder))["dtype"] == "int8"
+    shutil.copytree(FIXTURE.with_name("snapshot_v1_kept"), kept)
+    with pytest.raises(serving.SnapshotError, match="Version 4 was given tensors in extra"):
+        serving.export(sparse, kept)
+    serving.export(sparse, kept, extra={})
+    assert describe(str(kept))["loadable_versions"] == [3, 4, 5]
+    assert serving.load(kept, version=4).extra["bias"].tolist() == [[0.5, 4]]
+    assert serving.compact(kept, version=4) == 6
 
 
 @pytest.mark.parametrize("fresh", [False, True])

@@ -107,7 +107,8 @@ def test_int8_rows_have_the_layout_of_pytorchs_quantised_bags(folder):
 
 @pytest.mark.parametrize(
     ("dtype", "value"),
-    [("float16", 1e5), ("float16", float("nan")), ("int8", float("inf")), ("int8", float("nan"))],
+    [("float16", 1e5), ("float32", float("inf")), ("int8", float("inf"))]
+    + [(dtype, float("nan")) for dtype in ("float32", "float16", "int8")],
 )
 def test_a_value_that_the_dtype_cannot_hold_is_refused(folder, dtype, value):
     sparse, ids, vectors = filled(20)

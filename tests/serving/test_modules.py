@@ -9,7 +9,7 @@ from torchrec.models.dlrm import DLRM
 
 from mc_modules import serving
 
-from ..models import Spec, batches_of, draw_samples, features_of, ids_only, managed
+from ..models import Spec, batches_of, draw_samples, features_of, ids_only
 from .helpers import CASES, KEYS, MIXED, STEPS, assert_equal, one_table, tensors_of, trained
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -110,9 +110,8 @@ def test_each_of_several_collections_has_a_module(folder):
 def test_a_module_refuses_a_base_of_another_shape(folder, published):
     snapshot = serving.load(folder)
     module = snapshot.module()
-    serving.export(
-        managed(replace(MIXED, tables=[replace(s, dim=4) for s in MIXED.tables])), folder
-    )
+    narrower = replace(MIXED, tables=[replace(s, dim=4) for s in MIXED.tables])
+    serving.export(trained(narrower, STEPS[:1]).model, folder)
     snapshot.refresh()
     with pytest.raises(serving.SnapshotError, match=r"Call snapshot.module\(\) again"):
         module(features_of(STEPS[0], KEYS))

@@ -75,7 +75,7 @@ def test_a_refresh_downloads_only_the_new_files(s3_url, s3_link, cache, export):
 
 
 @pytest.mark.parametrize("scheme", ["s3", "memory"])
-def test_replaced_files_leave_the_cache_and_then_the_bucket(
+def test_replaced_files_leave_the_cache_and_the_bucket(
     request, scheme, cache, export, tmp_path, monkeypatch
 ):
     url = request.getfixturevalue("s3_url") if scheme == "s3" else f"memory://{uuid.uuid4().hex}"
@@ -90,11 +90,58 @@ def test_replaced_files_leave_the_cache_and_then_the_bucket(
     serving.compact(url)
     export(sparse, url)
     assert snapshot.refresh()
-    assert [name[:8] for name in stored(url)] == ["00000003", "00000004", "notes.tx"]
-    assert cached(cache) == cached(Path(f"{cache}-of-trainer")) == stored(url)[1:2]
+    assert [name[:8] for name in stored(url)] == ["00000004", "notes.tx"]
+    assert cached(cache) == cached(Path(f"{cache}-of-trainer")) == stored(url)[:1]
     assert_equal(pinned["t"].lookup(ids)[0], vectors)
     assert_equal(snapshot["t"].lookup(ids)[0], vectors + 1)
     assert sorted(os.listdir()) == ["cache", "cache-of-trainer"]
+
+
+@pytest.mark.parametrize("way", ["base", "compact", "lower keep"])
+def test_a_removed_ids_bytes_leave_the_url_and_every_cache(cache, export, way):
+    url, (sparse, ids, vectors) = f"memory://{uuid.uuid4().hex}", filled(50)
+
+    def copies():
+        files = [folder_at(url).read(name) for name in stored(url)]
+        files += [path.read_bytes() for path in cache.parent.glob("cache*/*/*")]
+        return sum(vectors[0].numpy().tobytes() in data for data in files)
+
+    export(sparse, url)
+    snapshot = serving.load(url)
+    assert copies() == 3
+    sparse.remove("t", ids[:1])
+    export(sparse, url, delta=way == "compact", keep=2 if way == "lower keep" else None)
+    snapshot.refresh()
+    if way == "compact":
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("MC_MODULES_CACHE", f"{cache}-of-trainer")
+            serving.compact(url)
+    elif way == "lower keep":
+        export(sparse, url, delta=True, keep=1)
+    snapshot.refresh()
+    assert copies() == 0
+    assert_equal(snapshot["t"].lookup(ids[1:])[0], vectors[1:])
+
+
+def test_a_server_whose_files_go_during_a_refresh_takes_the_newest(cache, export):
+    url, (sparse, ids, vectors) = f"memory://{uuid.uuid4().hex}", filled(50)
+    export(sparse, url)
+    snapshot = serving.load(url)
+    export(sparse, url)
+    sparse.write_vectors("t", ids, vectors + 1)
+    with just_before("download", lambda: export(sparse, url)):
+        assert snapshot.refresh() and snapshot.version == 3
+    assert_equal(snapshot["t"].lookup(ids)[0], vectors + 1)
+
+
+def test_the_marker_of_a_killed_writer_holds_files_back_for_one_export(cache, export):
+    url, sparse = f"memory://{uuid.uuid4().hex}", filled(5)[0]
+    export(sparse, url)
+    folder_at(url).replace(f"00000002-{'0' * 16}.publishing", b"")
+    export(sparse, url)
+    assert len(stored(url)) == 3
+    export(sparse, url)
+    assert [name[:8] for name in stored(url)] == ["00000003"]
 
 
 def refresh_and_report(pickled, barrier, results, cache):
@@ -156,7 +203,7 @@ def test_an_upload_cut_short_names_its_file_and_leaves_the_last_version(
     snapshot = serving.load(s3_url)
     assert_equal(snapshot["t"].lookup(ids)[0], vectors)
     assert not snapshot.extra["w"].any()
-    assert [export(sparse, s3_url, delta=True) for _ in range(2)] == [2, 3]
+    assert export(sparse, s3_url, delta=True, extra={"w": torch.zeros(5000)}) == 2
     assert len(stored(s3_url)) == 3  # the debris has gone
     assert snapshot.refresh()
     assert_equal(snapshot["t"].lookup(ids)[0], vectors + 1)
@@ -237,7 +284,7 @@ def test_of_two_writers_the_slower_raises_and_in_a_tie_the_last_wins_whole(s3_ur
     ):
         serving.export(ours, s3_url)
     assert_equal(serving.load(s3_url)["t"].lookup(other_ids)[0], other_vectors)
-    assert len(stored(s3_url)) == 2
+    assert len(stored(s3_url)) == 1
 
     snapshot = serving.load(s3_url)
     with just_before("replace", lambda: (export(theirs, s3_url), snapshot.refresh())):
@@ -246,6 +293,7 @@ def test_of_two_writers_the_slower_raises_and_in_a_tie_the_last_wins_whole(s3_ur
     assert_equal(snapshot["t"].lookup(ids)[0], vectors)
     with pytest.raises(serving.SnapshotError, match="has been replaced"):
         snapshot.changes("t", since=3)
+    assert [name[:8] for name in stored(s3_url)] == ["00000002", "00000003"]
 
 
 def train_and_export(settings, url):

@@ -238,7 +238,7 @@ def test_a_writer_killed_at_any_point_leaves_a_whole_version(tmp_path, kind):
         assert_equal(snapshot["t"].lookup(ids), expected[snapshot.version])
         assert snapshot.extra["n"] == (2 if kind == "compact" else snapshot.version)
         versions.append(snapshot.version)
-        serving.export(sparse, folder)  # finds the lock free, and clears what was left
+        serving.export(sparse, folder, extra={})  # finds the lock free, and clears what was left
         assert len(list(folder.iterdir())) == 3
         if writer.exitcode == 0:
             break

@@ -40,7 +40,7 @@ def value_of(snapshot):
 def test_the_last_versions_stay_loadable_and_older_files_go(folder):
     sparse = one_table()
     for version, delta in enumerate([False, True, True, False, True, False, False], start=1):
-        publish(sparse, folder, version, delta=delta, keep=3)
+        publish(sparse, folder, version, delta=delta, keep=3 if version == 1 else None)
         kept = list(range(max(version - 2, 1), version + 1))
         assert [value_of(serving.load(folder, version=each)) for each in kept] == kept
         assert describe(str(folder))["loadable_versions"] == kept
@@ -53,10 +53,24 @@ def test_the_last_versions_stay_loadable_and_older_files_go(folder):
             serving.load(folder, version=missing)
     with pytest.raises(TypeError, match="A version is an integer"):
         serving.load(folder, version="6")
-    publish(sparse, folder, 8)
-    with pytest.raises(serving.SnapshotError, match=r"only version 8\. To keep more, pass keep="):
+    publish(sparse, folder, 8, keep=1)
+    with pytest.raises(serving.SnapshotError, match=r"only version 8\. To keep more, export with"):
         serving.load(folder, version=7)
     assert len(list(folder.glob("0*"))) == 2
+
+
+def test_a_folder_remembers_its_dtype_and_keep_until_a_call_names_others(folder):
+    def summary():
+        return [describe(str(folder))[key] for key in ("dtype", "loadable_versions")]
+
+    serving.export(sparse := filled(5)[0], folder, dtype="int8", keep=3)
+    serving.export(sparse, folder)
+    serving.export(sparse, folder, delta=True)
+    serving.compact(folder)
+    assert summary() == ["int8", [2, 3, 4]]
+    serving.export(sparse, folder, dtype="float16", keep=2)
+    serving.export(sparse, folder)
+    assert summary() == ["float16", [5, 6]]
 
 
 def test_a_version_loaded_by_number_stays_also_in_a_worker(folder):
@@ -137,7 +151,8 @@ def test_a_scan_stays_at_the_version_of_its_call(folder):
     serving.export(sparse, folder)
     snapshot = serving.load(folder)
     scan = snapshot["t"].scan_vectors()
-    serving.export(one_table(), folder)
+    sparse.remove("t", ids)
+    serving.export(sparse, folder)
     snapshot.refresh()
     assert list(snapshot["t"].scan_vectors()) == []
     snapshot.close()
@@ -169,7 +184,7 @@ def test_changes_say_when_they_cannot_know(folder):
     snapshot.refresh()
     with pytest.raises(serving.SnapshotError, match=r"4 is too old.*has been replaced"):
         snapshot.changes("t", since=4)
-    serving.export(one_table(name="u"), folder, keep=2)
+    serving.export(filled(1, name="u")[0], folder, extra={}, keep=2)
     snapshot.refresh()
     with pytest.raises(serving.SnapshotError, match="has no table 'u'"):
         snapshot.changes("u", since=5)

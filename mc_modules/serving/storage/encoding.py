@@ -38,10 +38,10 @@ class Encoding:
     def encode(self, vectors: torch.Tensor, table: str) -> np.ndarray:
         """uint8[n, row_bytes] on the CPU. The device of `vectors` computes, and all agree."""
         rows = vectors.float()
-        if self.dtype == "float16":
-            rows = rows.half()
+        if self.dtype != "int8":
+            rows = rows.half() if self.dtype == "float16" else rows
             self._require_finite(torch.stack(rows.aminmax()) if len(rows) else rows, table)
-        elif self.dtype == "int8":
+        else:
             low = rows.amin(dim=1, keepdim=True) + 0.0  # -0.0 and 0.0 tie for the minimum
             # By a tensor: to divide by a number, CUDA multiplies by its rounded reciprocal.
             scale = (rows.amax(dim=1, keepdim=True) - low).abs() / torch.full_like(low, 255)
@@ -53,9 +53,11 @@ class Encoding:
 
     def _require_finite(self, values: torch.Tensor, table: str) -> None:
         if not values.isfinite().all():
+            wider = "" if self.dtype == "float32" else " Large values need dtype='float32'."
             raise ValueError(
-                f"Table '{table}' has values that {self.dtype} cannot hold: NaN, infinite or too "
-                "large. Check the training run, or export with dtype='float32'."
+                f"Table '{table}' has values that {self.dtype} cannot hold or servers cannot use: "
+                "NaN, infinite or too large, in an id's vector or in a fallback row. Check the "
+                f"training run, and load a checkpoint from before it diverged.{wider}"
             )
 
 

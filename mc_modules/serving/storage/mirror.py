@@ -93,7 +93,8 @@ class Mirror(Disk):
         with suppress(SnapshotError):
             history, self._is_tidy = read_history(self._remote), True
             for name in self._local.files().keys() - history.file_names:
-                if version_of_file(name) not in (None, history.latest.version + 1):
+                is_old = version_of_file(name) not in (None, history.latest.version + 1)
+                if is_old or name == _DOWNLOAD:  # downloads hold the lock, so that one was killed
                     self._local.delete(name)
 
     def _locked(self) -> AbstractContextManager[None]:

@@ -1,13 +1,15 @@
-"""Exports a model's tables: each rank writes a file, then rank 0 publishes them."""
+"""Exports a model: each rank writes a file, then rank 0 publishes them."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
+from ...core.lifecycle import steps_of
 from ...files import Folder, Location, folder_at
 from ...tables.ranks import Ranks
 from ...tables.table import Table
@@ -16,10 +18,11 @@ from ..errors import SnapshotError
 from ..manifest import DType, FileSpec, Manifest, read_history
 from ..reading.version import Version
 from ..storage.encoding import DTYPES, Encoding
-from ..storage.extra import check_extra, write_extra
+from ..storage.extra import check_extra, is_sharded, write_extra
 from ..storage.mirror import disk_for
 from .changes import Changes
-from .left_out import warn_of_tables_left_out
+from .dense import check_dense, check_nothing_dropped, dense_state, with_extra
+from .gathering import gathered
 from .outline import check_delta, outline_of
 from .publishing import Draft, Writer, drafting
 from .shares import Written, write_file
@@ -36,41 +39,46 @@ def export(
     dtype: DType | None = None,
     delta: bool = False,
     extra: Mapping[str, torch.Tensor] | None = None,
-    keep: int = 1,
+    keep: int | None = None,
 ) -> int:
-    """Publish the tables of every managed embedding collection in `model`, stored rows included.
+    """Publish `model`: its managed collections, stored rows included, and its dense weights.
 
-    Warns of the model's other embedding tables, unless they are in `extra`. Sharded, every rank
-    must call it, with a folder that they share. If it fails or is killed, the folder's last version
-    stays whole. Returns the new version's number.
+    It refuses values that are not finite, and an untrained table in place of a served one. Sharded,
+    every rank must call it, with a folder that they share. If it is refused, fails or is killed,
+    the folder's last version stays whole. Returns the new version's number.
 
     Args:
-        model: A managed embedding collection, or a model that holds some.
+        model: A managed embedding collection, or a model that holds some. The rest of its state
+            dict goes to `Snapshot.extra`, under the names that it has without wrappers.
         folder: A path or an fsspec URL, created if need be. Files of other names are left alone.
-        dtype: `"float32"`, `"float16"` or row-wise `"int8"`. By default `"float32"` for a base, and
-            the base's for a delta.
+        dtype: The tables': `"float32"`, `"float16"` or row-wise `"int8"`. By default that of the
+            folder's latest version, or `"float32"` in a new folder.
         delta: Write only what differs from the folder's latest version.
-        extra: Tensors by name, such as the dense weights, for `Snapshot.extra`. Rank 0's are
-            written, in their own dtypes. A delta without `extra` keeps the last version's.
-        keep: How many of the latest versions stay loadable, this one included.
+        extra: More tensors for `Snapshot.extra`, by name. Rank 0's are written. Once given, it must
+            be given to every export, until `{}` ends that. If it has the state dict of one of the
+            model's modules, that module is published under these names alone.
+        keep: How many of the latest versions stay loadable, this one included. By default the
+            number that the folder was last given, or 1.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"export takes a model and then a folder, not {type(model).__name__}.")
     tables = tables_of(model)
     specs, collections = outline_of(model)
-    ranks = _Ranks(tables)
+    ranks, dense = _Ranks(tables), dense_state(model)
+    named: dict[str, Any] = {}  # all that rank 0 writes to the version's extra
 
-    def check() -> tuple[DType | None, bool, int]:
+    def check() -> tuple[DType | None, bool, int | None]:
         _check_arguments(folder, dtype, keep)
         check_extra(extra)
-        if ranks.rank == 0 and (extra is not None or not delta):  # a delta keeps the last extra
-            warn_of_tables_left_out(model, extra or {})
+        check_dense(dense)
+        named.update(with_extra(dense, extra or {}) if ranks.rank == 0 else {})
         return dtype, bool(delta), keep
 
     if len(set(ranks.each(check))) > 1:
         raise ValueError("Every rank must pass export the same dtype, delta and keep.")
+    streams = {name: gathered(name, v, ranks.group) for name, v in dense.items() if is_sharded(v)}
     place = folder_at(folder)
-    with ExitStack() as cleanup:
+    with ranks.ending_together(), ExitStack() as cleanup:
         writers: list[Writer] = []  # rank 0 alone has one
 
         def begin() -> list[Draft]:
@@ -78,26 +86,43 @@ def export(
                 if delta:
                     read_history(place)  # so that a mistyped folder is not created
                 writers.append(cleanup.enter_context(drafting(place)))
+                if served := writers[0].draft.previous:
+                    check_nothing_dropped(served, dense, extra, delta)
             return [writer.draft for writer in writers]
 
         (draft,) = ranks.each(begin)[0]
         base = draft.previous if delta else None
-        stored_as = dtype or (base.dtype if base else "float32")
+        stored_as = dtype or (draft.previous.dtype if draft.previous else "float32")
         if base is not None:
             check_delta(base, stored_as, specs, collections)
         outline = Manifest(draft.lineage, stored_as, specs, collections, {}, [])
-        results = ranks.each(lambda: _write(place, tables, extra, outline, draft, base, ranks.rank))
+        results = ranks.each(lambda: _write(place, tables, outline, draft, base, ranks.rank))
         manifest = _completed(outline, draft, base is not None, results)
+        if draft.previous is not None:
+            _check_trained(draft.previous, manifest, results)
+
+        def write_named() -> FileSpec | None:
+            try:
+                if ranks.rank:
+                    return None
+                file, earlier = draft.file_name("extra"), base.extra if base else None
+                return write_extra(disk_for(place), file, named | streams, earlier)
+            finally:  # the other ranks send their rows here, also if rank 0 cannot write them
+                for stream in streams.values():
+                    deque(stream.chunks, maxlen=0)
+
+        file = ranks.each(write_named)[0]
+        manifest = replace(manifest, extra=file, from_model=[*dense], from_caller=[*(extra or ())])
         ranks.each(lambda: writers[0].publish(manifest, keep) if writers else None)
     disk_for(place).tidy()
     return draft.version
 
 
-def _check_arguments(folder: Location, dtype: DType | None, keep: int) -> None:
+def _check_arguments(folder: Location, dtype: DType | None, keep: int | None) -> None:
     folder_at(folder)
     if dtype is not None and dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(map(repr, DTYPES))}, not {dtype!r}.")
-    if type(keep) is not int or keep < 1:
+    if keep is not None and (type(keep) is not int or keep < 1):
         raise ValueError(f"keep must be a number of versions, 1 or more, not {keep!r}.")
 
 
@@ -106,13 +131,12 @@ class _Result(NamedTuple):
 
     tables: Written
     num_ids: dict[str, int]  # by table: the ids that it holds, changed or not
-    extra: FileSpec | None
+    used: set[str]  # the tables that have taken a step, or have had ids removed
 
 
 def _write(
     folder: Folder,
     tables: dict[str, Table],
-    extra: Mapping[str, torch.Tensor] | None,
     outline: Manifest,
     draft: Draft,
     base: Manifest | None,
@@ -126,10 +150,12 @@ def _write(
             source = Source(table, encoding, disk.path)
             changes[name] = Changes(name, spec, encoding, source, published.get(name))
     written = write_file(disk, draft.file_name(rank), [table.share() for table in changes.values()])
-    extra_file = base.extra if base else None
-    if extra is not None and rank == 0:
-        extra_file = write_extra(disk, draft.file_name("extra"), extra, extra_file)
-    return _Result(written, {name: table.num_ids for name, table in changes.items()}, extra_file)
+    used = {
+        name
+        for name, table in tables.items()
+        if table.id_map is not None and (table.shared.has_removed or steps_of(table.id_map))
+    }
+    return _Result(written, {name: table.num_ids for name, table in changes.items()}, used)
 
 
 def _completed(outline: Manifest, draft: Draft, delta: bool, results: list[_Result]) -> Manifest:
@@ -140,7 +166,22 @@ def _completed(outline: Manifest, draft: Draft, delta: bool, results: list[_Resu
         sum(rank.tables.removed for rank in results),
         [rank.tables.file for rank in results if rank.tables.file],
     )
-    return replace(outline, num_ids=num_ids, exports=exports, extra=results[0].extra)
+    return replace(outline, num_ids=num_ids, exports=exports)
+
+
+def _check_trained(served: Manifest, new: Manifest, results: list[_Result]) -> None:
+    """Refuse a table that was never trained or loaded, if it would take ids from the servers."""
+    used = set().union(*(rank.used for rank in results))
+    managed = [name for name, table in new.tables.items() if table.managed]
+    untrained = [name for name in managed if name not in used and not new.num_ids[name]]
+    # A new table can begin empty beside trained ones, unless it replaces one of another name.
+    gone = any(count for name, count in served.num_ids.items() if name not in new.tables)
+    if names := [name for name in untrained if gone or served.num_ids.get(name)]:
+        raise SnapshotError(
+            f"The tables {names} have not been trained or loaded, and would replace the ids of "
+            f"version {served.version} with none. Load a checkpoint first, or export to another "
+            "folder."
+        )
 
 
 class _Ranks:
@@ -153,19 +194,29 @@ class _Ranks:
                 "The collections are sharded over different process groups. Export each to a "
                 "folder of its own."
             )
-        self._ranks = next(iter(groups.values()), Ranks())
-        self.rank = self._ranks.rank
+        self.group = next(iter(groups.values()), Ranks())
+        self.rank = self.group.rank
+
+    @contextmanager
+    def ending_together(self) -> Iterator[None]:
+        """No rank leaves the block before rank 0 has. What it raises, it must raise on all."""
+        try:
+            yield
+        except Exception:
+            self.group.gather(None)
+            raise
+        self.group.gather(None)
 
     def each(self, step: Callable[[], T]) -> list[T]:
         """Every rank's result of `step`. If one fails, all raise, and none is left waiting."""
-        if not self._ranks:
+        if not self.group:
             return [step()]
         try:
             result = step()
         except Exception as error:
-            self._ranks.gather((None, f"{type(error).__name__}: {error}"))
+            self.group.gather((None, f"{type(error).__name__}: {error}"))
             raise
-        outcomes = self._ranks.gather((result, None))
+        outcomes = self.group.gather((result, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
                 raise SnapshotError(f"The export failed on rank {rank}. {failure}")

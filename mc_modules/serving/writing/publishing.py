@@ -1,7 +1,8 @@
 """Puts a version into a folder in one step: the data files first, and the manifest last."""
 
+import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -17,6 +18,11 @@ from ..manifest import (
     history_if_any,
     version_of_file,
 )
+
+# At a URL, which has no lock, an empty file of this name says that a writer is about to publish.
+_MARKER = re.compile(r"(\d{8,})-[0-9a-f]{16}\.publishing", re.ASCII)
+# Those of this process's finished writers, since a lost connection leaves one behind.
+_SPENT_MARKERS: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -52,53 +58,81 @@ class Writer:
     def __init__(self, folder: Folder) -> None:
         self._folder, self.history = folder, history_if_any(folder)
         self.draft = Draft(self.history.latest if self.history else None, secrets.token_hex(8))
-        self._may_be_published = False
+        self._is_locked, self._may_be_published = isinstance(folder, LocalFolder), False
 
-    def publish(self, manifest: Manifest, keep: int) -> None:
+    def publish(self, manifest: Manifest, keep: int | None = None) -> None:
         """Make `manifest` the folder's latest version. Its files are in the folder already."""
-        folder, present = self._folder, self._folder.files()
-        if history_if_any(folder) != self.history:
-            raise SnapshotError(
-                f"Another writer published to {folder} during this export, which is therefore "
-                "dropped. Export again, and from one job at a time."
-            )
-        for file in manifest.exports[-1].files:
-            if present.get(file.name) != file.size:
+        folder, history = self._folder, self.history or History([])
+        keep = keep or history.keep
+        with self._marked():
+            present = folder.files()
+            if history_if_any(folder) != self.history:
                 raise SnapshotError(
-                    f"Rank 0 cannot see {folder.path_of(file.name)}, which another rank wrote. "
-                    "Export to a folder that all ranks share."
+                    f"Another writer published to {folder} during this export, which is therefore "
+                    "dropped. Export again, and from one job at a time."
                 )
-        versions = [*(self.history.versions if self.history else []), manifest]
-        self._may_be_published = True
-        folder.replace(MANIFEST, History(versions[-keep:], keep).to_json().encode())
+            for file in manifest.exports[-1].files:
+                if present.get(file.name) != file.size:
+                    raise SnapshotError(
+                        f"Rank 0 cannot see {folder.path_of(file.name)}, which another rank wrote. "
+                        "Export to a folder that all ranks share."
+                    )
+            versions = [*history.versions, manifest][-keep:]
+            self._may_be_published = True
+            folder.replace(MANIFEST, History(versions, keep).to_json().encode())
 
-    def delete_unlisted(self, history: History | None) -> None:
-        """Delete the data files that `history` does not list, unless a writer may yet list them."""
-        if history is not None:
-            locked, listed = isinstance(self._folder, LocalFolder), history.file_names
-            last = history.latest.version
-            self._delete(lambda name, version: name not in listed and (locked or version <= last))
+    def delete_unlisted(self) -> None:
+        """Delete the data files that the manifest does not list, unless a writer may yet list them.
+
+        A writer puts its marker down before it checks the manifest, and the files are listed here
+        after the manifest was written. So another writer of the latest version either fails its
+        check, or has finished, or shows by its marker. It then does the deleting when it ends.
+        """
+        with suppress(OSError, SnapshotError):  # what is left goes with the next export
+            names = list(self._folder.files())
+            if (history := history_if_any(self._folder)) is None:
+                return
+            last, listed = history.latest.version, history.file_names
+            markers = {name: int(match[1]) for name in names if (match := _MARKER.fullmatch(name))}
+            busy = {version for name, version in markers.items() if name not in _SPENT_MARKERS}
+            if self._is_locked or last not in busy:
+                self._delete(
+                    name
+                    for name in names
+                    if (version := markers.get(name, version_of_file(name))) is not None
+                    and name not in listed
+                    and (self._is_locked or version <= last)
+                )
 
     def clean_up(self) -> None:
-        """Delete what a failed draft wrote, or what a published one has replaced.
+        """Delete what a failed draft wrote, and what a published one has replaced.
 
-        At a URL, replaced files stay until the next export begins: a server may be downloading
-        them, and a second writer, which no lock holds back, may be publishing a delta on them. A
-        request that failed may still arrive, so a draft's files stay once its manifest is sent.
+        A request that failed may still arrive, so a draft is not known to have failed once its
+        manifest is sent.
         """
         if not self._may_be_published:
-            self._delete(lambda name, _: self.draft.token in name)
-        elif isinstance(self._folder, LocalFolder):
-            with suppress(SnapshotError):
-                self.delete_unlisted(history_if_any(self._folder))
+            with suppress(OSError):
+                self._delete(name for name in self._folder.files() if self.draft.token in name)
+        self.delete_unlisted()
 
-    def _delete(self, is_unwanted: Callable[[str, int], bool]) -> None:
-        """What cannot be deleted is left for the next export."""
-        with suppress(OSError):
-            for name in self._folder.files():
-                if (version := version_of_file(name)) is not None and is_unwanted(name, version):
-                    with suppress(OSError):
-                        self._folder.delete(name)
+    @contextmanager
+    def _marked(self) -> Iterator[None]:
+        markers = (
+            [] if self._is_locked else [f"{self.draft.version:08d}-{self.draft.token}.publishing"]
+        )
+        try:
+            for name in markers:
+                with self._folder.create(name):
+                    pass
+            yield
+        finally:
+            _SPENT_MARKERS.update(markers)
+            self._delete(markers)
+
+    def _delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(OSError):
+                self._folder.delete(name)
 
 
 @contextmanager
@@ -106,7 +140,7 @@ def drafting(folder: Folder) -> Iterator[Writer]:
     """Wait for other writers, where there is a lock, and delete unlisted files before and after."""
     with folder.lock():
         writer = Writer(folder)
-        writer.delete_unlisted(writer.history)  # a full disk may be why the last writer died
+        writer.delete_unlisted()  # a full disk may be why the last writer died
         try:
             yield writer
         finally:

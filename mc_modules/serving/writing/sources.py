@@ -50,7 +50,7 @@ class Source:
                 rows = next(in_store)
                 ids = spool.ids[rows]
                 held = _joined(held, Held(ids, order.keys_of(ids, True), ~rows))
-                held = held.pick(order.first_of_each(held.keys))  # the table's row wins
+                held = held.pick(order.first_of_each(held.keys))
             yield positions, held
         self._spool = None  # frees its disk space before the next table
 

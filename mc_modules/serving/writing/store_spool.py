@@ -57,11 +57,11 @@ class StoreSpool:
 
 
 def spool_of(table: Table, encoding: Encoding, folder: Path) -> StoreSpool | None:
-    """This rank's stored rows, encoded; None if there are none."""
+    """This rank's stored rows of ids that are not in the table, encoded; None if there are none."""
     if table.store is None:
         return None
     with tempfile.TemporaryFile(dir=folder) as ids, tempfile.TemporaryFile(dir=folder) as rows:
-        for chunk in table.store.records(encoding.chunk_rows):
+        for chunk in table.store.records_outside(encoding.chunk_rows):
             ids.write(chunk.ids.numpy().tobytes())
             rows.write(encoding.encode(chunk.vectors, table.name).tobytes())
         if not ids.tell():

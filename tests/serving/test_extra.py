@@ -1,26 +1,20 @@
-"""Named tensors travel with the tables, and an export says which tables it leaves out."""
+"""Named tensors travel with the tables."""
 
 import pickle
-import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
-import torchrec
 from safetensors.torch import load_file
 from torch import nn
-from torchrec.distributed import DistributedModelParallel
 
-import sharding
 from mc_modules import serving
 
-from ..models import Trainer
-from .helpers import MIXED, assert_equal, filled, manifest_of, one_table
+from .helpers import assert_equal, filled, manifest_of, one_table
 from .test_damage import flip, offsets_of
 
 DTYPES = ["float64", "float16", "bfloat16", "int8", "uint8", "int16", "int32", "int64", "bool"]
 TENSORS = {name: torch.arange(6).view(2, 3).to(getattr(torch, name)) for name in DTYPES} | {
-    "scalar": torch.tensor(float("-inf")),
+    "scalar": torch.tensor(-1.5),
     "empty": torch.empty(3, 0),
     "transposed": torch.arange(200.0).view(10, 20).t(),
     "expanded": torch.tensor(7).expand(1),
@@ -49,9 +43,8 @@ def test_extra_follows_deltas_bases_and_compaction(folder):
     serving.export(sparse, folder, extra=dense.state_dict())
     snapshot, first = serving.load(folder), manifest_of(folder)["extra"]
     before = snapshot.extra
-    for unchanged in (None, dense.state_dict()):
-        serving.export(sparse, folder, delta=True, extra=unchanged)
-        assert manifest_of(folder)["extra"] == first
+    serving.export(sparse, folder, delta=True, extra=dense.state_dict())
+    assert manifest_of(folder)["extra"] == first
     dense(torch.randn(4, 3))
     serving.export(sparse, folder, delta=True, extra=dense.state_dict())
     serving.compact(folder)
@@ -61,9 +54,12 @@ def test_extra_follows_deltas_bases_and_compaction(folder):
     assert_equal(served.state_dict(), dense.state_dict())
     assert before["num_batches_tracked"] == 0
     assert len(list(folder.glob("*.safetensors"))) == 2
-    for options in ({"delta": True, "extra": {}}, {}):
-        serving.export(sparse, folder, extra=dense.state_dict())
-        serving.export(sparse, folder, **options)
+    for delta in (False, True):
+        version = serving.export(sparse, folder, extra=dense.state_dict())
+        with pytest.raises(serving.SnapshotError, match=r"would drop \['weight'.*extra=\{\}"):
+            serving.export(sparse, folder, delta=delta)
+        serving.export(sparse, folder, delta=delta, extra={})
+        assert serving.export(sparse, folder, delta=delta) == version + 2
         assert serving.load(folder).extra == {}
 
 
@@ -95,55 +91,10 @@ def test_a_damaged_extra_holds_back_the_tables_too(folder):
         ({"extra": {"w": torch.ones(1, device="meta")}}, ValueError, "has no values"),
         ({"extra": {"w": torch.ones(1).to_sparse()}}, ValueError, "is sparse"),
         ({"extra": {"w": torch.tensor(1j)}}, ValueError, "complex64, which cannot be stored"),
-        *(({"keep": keep}, ValueError, "keep must be") for keep in (0, -1, 1.5, True, None)),
+        *(({"keep": keep}, ValueError, "keep must be") for keep in (0, -1, 1.5, True)),
     ],
 )
 def test_bad_options_are_refused_before_anything_is_written(folder, options, error, message):
     with pytest.raises(error, match=message):
         serving.export(one_table(), folder, **options)
     assert not folder.exists()
-
-
-def mixed_model():
-    config = torchrec.EmbeddingBagConfig(8, 4, "colours", feature_names=["colour"])
-    plain = torchrec.EmbeddingBagCollection([config])
-    return nn.ModuleDict({"sparse": one_table(), "plain": plain, "places": nn.Embedding(3, 2)})
-
-
-def left_out_by(*arguments, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        serving.export(*arguments, **options)
-    ours = [warning for warning in caught if "leaves out" in str(warning.message)]
-    assert all(warning.filename == __file__ for warning in ours)
-    return [name for w in ours for name in str(w.message).split("]")[0].split("'")[1::2]]
-
-
-def test_tables_that_are_left_out_are_named(folder, published):
-    model = mixed_model()
-    assert left_out_by(published.model, folder) == []  # has a plain table in its collection
-    assert left_out_by(model, folder) == ["plain.embedding_bags.colours", "places"]
-    extra = {"any name": model.places.weight}
-    assert left_out_by(model, folder, extra=extra) == ["plain.embedding_bags.colours"]
-    extra |= {name: tensor.clone() for name, tensor in model.plain.state_dict().items()}
-    assert left_out_by(model, folder, extra=extra) == []
-    assert left_out_by(model, folder, delta=True) == []
-
-
-def export_sharded(folder):
-    model, rank = mixed_model(), dist.get_rank()
-    model = DistributedModelParallel(
-        model, device=torch.device("cpu"), sharders=sharding.default_sharders()
-    )
-    names = left_out_by(model, folder, extra={"rank": torch.tensor(rank)})
-    trainer = Trainer(MIXED)
-    with pytest.raises((ValueError, serving.SnapshotError), match="is sharded"):
-        serving.export(trainer.model, folder, extra=None if rank else trainer.model.state_dict())
-    return names
-
-
-def test_sharded_rank_0_gives_the_extra_and_names_what_is_left_out(ranks, folder):
-    names, others = ranks(2, export_sharded, folder)
-    assert [name.rpartition(".")[2] for name in sorted(names)] == ["places", "colours"]
-    assert others == []
-    assert dict(serving.load(folder).extra) == {"rank": 0}
