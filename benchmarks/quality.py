@@ -31,6 +31,7 @@ ADMISSIONS = {
     "AfterSightings(2)": mc.AfterSightings(2),
     "WithProbability(0.25)": mc.WithProbability(0.25),
     "contested": "contested",
+    "auto": "auto",
 }
 Sizes = dict[str, int]
 
@@ -38,7 +39,6 @@ Sizes = dict[str, int]
 class Result(NamedTuple):
     auc: float
     nbytes: int
-    evictions: int = 0
 
 
 def bytes_of(*modules: nn.Module) -> int:
@@ -83,12 +83,8 @@ def train(
 
 def managed(log: Ratings, rows: Sizes, **options: Any) -> Result:
     tables = mc.manage(plain_tables(rows), **options)
-    tables.attach_optimizer(optimizer := adagrad(tables.parameters()))
-    auc, evictions = (
-        train(log, tables, optimizer),
-        sum(s.evictions for s in tables.stats().values()),
-    )
-    result = Result(auc, bytes_of(tables), evictions)
+    auc = train(log, tables, adagrad(tables.parameters()))
+    result = Result(auc, bytes_of(tables))
     tables.close()
     return result
 
@@ -135,16 +131,13 @@ def contest(log: Ratings, rows: Sizes) -> dict[str, Result]:
     return results
 
 
-def judge(share: float, results: dict[str, Result]) -> None:
-    ours, always = results["contested"], results["always"]
-    leads = {"hashing": 0.003, "MCH, best policy": 0, "always": 0.005 if share == 0.01 else -0.001}
-    for name, least in leads.items():
-        report(f"contested, over {name}", ours.auc - results[name].auc, "AUC", least=least)
-    most = 0.5 if share <= 0.1 else None
-    report("its evictions, over always's", ours.evictions / always.evictions, "x", most=most)
+def judge(results: dict[str, Result]) -> None:
+    ours, best = results["auto"].auc, max(results[name].auc for name in ADMISSIONS)
+    report("auto, over hashing", ours - results["hashing"].auc, "AUC", least=0.003)
+    report("auto, behind our best admission", best - ours, "AUC", most=0.005)
 
 
-def measure(name: str, log: Ratings, judged: bool) -> tuple[Result, list[dict[str, Result]]]:
+def measure(name: str, log: Ratings) -> tuple[Result, list[dict[str, Result]]]:
     """The unbounded table's result, and the contestants' at each size."""
     distinct = {table: len(column.unique()) for table, column in log.ids.items()}
     unbounded, sizes = managed(log, {table: 2 * n for table, n in distinct.items()}), []
@@ -156,8 +149,7 @@ def measure(name: str, log: Ratings, judged: bool) -> tuple[Result, list[dict[st
             sizes.append(contest(log, rows))
             for contestant, result in sizes[-1].items():
                 report(f"{contestant}, {result.nbytes:,} bytes", result.auc, "AUC")
-            if judged:
-                judge(share, sizes[-1])
+            judge(sizes[-1])
     return unbounded, sizes
 
 
@@ -165,10 +157,10 @@ def plot(results: dict[str, tuple[Result, list[dict[str, Result]]]], folder: Pat
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4.2), layout="constrained")
-    styles = {"contested": "ko-", "hashing": "cs-", "with a store": ".--"}
+    styles = {"auto": "ko-", "hashing": "cs-", "with a store": ".--"}
     panels = figure.subplots(1, len(results))
     for axes, (name, (unbounded, sizes)) in zip(panels, results.items(), strict=True):
-        kilobytes = [size["contested"].nbytes / 1000 for size in sizes]
+        kilobytes = [size["auto"].nbytes / 1000 for size in sizes]
         for contestant in sizes[0]:
             aucs = [size[contestant].auc for size in sizes]
             axes.plot(kilobytes, aucs, styles.get(contestant, ".-"), label=contestant)
@@ -188,10 +180,10 @@ def main() -> None:
     parser.add_argument("--plots", type=Path, help="a folder for quality.png")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    real = {"MovieTweetings": streams.movietweetings(args.traces)} if args.traces else {}
-    real["MovieLens 100K"] = streams.movielens_100k()
-    logs = real | {"Generated, shifting": streams.shifting_ratings()}
-    results = {name: measure(name, log, judged=name in real) for name, log in logs.items()}
+    logs = {"MovieTweetings": streams.movietweetings(args.traces)} if args.traces else {}
+    logs["MovieLens 100K"] = streams.movielens_100k()
+    logs["Generated, shifting"] = streams.shifting_ratings()
+    results = {name: measure(name, log) for name, log in logs.items()}
     if args.plots:
         plot(results, args.plots)
 

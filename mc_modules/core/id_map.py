@@ -32,7 +32,7 @@ class IdMap(leaves.Leaf):
     Args:
         num_rows: The table's size, one fallback row for each partition included.
         eviction: `"frequency"`, `"lru"`, `"lfu"`, `"none"` or `TimeToLive(steps)`.
-        admission: `"always"`, `"contested"`, `AfterSightings(count)` or
+        admission: `"auto"`, `"always"`, `"contested"`, `AfterSightings(count)` or
             `WithProbability(probability)`.
         hold_steps: A row is not evicted for this many training calls, counting the one using it.
         num_partitions: By default one for each 4,096 rows, at most 1,024.
@@ -55,7 +55,7 @@ class IdMap(leaves.Leaf):
         num_rows: int,
         *,
         eviction: Eviction = "frequency",
-        admission: Admission = "always",
+        admission: Admission = "auto",
         hold_steps: int = 2,
         num_partitions: int | None = None,
         seed: int = 0,

@@ -27,6 +27,16 @@ ALWAYS = 1 << 32
 CONTEST_SIGHTINGS, CONTEST_MARGIN = 2, 1 << 22
 # Contenders are placed by falling strength: the floor of log2(min(count, MAX_REMEMBERED)).
 STRENGTHS = MAX_REMEMBERED.bit_length()
+# When an id must win a contest: never, always, or while its partition's balance is not positive.
+NO_CONTESTS, CONTESTS, BY_BALANCE = range(3)
+# The balance weighs what newcomers are worth against what they displace. In each step it gains a
+# unit for each id that is seen for the second time. For each distinct miss it loses
+# MISS_COST + LIVE_COST * live, where `live` is the sum of the ages of the rows that were hit, over
+# the partition's size: on average, the share of its rows whose ids will come again. It fades over
+# BALANCE_TURNOVERS.
+BALANCE_UNIT, BALANCE_TURNOVERS = 1 << 16, 4
+MISS_COST, LIVE_COST = BALANCE_UNIT // 8, BALANCE_UNIT // 2
+MOST_LIVE = 64  # in one step, as after a long pause
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class WithProbability:
 
 
 Eviction = Literal["frequency", "lru", "lfu", "none"] | TimeToLive
-Admission = Literal["always", "contested"] | AfterSightings | WithProbability | ByCount
+Admission = Literal["auto", "always", "contested"] | AfterSightings | WithProbability | ByCount
 
 _RANKINGS = {"frequency": FREQUENCY, "lru": LRU, "lfu": LFU, "none": LRU}
 
@@ -74,7 +84,7 @@ class Rules(NamedTuple):
     sightings: int  # an id is admitted once it has been seen this often ...
     threshold: int  # ... and its 32-bit draw for the step is under this
     key: int  # seeds the draws
-    contested: int = 0  # 1 if an id must beat its victim; a pickle may lack it
+    contests: int  # when an id must beat its victim
 
     @classmethod
     def of(cls, eviction: Eviction, admission: Admission, hold_steps: int, seed: int) -> "Rules":
@@ -89,25 +99,33 @@ class Rules(NamedTuple):
                 f"eviction must be one of {', '.join(map(repr, _RANKINGS))} or "
                 f"TimeToLive(steps), not {eviction!r}."
             )
-        sightings, threshold = 1, ALWAYS
+        sightings, threshold, contests = 1, ALWAYS, NO_CONTESTS
         if isinstance(admission, AfterSightings):
             sightings = int(admission.count)
         elif isinstance(admission, WithProbability):
             threshold = round(admission.probability * ALWAYS)
         elif isinstance(admission, ByCount):
             sightings = 0  # the kernels admit all that `map_ids` lets through
-        elif admission not in ("always", "contested"):
+        elif admission == "contested":
+            contests = CONTESTS
+        elif admission == "auto":  # an eviction by age alone has said when a row is to be given up
+            contests = NO_CONTESTS if ranking == LRU else BY_BALANCE
+        elif admission != "always":
             raise ValueError(
-                "admission must be 'always', 'contested', AfterSightings(count) or "
+                "admission must be 'auto', 'always', 'contested', AfterSightings(count) or "
                 f"WithProbability(probability), not {admission!r}."
             )
         seed = whole_number("seed", seed, -(2**63), 2**64 - 1)
         key = derive_key(seed, "admission")
-        return cls(ranking, hold, sightings, threshold, key, int(admission == "contested"))
+        return cls(ranking, hold, sightings, threshold, key, contests)
 
     def admitting_all(self) -> "Rules":
         """The same eviction, with `admission="always"`."""
-        return self._replace(sightings=1, threshold=ALWAYS, contested=0)
+        return self._replace(sightings=1, threshold=ALWAYS, contests=NO_CONTESTS)
+
+    def with_store(self) -> "Rules":
+        """The same where an eviction loses nothing, so that `"auto"` admits every id."""
+        return self.admitting_all() if self.contests == BY_BALANCE else self
 
 
 def best_first(uses: torch.Tensor, ranking: int, step: int, turnover: float) -> torch.Tensor:

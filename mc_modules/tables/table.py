@@ -218,7 +218,7 @@ class Table:
     def rules(self, sharers: list["Table"]) -> Rules:
         """The map's rules for its next step, under which rows with a pending gradient are held."""
         id_map = self.managed_map
-        rules = id_map.rules
+        rules = id_map.rules if sharers[0].store is None else id_map.rules.with_store()
         for table in sharers:
             if table._weights is not None and (step := table._weights.pending_since()) is not None:
                 hold = min(id_map.calls - step + 2, MAX_STEP)

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
 
 POLICIES = [
     ("frequency", "always"),
+    ("frequency", "auto"),
     ("frequency", mc.AfterSightings(2)),
     ("frequency", mc.WithProbability(0.6)),
     ("lru", "always"),

@@ -6,7 +6,7 @@ from numba import int32, int64
 
 from ..policies import STRENGTHS
 from ..state import MAX_REMEMBERED
-from . import history, probe
+from . import balance, history, probe
 from .intrinsics import advance, pointer, prefetch, shift_right, stack_array
 from .launch import Pointer, compiled, inlined
 from .vectors import MANTISSA_BITS
@@ -29,6 +29,7 @@ class Misses(NamedTuple):
     starts: Pointer  # where the id's misses start in `hashes`
     sightings: Pointer
     sets: Pointer  # of the history
+    partitions: Pointer
     sizes: Pointer  # of the partition
     order: Pointer  # indices of these, in the order of placing
     # The run's admissions.
@@ -53,6 +54,7 @@ def misses_at(base: Pointer, count: int) -> Misses:
         advance(base, 7 * count),
         advance(base, 8 * count),
         advance(base, 9 * count),
+        advance(base, 10 * count),
     )
 
 
@@ -123,15 +125,18 @@ def next_run(map_: Pointer, misses: Misses, begin: int, total: int, counts: int)
             end += 1
         misses.starts[distinct], misses.sightings[distinct] = first, sightings
         misses.sets[distinct], misses.order[distinct] = history.set_of(h, start, size), distinct
-        misses.sizes[distinct] = size
+        misses.partitions[distinct], misses.sizes[distinct] = partition, size
         prefetch(pointer(map_[probe.HISTORY], int32), misses.sets[distinct])
         distinct, current = distinct + (sightings > 0), partition
     return end, distinct
 
 
 @compiled
-def sort_by_strength(map_: Pointer, misses: Misses, distinct: int) -> None:
-    """Order a run from its strongest ids on, by their sightings and their remembered counts."""
+def sort_by_strength(map_: Pointer, misses: Misses, distinct: int, tallies: Pointer) -> None:
+    """Order a run from its strongest ids on, by their sightings and their remembered counts.
+
+    It also adds the run's misses to their partitions' `tallies`.
+    """
     remembered, ends = pointer(map_[probe.HISTORY], int32), stack_array(STRENGTHS)
     ranks = misses.evicted_uses  # not in use yet
     for rank in range(STRENGTHS):
@@ -139,7 +144,11 @@ def sort_by_strength(map_: Pointer, misses: Misses, distinct: int) -> None:
     for i in range(distinct):
         h = misses.hashes[misses.starts[i]]
         found = history.search(remembered, h, misses.sets[i], misses.sizes[i])
-        seen = min(misses.sightings[i] + history.count_in(remembered, found), MAX_REMEMBERED)
+        before = history.count_in(remembered, found)
+        seen = min(misses.sightings[i] + before, MAX_REMEMBERED)
+        tally = advance(tallies, misses.partitions[i] * balance.TALLY_FIELDS)
+        tally[balance.MISSES] += 1
+        tally[balance.RETURNS] += (before < 2) & (seen >= 2)
         ranks[i] = STRENGTHS - 1 - (logarithm(seen) >> MANTISSA_BITS)
     for i in range(distinct):
         ends[ranks[i]] += 1

@@ -3,7 +3,15 @@
 from numba import int16, int32, int64
 
 from ..layout import BUCKET_ROWS
-from ..policies import AGE_SHIFT, ALWAYS, CONTEST_SIGHTINGS, FREQUENCY, MAX_TURNOVER
+from ..policies import (
+    AGE_SHIFT,
+    ALWAYS,
+    BY_BALANCE,
+    CONTEST_SIGHTINGS,
+    CONTESTS,
+    FREQUENCY,
+    MAX_TURNOVER,
+)
 from ..state import CLOCK_FIELDS, COUNT_BITS, MAX_COUNT, OCCUPIED, RATE, RATE_SHIFT
 from . import history, probe
 from .intrinsics import advance, pointer, prefetch, shift_right, stack_array, wrapping_add
@@ -28,11 +36,12 @@ def _admissible(map_: Pointer, h: int, count: int, step: int) -> bool:
 
 @inlined
 def _remembers_evicted(map_: Pointer) -> bool:
-    return map_[probe.RANKING] == FREQUENCY or map_[probe.CONTESTED] != 0
+    return map_[probe.RANKING] == FREQUENCY or map_[probe.CONTESTS] != 0
 
 
 @inlined
-def _turnover(clock: Pointer, size: int) -> int:
+def turnover_of(clock: Pointer, size: int) -> int:
+    """In sixteenths of a step, for a partition of `size` rows."""
     return min(max((size << (AGE_SHIFT + RATE_SHIFT)) // max(clock[RATE], 1), 1), MAX_TURNOVER)
 
 
@@ -48,7 +57,7 @@ def place_misses(
     tags, uses = pointer(map_[probe.TAGS], int16), pointer(map_[probe.USES], int64)
     remembered, clocks = pointer(map_[probe.HISTORY], int32), pointer(map_[probe.CLOCK], int64)
     remembers = _remembers_evicted(map_) or map_[probe.SIGHTINGS] > 1
-    contested = map_[probe.CONTESTED] != 0
+    contests, starts = map_[probe.CONTESTS], pointer(map_[probe.STARTS], int64)
     admitted = overflows = 0
     current, turnover, ranks = -1, 1, True
     hashes, drawn = stack_array(_PADDED_CHUNK), stack_array(_PADDED_CHUNK)
@@ -79,6 +88,9 @@ def place_misses(
                 found = history.search(remembered, h, misses.sets[miss], size)
                 count += history.count_in(remembered, found)
                 found = history.remove(remembered, found)
+            contested = contests == CONTESTS or (
+                contests == BY_BALANCE and uses[starts[parts[i] + 1] - 1] <= 0
+            )
             ranks = not contested or count >= CONTEST_SIGHTINGS
             if (ranks or free) and _admissible(map_, h, count, step):
                 first, second, width = firsts[i], seconds[i], min(size - 1, BUCKET_ROWS)
@@ -87,7 +99,7 @@ def place_misses(
                     clock[OCCUPIED] += 1
                 elif ranks:
                     if parts[i] != current:
-                        current, turnover = parts[i], _turnover(clock, size)
+                        current, turnover = parts[i], turnover_of(clock, size)
                     row = weakest_row(map_, first, second, width, step, turnover)
                     if row < 0:
                         overflows += 1

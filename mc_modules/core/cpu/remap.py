@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from numba import int32, int64
 
+from ..policies import BY_BALANCE, MAX_AGE
 from ..state import (
     ADMISSIONS,
     CLOCK_FIELDS,
@@ -26,14 +27,15 @@ from ..state import (
     MapState,
 )
 from . import probe
+from .balance import AGES, RETURNS, TALLY_FIELDS, settle
 from .find import CHUNK, find_chunk
 from .intrinsics import address_of, advance, atomic_add, pointer, prefetch, stack_array
 from .launch import ARGS, Kernel, Pointer, compiled, inlined, next_task, threads_for
 from .order import MISS_LINES, Misses, misses_at, next_run, sort_by_hash, sort_by_strength
-from .place import place_misses, remember_evicted
+from .place import place_misses, remember_evicted, turnover_of
 
 # LISTS has a line for each piece, in which it lists its misses. Pieces then reserve room for
-# those in SCRATCH, of which TAKEN says how much is gone.
+# those, and for their partitions' tallies, in SCRATCH, of which TAKEN says how much is gone.
 _BATCH, _COUNTS, _ROWS, _LOG, _LISTS, _SCRATCH = range(ARGS, ARGS + 6)
 _TAKEN, _SIZE, _PIECES, _MAPS = range(ARGS + 6, ARGS + 10)
 
@@ -56,14 +58,21 @@ def _select(
 
 @inlined
 def _mark(
-    map_: Pointer, size: int, rows: Pointer, parts: Pointer, counts: int, step: int, missed: Pointer
+    map_: Pointer,
+    size: int,
+    rows: Pointer,
+    parts: Pointer,
+    counts: int,
+    step: int,
+    missed: Pointer,
+    tallies: Pointer,
 ) -> int:
-    """Stamp and count a chunk's hits, and add all its sightings to the rates.
+    """Stamp and count a chunk's hits, tally them, and add all its sightings to the rates.
 
     Lists the misses' indices, and returns their number.
     """
     uses, clocks = pointer(map_[probe.USES], int64), pointer(map_[probe.CLOCK], int64)
-    hits, num_hits = stack_array(CHUNK), 0
+    hits, num_hits, by_balance = stack_array(CHUNK), 0, map_[probe.CONTESTS] == BY_BALANCE
     for i in range(size):
         row = rows[i]
         prefetch(uses, row)
@@ -72,12 +81,19 @@ def _mark(
         num_hits += row >= 0
     for i in range(num_hits):
         row, count = rows[hits[i]], max(probe.count_at(counts, hits[i]), 0)
-        uses[row] = step << COUNT_BITS | min((uses[row] & MAX_COUNT) + count, MAX_COUNT)
+        last, seen = uses[row] >> COUNT_BITS, uses[row] & MAX_COUNT
+        uses[row] = step << COUNT_BITS | min(seen + count, MAX_COUNT)
+        if by_balance:
+            tally = advance(tallies, parts[hits[i]] * TALLY_FIELDS)
+            tally[AGES] += min(max(step - last, 0), MAX_AGE)
+            tally[RETURNS] += (seen == 1) & (count > 0)
     return size - num_hits
 
 
 @compiled
-def _mark_hits(job: Pointer, map_: Pointer, low: int, high: int, step: int, listed: Pointer) -> int:
+def _mark_hits(
+    job: Pointer, map_: Pointer, low: int, high: int, step: int, listed: Pointer, tallies: Pointer
+) -> int:
     """Find and mark the ids of partitions [low, high), and give the misses their fallback rows.
 
     Lists the misses' places, and returns their number.
@@ -101,9 +117,9 @@ def _mark_hits(job: Pointer, map_: Pointer, low: int, high: int, step: int, list
                     pointer(counts, int32)[i] = probe.count_at(job[_COUNTS], places[i])
         find_chunk(map_, ids, size, rows, parts)
         if counts:
-            misses = _mark(map_, size, rows, parts, counts, step, missed)
+            misses = _mark(map_, size, rows, parts, counts, step, missed, tallies)
         else:  # a copy of the same code, compiled for ones
-            misses = _mark(map_, size, rows, parts, 0, step, missed)
+            misses = _mark(map_, size, rows, parts, 0, step, missed, tallies)
         for i in range(size):
             lookups += abs(probe.count_at(counts, i))
         for miss in range(misses):
@@ -150,19 +166,48 @@ def _hand_over(
 
 
 @compiled
-def _admit(job: Pointer, map_: Pointer, listed: Pointer, count: int, step: int) -> None:
+def _settle(map_: Pointer, tallies: Pointer, low: int, high: int) -> None:
+    """Bring the balances of partitions [low, high) up to this step, if the map keeps any."""
+    starts, clocks = pointer(map_[probe.STARTS], int64), pointer(map_[probe.CLOCK], int64)
+    for partition in range(low, high if map_[probe.CONTESTS] == BY_BALANCE else low):
+        size = starts[partition + 1] - starts[partition]
+        turnover = turnover_of(advance(clocks, partition * CLOCK_FIELDS), size)
+        settle(map_, advance(tallies, partition * TALLY_FIELDS), partition, turnover)
+
+
+@inlined
+def _reserve(job: Pointer, size: int) -> Pointer:
+    return advance(pointer(job[_SCRATCH], int64), atomic_add(job, _TAKEN, size))
+
+
+@compiled
+def _admit(
+    job: Pointer,
+    map_: Pointer,
+    listed: Pointer,
+    count: int,
+    step: int,
+    tallies: Pointer,
+    settled: int,
+) -> int:
+    """Place the misses. Balances are settled as their partitions come up, from `settled` on.
+
+    Returns the first partition whose balance is left to settle.
+    """
     batch, rows = pointer(job[_BATCH], int64), pointer(job[_ROWS], int64)
-    taken = atomic_add(job, _TAKEN, MISS_LINES * count)
-    misses, end = misses_at(advance(pointer(job[_SCRATCH], int64), taken), count), int64(0)
+    misses, end = misses_at(_reserve(job, MISS_LINES * count), count), int64(0)
     sort_by_hash(batch, listed, count, misses)
     while end < count:
         end, distinct = next_run(map_, misses, end, count, job[_COUNTS])
-        if map_[probe.CONTESTED]:
-            sort_by_strength(map_, misses, distinct)
+        if map_[probe.CONTESTS] and distinct:
+            sort_by_strength(map_, misses, distinct, tallies)
+            _settle(map_, tallies, settled, misses.partitions[distinct - 1] + 1)
+            settled = misses.partitions[distinct - 1] + 1
         admitted, overflows = place_misses(map_, misses, distinct, step, batch, rows)
         _hand_over(job, map_, misses, end, admitted, step)
         atomic_add(pointer(map_[probe.COUNTERS], int64), OVERFLOWS, overflows)
         atomic_add(map_, probe.OVERFLOWED, overflows)
+    return settled
 
 
 @inlined
@@ -174,11 +219,14 @@ def _step(job: Pointer, map_: Pointer, low: int, high: int, listed: Pointer) -> 
     for partition in range(low, high):
         clocks[partition * CLOCK_FIELDS + STEP] += 1
         clocks[partition * CLOCK_FIELDS + RATE] *= window - 1
-    num_misses = _mark_hits(job, map_, low, high, step, listed)
+    tallies = advance(_reserve(job, (high - low) * TALLY_FIELDS), -low * TALLY_FIELDS)
+    for i in range(low * TALLY_FIELDS, high * TALLY_FIELDS):
+        tallies[i] = 0
+    num_misses = _mark_hits(job, map_, low, high, step, listed, tallies)
     for partition in range(low, high):
         clocks[partition * CLOCK_FIELDS + RATE] //= window
-    if num_misses:
-        _admit(job, map_, listed, num_misses, step)
+    settled = _admit(job, map_, listed, num_misses, step, tallies, low) if num_misses else low
+    _settle(map_, tallies, settled, high)
 
 
 @Kernel
@@ -208,9 +256,11 @@ def remap(
     # Each piece of a map scans all of that map's ids, so there are no more than threads need.
     pieces = 1 if len(maps) >= 4 * threads else threads
     rows, log = torch.empty_like(ids), ids.new_empty((4, size)) if log is None else log
-    lists, scratch = ids.new_empty(pieces * size), ids.new_empty(MISS_LINES * size)
+    fields = probe.describe(maps, bounds)
+    tallies = TALLY_FIELDS * sum(fields[probe.LOCAL_PARTITIONS :: probe.MAP_FIELDS])
+    lists, scratch = ids.new_empty(pieces * size), ids.new_empty(MISS_LINES * size + tallies)
     args = (*probe.addresses(ids, counts, rows, log, lists, scratch), 0, size, pieces)
-    job = _remap_kernel((*args, *probe.describe(maps, bounds)), len(maps) * pieces, threads)
+    job = _remap_kernel((*args, *fields), len(maps) * pieces, threads)
     admitted = job[_MAPS + probe.ADMITTED :: probe.MAP_FIELDS]
     admissions = [Admissions(log, at, at + n) for at, n in zip(bounds, admitted, strict=False)]
     return rows, admissions, job[_MAPS + probe.OVERFLOWED :: probe.MAP_FIELDS].tolist()

@@ -15,7 +15,7 @@ from .devices import keep_for_stream, upload
 # A map in a job: addresses, layout, rules, its share of the batch and of the grids, and two sums.
 TAGS, IDS, USES, HISTORY, CLOCK, COUNTERS, STARTS = map(tl.constexpr, range(7))
 PARTITIONS, FIRST_PARTITION, LOCAL_PARTITIONS = map(tl.constexpr, range(7, 10))
-RANKING, HOLD, SIGHTINGS, THRESHOLD, KEY, CONTESTED = map(tl.constexpr, range(10, 16))
+RANKING, HOLD, SIGHTINGS, THRESHOLD, KEY, CONTESTS = map(tl.constexpr, range(10, 16))
 BEGIN, END, FIRST_BLOCK, FIRST_TASK, FIRST_BIN, PARTITION_BINS = map(tl.constexpr, range(16, 22))
 MISSES, OVERFLOWED = map(tl.constexpr, range(22, 24))
 MAP_FIELDS = tl.constexpr(24)
@@ -40,7 +40,7 @@ def describe(maps: Sequence[MapState], bounds: Sequence[int], device: torch.devi
     for state, begin, end in zip(maps, bounds, bounds[1:], strict=False):
         local = state.starts.numel() - 1
         partition_bins = (end - begin) // (local * _IDS_PER_BIN) + 1
-        partition_bins *= STRENGTHS if state.rules.contested else 1
+        partition_bins *= STRENGTHS if state.rules.contests else 1
         fields += (
             state.tags.data_ptr(),
             state.ids.data_ptr(),

@@ -4,7 +4,7 @@ One occurrence of each id, its leader, stands for all. Hashes are uniform, so a 
 bins of a few leaders each leaves little to compare. Unlike a sort of the whole batch, this costs
 in proportion to the misses, whose number the host does not know: programs beyond them do nothing.
 
-Under "contested", a partition has a run of bins for each strength, the strongest first. A strength
+With contests, a partition has a run of bins for each strength, the strongest first. A strength
 is known only once all sightings are summed, so a call with such a map takes one more launch.
 
 Slots and links hold a place in the batch plus one, so that zeroed memory is empty.
@@ -13,13 +13,14 @@ Slots and links hold a place in the batch plus one, so that zeroed memory is emp
 import triton
 import triton.language as tl
 
+from .balance import DISTINCT_MISSES, RETURNS, tally_of
 from .blocks import BLOCK, any_of, load_counts
 from .choose import strength
 from .constants import STRENGTHS
 from .history import load_sets, take
 from .job import (
     BEGIN,
-    CONTESTED,
+    CONTESTS,
     END,
     FIRST_BIN,
     HISTORY,
@@ -60,7 +61,7 @@ def _link(
 ) -> None:
     """Add leaders to their bins' lists. A `rank` is 0 for the strongest, or without contests."""
     position, bins = position_in(map_, h), tl.load(map_ + PARTITION_BINS)
-    run = tl.where(tl.load(map_ + CONTESTED) != 0, bins // STRENGTHS, bins)
+    run = tl.where(tl.load(map_ + CONTESTS) != 0, bins // STRENGTHS, bins)
     bin_ = tl.load(map_ + FIRST_BIN) + (position >> 32) * bins + rank * run + scale(position, run)
     tl.store(bins_of + place, bin_, leads)
     tl.atomic_add(bin_sizes + bin_, 1, mask=leads, sem="relaxed")
@@ -133,7 +134,7 @@ def merge_kernel(
         tl.store(leaders + index, leader, valid)
         entries = load_counts(counts, place, valid)
         tl.atomic_add(sightings + leader, entries, mask=entries > 0, sem="relaxed")
-        leads = valid & (leader == place) & (tl.load(map_ + CONTESTED) == 0)
+        leads = valid & (leader == place) & (tl.load(map_ + CONTESTS) == 0)
         _link(map_, id_hash(id_), 0, place, leads, heads, links, bins_of, bin_sizes)
 
 
@@ -149,22 +150,28 @@ def contend_kernel(
     links: tl.tensor,
     bins_of: tl.tensor,
     bin_sizes: tl.tensor,
+    tallies: tl.tensor,
 ) -> None:
-    """Links the leaders of maps under "contested", by their sightings and remembered counts.
+    """Links the leaders of maps with contests by their sightings and counts, and tallies them.
 
-    No race: the history is only read, and lists grow as in `merge_kernel`.
+    No race: the history is only read, sums are atomic, and lists grow as in `merge_kernel`.
     """
     map_, at = block_of(job, maps)
     end = end_of_misses(map_)
-    if (at < end) & (tl.load(map_ + CONTESTED) != 0):
+    if (at < end) & (tl.load(map_ + CONTESTS) != 0):
         place, leads, id_ = _leaders_from(at, end, batch, misses, leaders)
         h = id_hash(id_)
-        starts = tensor_at(map_ + STARTS, tl.int64) + (position_in(map_, h) >> 32)
+        partition = position_in(map_, h) >> 32
+        starts = tensor_at(map_ + STARTS, tl.int64) + partition
         start = tl.load(starts)
         history = tensor_at(map_ + HISTORY, tl.int32) + start[:, None]
         _, entries = load_sets(history, h, tl.load(starts + 1) - start, leads)
         _, remembered = take(entries, h)
-        rank = -strength(tl.load(sightings + place, leads, other=0) + remembered) + (STRENGTHS - 1)
+        seen, tally = tl.load(sightings + place, leads, other=0), tally_of(map_, tallies, partition)
+        returned = (seen > 0) & (remembered < 2) & (seen + remembered >= 2)
+        tl.atomic_add(tally + DISTINCT_MISSES, 1, mask=seen > 0, sem="relaxed")
+        tl.atomic_add(tally + RETURNS, 1, mask=returned, sem="relaxed")
+        rank = -strength(seen + remembered) + (STRENGTHS - 1)
         _link(map_, h, rank.to(tl.int64), place, leads, heads, links, bins_of, bin_sizes)
 
 

@@ -8,12 +8,14 @@ wave could have changed. The next wave starts there.
 import triton
 import triton.language as tl
 
+from .balance import ARRIVALS, next_balance, tally_of
 from .blocks import any_of, count_of
 from .choose import admissible, beats, free_row, victim
 from .constants import (
     ADMISSIONS,
     AGE_SHIFT,
     BUCKET_ROWS,
+    BY_BALANCE,
     CLOCK_FIELDS,
     CONTEST_SIGHTINGS,
     COUNT_BITS,
@@ -32,7 +34,7 @@ from .constants import (
 from .history import load_sets, put, store_sets, take
 from .job import (
     CLOCK,
-    CONTESTED,
+    CONTESTS,
     COUNTERS,
     FIRST_BIN,
     FIRST_TASK,
@@ -49,7 +51,6 @@ from .job import (
     share_of,
     tensor_at,
 )
-from .mark import SEEN_STRIDE
 from .order import column_of_bin
 from .probe import buckets, id_hash, tag_of
 
@@ -80,7 +81,7 @@ def _undisturbed(disturbs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _remembers_evicted(map_: tl.tensor) -> tl.tensor:
-    return (tl.load(map_ + RANKING) == FREQUENCY) | (tl.load(map_ + CONTESTED) != 0)
+    return (tl.load(map_ + RANKING) == FREQUENCY) | (tl.load(map_ + CONTESTS) != 0)
 
 
 @triton.jit
@@ -90,6 +91,7 @@ def _place_wave(
     size: tl.tensor,
     step: tl.tensor,
     turnover: tl.tensor,
+    contested: tl.tensor,
     log: tl.tensor,
     stride: tl.tensor,
     counts: tl.tensor,
@@ -108,7 +110,6 @@ def _place_wave(
     count = tl.load(counts + lanes, lanes < left, other=0)
     h, counted = id_hash(id_), count > 0
 
-    contested = tl.load(map_ + CONTESTED) != 0
     remembers = _remembers_evicted(map_) | (tl.load(map_ + SIGHTINGS) > 1)
     set_, old_entries = load_sets(history, h, size, counted & remembers)
     first, second = buckets(h, size - 1)
@@ -172,13 +173,13 @@ def _remember_wave(
 def place_kernel(
     job: tl.tensor,
     maps: tl.int64,
-    seen: tl.tensor,
+    tallies: tl.tensor,
     bin_ends: tl.tensor,
     counts: tl.tensor,
     log: tl.tensor,
     log_stride: tl.int64,
 ) -> None:
-    """Advances one partition's clock, places its misses, then remembers the ids they evicted.
+    """Advances one partition's clock and balance, places its misses, and remembers the evicted.
 
     No race: a program alone touches its partition's rows, clock and columns of the log, and it
     adds to the counters atomically. The lanes that a wave keeps write different places. Threads
@@ -192,10 +193,17 @@ def place_kernel(
     clock = tensor_at(map_ + CLOCK, tl.int64) + partition * CLOCK_FIELDS
     step, occupied = tl.load(clock + STEP) + 1, tl.load(clock + OCCUPIED)
     window = tl.minimum(tl.maximum(step, 1), RATE_WINDOW)
-    arrivals = tl.load(seen + (tl.load(map_ + FIRST_TASK) + partition) * SEEN_STRIDE)
+    tally = tally_of(map_, tallies, partition)
+    arrivals = tl.load(tally + ARRIVALS)
     rate = (tl.load(clock + RATE) * (window - 1) + (arrivals << RATE_SHIFT)) // window
     turnover = (size << (AGE_SHIFT + RATE_SHIFT)) // tl.maximum(rate, 1)
     turnover = tl.minimum(tl.maximum(turnover, 1), MAX_TURNOVER)
+    contests, kept_at = (
+        tl.load(map_ + CONTESTS),
+        tensor_at(map_ + USES, tl.int64) + start + size - 1,
+    )
+    balance = next_balance(tl.load(kept_at), tally, size, turnover)
+    contested = tl.where(contests == BY_BALANCE, balance <= 0, contests != 0)
 
     bins = tl.load(map_ + PARTITION_BINS)
     first_bin = tl.load(map_ + FIRST_BIN) + partition * bins
@@ -204,7 +212,7 @@ def place_kernel(
     at, admissions, evictions, overflows = begin, begin * 0, begin * 0, begin * 0
     while at < end:
         settled, admitted, evicted, overflowed = _place_wave(
-            map_, start, size, step, turnover, log + at, stride, counts + at, end - at
+            map_, start, size, step, turnover, contested, log + at, stride, counts + at, end - at
         )
         at += settled
         admissions += count_of(admitted)
@@ -220,6 +228,7 @@ def place_kernel(
     tl.store(clock + STEP, step)
     tl.store(clock + OCCUPIED, occupied + admissions - evictions)
     tl.store(clock + RATE, rate)
+    tl.store(kept_at, balance, contests == BY_BALANCE)
     counters = tensor_at(map_ + COUNTERS, tl.int64)
     add_to(counters + ADMISSIONS, admissions)
     add_to(counters + EVICTIONS, evictions)

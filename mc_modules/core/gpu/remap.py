@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 
 from ..state import Admissions, MapState
+from .balance import TALLY_FIELDS
 from .blocks import BLOCK, load_counts, lookups_in
 from .constants import FALLBACK_READS
 from .devices import launching_on
 from .job import COUNTERS, add_to, block_of, describe, tensor_at
-from .mark import SEEN_STRIDE, mark_kernel
+from .mark import mark_kernel
 from .order import SLOTS_PER_ID, contend_kernel, end_of_misses, merge_kernel, rank_kernel
 from .overflow import arrived_overflows
 from .place import place_kernel
@@ -63,22 +64,22 @@ def remap(
     with launching_on(ids.device):
         job = describe(maps, bounds, ids.device)
         sizes = _aligned(
-            job.tasks * SEEN_STRIDE.value, size * SLOTS_PER_ID.value, size, job.bins, job.bins
+            job.tasks * TALLY_FIELDS.value, size * SLOTS_PER_ID.value, size, job.bins, job.bins
         )
-        seen, slots, sightings, heads, bin_sizes = ids.new_zeros(sum(sizes)).split(sizes)
+        tallies, slots, sightings, heads, bin_sizes = ids.new_zeros(sum(sizes)).split(sizes)
         misses, leaders, links, bins_of, columns, totals = ids.new_empty(
             (6, *_aligned(size))
         ).unbind()
         blocks, call = (job.blocks,), (job.fields, job.maps)
 
-        mark_kernel[blocks](*call, ids, counts, rows, misses, seen, log, size)
+        mark_kernel[blocks](*call, ids, counts, rows, misses, tallies, log, size)
         lists = (leaders, sightings, heads, links, bins_of)
         merge_kernel[blocks](*call, ids, counts, misses, slots, *lists, bin_sizes)
-        if any(state.rules.contested for state in maps):
-            contend_kernel[blocks](*call, ids, misses, *lists, bin_sizes)
+        if any(state.rules.contests for state in maps):
+            contend_kernel[blocks](*call, ids, misses, *lists, bin_sizes, tallies)
         bin_ends = bin_sizes.cumsum(0)
         rank_kernel[blocks](*call, ids, misses, *lists, bin_ends, columns, log[1], totals)
-        place_kernel[(job.tasks,)](*call, seen, bin_ends, totals, log, size)
+        place_kernel[(job.tasks,)](*call, tallies, bin_ends, totals, log, size)
         _answer_kernel[blocks](*call, counts, misses, leaders, columns, log, rows)
         overflows = arrived_overflows(maps, job)
     return rows, [Admissions(log, begin, end) for begin, end in pairwise(bounds)], overflows

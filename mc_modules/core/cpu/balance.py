@@ -1,0 +1,24 @@
+"""The balance that tells `admission="auto"` whether to hold contests. `policies` has the rule."""
+
+from numba import int64
+
+from ..policies import AGE_SHIFT, BALANCE_TURNOVERS, BALANCE_UNIT, LIVE_COST, MISS_COST, MOST_LIVE
+from . import probe
+from .intrinsics import pointer
+from .launch import Pointer, inlined
+
+# What a step sums for each partition, in scratch memory.
+AGES, RETURNS, MISSES = range(3)
+TALLY_FIELDS = 3
+
+
+@inlined
+def settle(map_: Pointer, tally: Pointer, partition: int, turnover: int) -> None:
+    """Move a step's sums from a partition's `tally` into its balance."""
+    starts, uses = pointer(map_[probe.STARTS], int64), pointer(map_[probe.USES], int64)
+    size, fallback = starts[partition + 1] - starts[partition], starts[partition + 1] - 1
+    cost = MISS_COST + LIVE_COST * min(tally[AGES], MOST_LIVE * size) // size
+    old = uses[fallback]
+    faded = (abs(old) << AGE_SHIFT) // (BALANCE_TURNOVERS * turnover + (1 << AGE_SHIFT))
+    kept = old - faded if old > 0 else old + faded
+    uses[fallback] = kept + BALANCE_UNIT * tally[RETURNS] - cost * tally[MISSES]
