@@ -17,6 +17,7 @@ from .core.checkpoint import check_entries, check_steps
 from .core.id_map import IdMap
 from .core.stats import Changes, Stats, numbers_of, stats_from
 from .module import ManagedCollisionModule
+from .settings import check_configs, check_map_class
 from .store.base import Store
 from .store.table_store import set_aside
 from .tables.table import Table
@@ -128,6 +129,7 @@ class ManagedCollisionCollection(MapsByTable):
         need_preprocess: bool = True,
     ) -> None:
         super().__init__()
+        check_configs(embedding_configs)
         _check_tables(managed_collision_modules, embedding_configs)
         modules = {
             config.name: module
@@ -223,6 +225,7 @@ def _check_tables(
                 f"{owner} has a {type(module).__module__}.{type(module).__name__}. "
                 "Import the managed-collision module from mc_modules."
             )
+        check_map_class(module, owner)
         if sum(other is module for other in modules.values()) > 1:
             raise ValueError(f"{owner} shares its module with another table. Give each its own.")
         if module.output_size() != config.num_embeddings:

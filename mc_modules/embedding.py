@@ -21,6 +21,7 @@ from .batch.select import select
 from .collection import ManagedCollisionCollection
 from .core.guards import keeps_values
 from .interface import ManagedEmbeddings
+from .settings import check_configs, check_map_class, check_modules
 from .store.locations import StoreOption, stores_by_table
 from .tables.lookup import look_up
 from .tables.table_set import TableSet, stage
@@ -55,6 +56,7 @@ def embed(
     with_remapped: bool,
 ) -> tuple[Any, KeyedJaggedTensor | None]:
     """An fx leaf. Given the modules, a traced module keeps them and sets their mode."""
+    check_modules(maps, embeddings, tables)
     return take_batch(tables, features, with_remapped)
 
 
@@ -79,17 +81,20 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
                 f"Expected a mc_modules.ManagedCollisionCollection, not a "
                 f"{type(maps).__module__}.{type(maps).__name__}. Import it from mc_modules."
             )
+        check_map_class(maps, "A managed collection")
         if _outline(configs) != _outline(maps.embedding_configs()):
             raise ValueError(
                 "The embedding collection and the ManagedCollisionCollection differ in their "
                 "tables, sizes or features. Build both from the same list of configs."
             )
+        check_configs(configs)
         self._managed_collision_collection = maps
         self._embedding_module = embeddings
         self._return_remapped_features = return_remapped_features
         self._tables = maps.tables_for(
             embeddings, stores_by_table(store, maps.managed_collision_modules)
         )
+        check_modules(maps, embeddings, self._tables)
         for own in self._tables.stores.values():
             own.open()
         self._start_untrained()

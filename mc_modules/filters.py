@@ -4,7 +4,6 @@ A filter takes each id's count and returns `(mask, threshold)`. It is only calle
 what it answered, so a lambda needs no pickling, and its random draws become the map's seeded ones.
 """
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +14,6 @@ from .core.chances import DRAWS, ByCount
 from .core.policies import Admission, AfterSightings, WithProbability
 from .core.state import MAX_REMEMBERED
 
-logger = logging.getLogger(__name__)
-
 Filter = Callable[[torch.Tensor], tuple[torch.Tensor, Any]]
 
 # Every count up to this one is tried. Above it they are 1% apart, and closer around a jump.
@@ -25,31 +22,30 @@ _JUMP, _TOLERANCE = DRAWS // 64, DRAWS // 1000
 _SAMPLE_DRAWS = (0, DRAWS // 7, DRAWS // 2, DRAWS - DRAWS // 5, DRAWS - 1)
 
 
-def admission_for(threshold_filter: Filter | None, interval: int) -> Admission:
-    """The rule of a filter that TorchRec would call once in `interval` steps."""
+def admission_for(threshold_filter: Filter | None, interval: int) -> Admission | None:
+    """The rule of a filter that TorchRec would call once in `interval` steps; None for no rule."""
     if threshold_filter is None:
-        return "always"
+        return None
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
         counts, chances = _tabulate(threshold_filter)
         if len(counts) == 1 and chances[0] == DRAWS:
-            return "always"
+            return None
         if len(counts) == 1 and (interval == 1 or chances[0] == 0):
             return WithProbability(int(chances[0]) / DRAWS)
         # If each sighting has its own chance, it does not matter how they are spread over steps.
         memoryless = (chances - _compounded(int(chances[0]) / DRAWS, counts)).abs() < _TOLERANCE
     if interval == 1 or (len(counts) > 1 and memoryless.all()):
         return ByCount(counts, chances)
+    if len(counts) == 1:
+        return ByCount(counts, chances, interval)
     if chances.tolist() == [0, DRAWS] and counts[1] <= MAX_REMEMBERED:
-        return AfterSightings(int(counts[1]))
-    if len(counts) > 1:
-        logger.warning(
-            "threshold_filtering_func=%s is given an id's count in one step, not in %d: over "
-            "several steps, only a plain threshold under %d can be counted.",
-            _name(threshold_filter),
-            interval,
-            MAX_REMEMBERED,
-        )
-    return ByCount(counts, chances, interval)
+        return AfterSightings(int(counts[1]), interval=interval)
+    raise ValueError(
+        f"threshold_filtering_func={_name(threshold_filter)} cannot be given an id's count over "
+        f"eviction_interval={interval} steps: over several steps, a map counts only up to a plain "
+        f"threshold of {MAX_REMEMBERED} sightings. Pass eviction_interval=1 with a filter of one "
+        "step's counts, or admission=mc_modules.AfterSightings(count, interval=steps)."
+    )
 
 
 def each_sighting(probability: float) -> ByCount:

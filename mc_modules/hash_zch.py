@@ -1,6 +1,5 @@
 """TorchRec's multi-probe module (MPZCH) and its configs, as a front on our engine."""
 
-import logging
 import math
 from dataclasses import dataclass
 from enum import Enum
@@ -14,8 +13,6 @@ from .core.policies import Eviction, TimeToLive
 from .core.state import MAX_STEP
 from .filters import each_sighting
 from .module import ManagedCollisionModule
-
-logger = logging.getLogger(__name__)
 
 
 class HashZchEvictionPolicyName(Enum):
@@ -49,20 +46,20 @@ class HashZchManagedCollisionModule(ManagedCollisionModule):
         name: Names the module in messages, until a collection names it after its table.
         tb_logging_frequency: Has no effect: see `stats()`.
         eviction_policy_name: Ours or TorchRec's. With None, nothing is evicted.
-        eviction_config: Ours or TorchRec's. Of several times to live, the longest counts.
+        eviction_config: Ours or TorchRec's. A table has one time to live.
         inference_dispatch_div_train_world_size: Has no effect: whole ids are kept.
         start_bucket: Must be 0: the sharder places rows.
         end_bucket: Must be None or `total_num_buckets`.
-        opt_in_prob: From 1 to 99, the percent chance that an occurrence of an id admits it.
+        opt_in_prob: From 1 to 100, the percent chance that an occurrence of an id admits it.
         percent_reserved_slots: Has no effect: ids that are not admitted read a fallback row.
         disable_fallback: Must be false: an id without a row is never dropped from its bag.
-        track_id_freq: Has no effect: ids are always counted.
+        track_id_freq: Has no effect: ids are always counted, and `id_map.usage` reads that.
         read_only_suffix: A feature whose name, in lower case, ends with this admits no ids.
         enable_per_feature_lookups: Has no effect.
         no_bag: Has no effect.
         write_runtime_meta_dim: Must be 0: a row has no room for other data.
         persist_hash_zch_bucket: Has no effect.
-        steps_per_hour: Converts times to live, since a map counts steps. By default 1.
+        steps_per_hour: Needed with a time to live, since a map counts steps and not hours.
         **options: Those of `ManagedCollisionModule`, which win over the above.
     """
 
@@ -110,8 +107,10 @@ class HashZchManagedCollisionModule(ManagedCollisionModule):
             )
         if "eviction" not in options:
             options["eviction"] = _eviction(eviction_policy_name, eviction_config, steps_per_hour)
-        if 0 < whole_number("opt_in_prob", opt_in_prob, -1, 100) < 100:
-            options.setdefault("admission", each_sighting(opt_in_prob / 100))
+        if "admission" not in options and opt_in_prob not in (-1, 100):
+            options["admission"] = each_sighting(
+                whole_number("opt_in_prob", opt_in_prob, 1, 100) / 100
+            )
         options.setdefault("num_partitions", None if total_num_buckets == 1 else total_num_buckets)
         super().__init__(zch_size, device=device, **options)
         self._input_hash_size, self.read_only_suffix = input_hash_size, read_only_suffix
@@ -159,17 +158,29 @@ def _eviction(policy: Any, config: Any, steps_per_hour: float | None) -> Evictio
         )
     if steps_per_hour is not None and not 0 < steps_per_hour < math.inf:
         raise ValueError(f"steps_per_hour must be a positive number, not {steps_per_hour!r}.")
-    hours = 0 if config is None else config.single_ttl or 0
-    if names[policy.name] is HashZchEvictionPolicyName.PER_FEATURE_TTL_EVICTION:
-        if config is None or len(config.per_feature_ttl or ()) != len(config.features):
-            raise ValueError("eviction_config needs one per_feature_ttl for each of its features.")
-        hours = max(config.per_feature_ttl or [0])
+    hours = _hours_to_live(names[policy.name], config)
     if hours <= 0:
         return "lru"
     if steps_per_hour is None:
-        logger.warning(
-            "A time to live of %s hours is taken as that many training steps, since a map does "
-            "not read the clock. Pass steps_per_hour to HashZchManagedCollisionModule.",
-            hours,
+        raise ValueError(
+            f"eviction_config has a time to live of {hours} hours, and a map counts training steps "
+            "rather than read the clock. Pass steps_per_hour, the steps that you take in an hour, "
+            "or eviction=mc_modules.TimeToLive(steps)."
         )
-    return TimeToLive(min(math.ceil(hours * (steps_per_hour or 1)), MAX_STEP))
+    return TimeToLive(min(math.ceil(hours * steps_per_hour), MAX_STEP))
+
+
+def _hours_to_live(policy: HashZchEvictionPolicyName, config: Any) -> float:
+    if policy is not HashZchEvictionPolicyName.PER_FEATURE_TTL_EVICTION:
+        if config is not None and config.single_ttl is None and config.per_feature_ttl:
+            raise ValueError(f"{policy.name} needs eviction_config's single_ttl.")
+        return 0 if config is None else config.single_ttl or 0
+    if config is None or len(config.per_feature_ttl or ()) != len(config.features):
+        raise ValueError("eviction_config needs one per_feature_ttl for each of its features.")
+    times = {max(hours, 0) for hours in config.per_feature_ttl or [0]}
+    if len(times) > 1:
+        raise ValueError(
+            f"per_feature_ttl has different times, {config.per_feature_ttl}, and a table has one "
+            "for all of its ids. Make them equal, or give each feature a table of its own."
+        )
+    return times.pop()

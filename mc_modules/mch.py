@@ -18,7 +18,6 @@ _EVICTIONS = {
 
 class _Policy:
     def __init__(self, threshold_filtering_func: Callable[..., Any] | None = None) -> None:
-        admission_for(threshold_filtering_func, 1)  # refuses a filter that compares ids
         self._threshold_filtering_func = threshold_filtering_func
 
 
@@ -29,6 +28,7 @@ class _DecayingPolicy(_Policy):
         threshold_filtering_func: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__(threshold_filtering_func)
+        self._decay_exponent = decay_exponent
 
 
 class LFU_EvictionPolicy(_Policy):
@@ -36,11 +36,25 @@ class LFU_EvictionPolicy(_Policy):
 
 
 class LRU_EvictionPolicy(_DecayingPolicy):
-    """Means `eviction="lru"`. `decay_exponent` has no effect."""
+    """Means `eviction="lru"`. Every positive `decay_exponent` ranks ids alike."""
 
 
 class DistanceLFU_EvictionPolicy(_DecayingPolicy):
-    """Means `eviction="frequency"`, the default. `decay_exponent` has no effect."""
+    """Means `eviction="frequency"`, the default; with a `decay_exponent` of 0, `"lfu"`."""
+
+
+def _eviction(policy: Any) -> str:
+    name, exponent = type(policy).__name__, getattr(policy, "_decay_exponent", 1)
+    eviction = _EVICTIONS[name]
+    if exponent == 1 or (eviction == "lru" and exponent > 0):
+        return eviction
+    if exponent == 0 and eviction == "frequency":
+        return "lfu"
+    raise ValueError(
+        f"No eviction here ranks ids as {name} does with decay_exponent={exponent}. Leave that "
+        'out, or pass the module eviction="lfu" to go by counts alone, "lru" by age alone, or '
+        '"frequency" by both.'
+    )
 
 
 class MCHManagedCollisionModule(ManagedCollisionModule):
@@ -86,12 +100,14 @@ class MCHManagedCollisionModule(ManagedCollisionModule):
                 f"eviction_policy must be an instance of one of {', '.join(_EVICTIONS)}, "
                 f"not {eviction_policy!r}."
             )
-        translated = {
-            "eviction": _EVICTIONS[type(eviction_policy).__name__],
-            "admission": admission_for(eviction_policy._threshold_filtering_func, interval),
-            "num_partitions": None if buckets == 1 else buckets,
-        }
-        super().__init__(zch_size, device=device, **{**translated, **options})
+        if "eviction" not in options:
+            options["eviction"] = _eviction(eviction_policy)
+        if "admission" not in options and (
+            admission := admission_for(eviction_policy._threshold_filtering_func, interval)
+        ):
+            options["admission"] = admission
+        options.setdefault("num_partitions", None if buckets == 1 else buckets)
+        super().__init__(zch_size, device=device, **options)
         self._input_hash_size = input_hash_size
         self.input_hash_func = input_hash_func
         if name is not None:

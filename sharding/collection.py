@@ -25,7 +25,7 @@ from .exchange.exchange import Exchange, Received, Sent
 from .gathering import mend_gathering
 from .placement import align_plan, owners
 from .state import ShardedMapState
-from .torchrec_internals import offer_for_fusion
+from .torchrec_internals import offer_for_fusion, refuse_raw_id_tracker
 
 
 @dataclass
@@ -111,6 +111,7 @@ class ShardedManagedCollisionCollection(OwnsItsState, MapsByTable):
         self.register_load_state_dict_pre_hook(_unwrap_state)
         self._exchange = Exchange(self._tables, needs_rows=True)
         offer_for_fusion(self, [self._exchange.input_dist])
+        refuse_raw_id_tracker(self, self._embedding_configs)
 
     def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
         """Send ids to their owners. A pipeline runs this a batch ahead, so it changes nothing."""

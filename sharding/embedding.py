@@ -18,6 +18,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 import mc_modules as mc
 from mc_modules.interface import ManagedEmbeddings
+from mc_modules.settings import check_sharding
 from mc_modules.store import StoreError
 from mc_modules.tables.ranks import Ranks
 from mc_modules.tables.table_set import TableSet, stage
@@ -59,6 +60,7 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         embedding_sharder, mc_sharder = sharders
         super().__init__(embedding_sharder.qcomm_codecs_registry)
         whole, ranks = module.table_set, Ranks(env.process_group, device)
+        check_sharding(module.managed_collision_collection, module.embedding_module, whole)
         align_plan(module.managed_collision_collection, plan, env, device)
         whole.finish_step()
         _warn_of_shared_weights(whole)

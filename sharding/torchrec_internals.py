@@ -1,7 +1,8 @@
 """Every use of TorchRec's private names in this package. A test fails if one of them moves."""
 
 import copy
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
@@ -39,10 +40,14 @@ def retire_input_dist(child: Any) -> None:
 
 
 def summing_copy(bags: Any) -> Any:
-    """An `EmbeddingBagCollection` with the same parameters, all of whose tables pool by sum."""
+    """An `EmbeddingBagCollection` with the same parameters, all of whose tables pool by sum.
+
+    They keep all their rows: TorchRec would build a table at the size that it is pruned to later.
+    """
     result = copy.copy(bags)
     result._embedding_bag_configs = [
-        replace(config, pooling=PoolingType.SUM) for config in bags.embedding_bag_configs()
+        replace(config, pooling=PoolingType.SUM, num_embeddings_post_pruning=None)
+        for config in bags.embedding_bag_configs()
     ]
     return result
 
@@ -67,6 +72,24 @@ def refuse_trackers(child: Any, tables: list[str]) -> None:
     child.register_post_lookup_tracker_fn = refuse
     for lookup in child._lookups:
         lookup.register_optim_state_tracker_fn = refuse
+
+
+def refuse_raw_id_tracker(maps: Any, configs: Sequence[Any]) -> None:
+    """That tracker passes over all but the classes that it lists, so `maps` joins the list."""
+
+    def refuse(_: Any) -> NoReturn:
+        raise RuntimeError(
+            "TorchRec's raw id tracker cannot follow the managed tables "
+            f"{[config.name for config in configs]}. Read last_changes() after each step, or put "
+            "their names in the tracker's fqns_to_skip."
+        )
+
+    # DistributedModelParallel imports it, in the versions that have it.
+    home: Any = sys.modules.get("torchrec.distributed.model_tracker.trackers.raw_id_tracker")
+    if home is not None and type(maps) not in home.SUPPORTED_TRACKING_MODULES:
+        home.SUPPORTED_TRACKING_MODULES += (type(maps),)
+    maps._table_name_to_config = {config.name: config for config in configs}
+    maps.register_post_lookup_tracker_fn = refuse
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from .chances import ByCount
 from .checks import as_ids, check_tensor
 from .hashing import mix
 from .layout import Layout, local_starts
-from .policies import Admission, Eviction, Rules
+from .policies import Admission, AfterSightings, Eviction, Rules
 from .state import (
     NUM_COUNTERS,
     OCCUPIED,
@@ -228,6 +228,12 @@ class IdMap(leaves.Leaf):
         if isinstance(rule := self._admission, ByCount):
             salt = mix((self.clock[0, STEP] // rule.period) ^ self.rules.key)
             rule.withhold(ids, counts, self.find(ids) < 0, salt)
+
+    def _restart_counts(self) -> None:
+        """Forget the ids that have no row, if the next step starts an interval of admission."""
+        interval = self._admission.interval if isinstance(self._admission, AfterSightings) else None
+        if interval and self.partitions and int(self.clock[0, STEP]) % interval == 0:
+            self.history.zero_()
 
     def _flatten(self, ids: torch.Tensor) -> torch.Tensor:
         return as_ids(ids, self.label).view(-1)
@@ -453,6 +459,7 @@ def map_ids(
         for t in filtered:
             maps[t].withhold(ids[bounds[t] : bounds[t + 1]], counts[bounds[t] : bounds[t + 1]])
     for id_map in maps:
+        id_map._restart_counts()
         id_map._activity.calls += 1
     if not held:
         return ids, [Admissions(ids.new_empty((4, 0)), 0, 0)] * len(maps)

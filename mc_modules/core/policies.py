@@ -1,6 +1,6 @@
 """Eviction and admission options, and the integers that kernels take for them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import torch
@@ -41,12 +41,18 @@ class TimeToLive:
 
 @dataclass(frozen=True)
 class AfterSightings:
-    """Admission: an id gets a row in the batch where it is seen for the `count`-th time."""
+    """Admission: an id gets a row in the batch where it is seen for the `count`-th time.
+
+    With an `interval`, the counts of ids that have no row restart every that many steps.
+    """
 
     count: int
+    interval: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         whole_number("AfterSightings' count", self.count, 1, MAX_REMEMBERED)
+        if self.interval is not None:
+            whole_number("AfterSightings' interval", self.interval, 1, 2**63 - 1)
 
 
 @dataclass(frozen=True)

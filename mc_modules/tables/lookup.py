@@ -38,8 +38,10 @@ def look_up(tables: TableSet, step: Step) -> list[torch.Tensor]:
             weight.register_hook(partial(_pass_gradient, guard, table))
         if offsets is not None:
             return sum_bags(weight, rows, offsets, scales, holder.sparse)
-        norms = holder.max_norm, holder.norm_type, holder.scale_grad_by_freq
-        return embedding(rows, weight, holder.padding_idx, *norms, holder.sparse)
+        by_frequency, sparse = holder.scale_grad_by_freq, holder.sparse
+        return embedding(
+            rows, weight, holder.padding_idx, scale_grad_by_freq=by_frequency, sparse=sparse
+        )
 
     return read_bags(step.reads, read, tables.outline.pooled, step.stored)
 

@@ -56,18 +56,45 @@ def test_a_filter_of_an_ids_own_count_admits_what_torchrec_admits(function):
         assert held(ours) == held(reference)
 
 
-def test_a_threshold_counts_over_the_steps_of_an_interval():
-    modules = [module_with(lambda counts: (counts > 10, 10), 4, home) for home in (mc, theirs)]
-    for module in modules:
-        for _ in range(4):
-            module(jagged(torch.tensor([1, 1, 2, 2, 2])))
-    assert held(modules[0]) == held(modules[1]) == {2}
+@pytest.mark.parametrize(("threshold", "interval"), [(2, 2), (4, 3), (10, 7)])
+def test_a_threshold_admits_in_each_interval_what_torchrec_admits(threshold, interval):
+    ours, reference = (
+        module_with(lambda counts: (counts > threshold, threshold), interval, home)
+        for home in (mc, theirs)
+    )
+    draw = torch.manual_seed(0)
+    for _ in range(6):
+        for ids in (torch.rand(interval, 100, generator=draw) ** 2 * 300).long():
+            ours = pickle.loads(pickle.dumps(ours))
+            ours(jagged(ids)), reference(jagged(ids))
+        assert held(ours) == held(reference) != set()
 
 
-def test_a_filter_that_cannot_be_counted_over_steps_says_so(caplog):
-    module = module_with(lambda counts: (counts > 300, 300), 4)
-    assert "count in one step, not in 4" in caplog.text
-    module(jagged(torch.tensor([1] * 300 + [2] * 301)))
+def test_sightings_without_an_interval_add_up_also_in_an_old_pickle():
+    rule = mc.AfterSightings(9)
+    del vars(rule)["interval"]
+    id_map = pickle.loads(pickle.dumps(mc.IdMap(64, admission=rule)))
+    rows = [int(id_map(torch.tensor([5]))) for _ in range(9)]
+    assert rows[:8] == [63] * 8 and rows[8] != 63
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda counts: (counts > 300, 300),
+        lambda counts: ((counts > 2) & (counts < 12), None),
+        lambda counts: (torch.rand(len(counts)) < counts / 8, None),
+    ],
+)
+def test_a_filter_that_cannot_be_counted_over_steps_is_refused(function):
+    with pytest.raises(ValueError, match=r"eviction_interval=4.*eviction_interval=1"):
+        module_with(function, 4)
+
+
+@pytest.mark.parametrize("function", [theirs.average_threshold_filter, lambda c: (c > 300, 0)])
+def test_our_admission_takes_the_place_of_any_filter(function):
+    module = module_with(function, 4, admission=mc.AfterSightings(2))
+    module(jagged(torch.tensor([1, 2, 2])))
     assert held(module) == {2}
 
 
@@ -128,7 +155,7 @@ def test_with_probability_still_draws_once_a_step():
 )
 def test_a_filter_that_compares_ids_is_refused_with_the_nearest_policies(function):
     with pytest.raises(ValueError, match=r"compares an id.*contested.*AfterSightings"):
-        mc.LRU_EvictionPolicy(threshold_filtering_func=function)
+        module_with(function)
     with pytest.raises(ValueError, match="compares an id"):
         mc.MCHManagedCollisionModule(9, CPU, theirs.LFU_EvictionPolicy(function), 1)
 
@@ -145,7 +172,7 @@ def test_a_filter_that_compares_ids_is_refused_with_the_nearest_policies(functio
 )
 def test_a_filter_that_cannot_be_followed_is_refused(function, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
-        mc.LFU_EvictionPolicy(function)
+        module_with(function)
 
 
 def test_draws_follow_the_seed_but_not_the_order_and_survive_pickling():
@@ -174,8 +201,12 @@ def test_read_only_features_do_not_count_and_written_ids_skip_the_filter():
     assert sparse.write_vectors("a", torch.tensor([9]), torch.ones(1, 4)).all()
 
 
-def test_ranks_admit_what_one_process_admits(ranks):
-    rule = admission_for(lambda c: (torch.rand(len(c)) < (c - 0.5) / 3, None), 1)
+@pytest.mark.parametrize(
+    ("function", "interval"),
+    [(lambda c: (torch.rand(len(c)) < (c - 0.5) / 3, None), 1), (lambda c: (c > 1, 1), 2)],
+)
+def test_ranks_admit_what_one_process_admits(ranks, function, interval):
+    rule = admission_for(function, interval)
     case = Case(options={"admission": rule})
     steps = draw_samples(case, 6, vocabulary=60)
     expected = run(case, steps)

@@ -53,6 +53,21 @@ def test_a_front_is_the_engine_under_the_matching_policy(home, policy, eviction)
         assert torch.equal(front({"x": jagged(*ids.tolist())})["x"].values(), engine(ids))
 
 
+@pytest.mark.parametrize("home", [mc, theirs])
+@pytest.mark.parametrize(
+    ("policy", "exponent", "eviction"),
+    [("LRU", 2.5, "lru"), ("LRU", -1, None), ("DistanceLFU", 0, "lfu"), ("DistanceLFU", 2, None)],
+)
+def test_a_decay_exponent_is_followed_or_refused(home, policy, exponent, eviction):
+    arguments = 64, CPU, getattr(home, f"{policy}_EvictionPolicy")(exponent), 1
+    if eviction is None:
+        with pytest.raises(ValueError, match=f"decay_exponent={exponent}"):
+            mc.MCHManagedCollisionModule(*arguments)
+    else:
+        assert f"eviction={eviction!r}" in repr(mc.MCHManagedCollisionModule(*arguments))
+    assert "eviction='none'" in repr(mc.MCHManagedCollisionModule(*arguments, eviction="none"))
+
+
 @pytest.mark.parametrize("need_preprocess", [True, False])
 def test_input_hash_func_comes_first(need_preprocess):
     module = mc.MCHManagedCollisionModule(96, CPU, mc.LFU_EvictionPolicy(), 1, 10, torch.remainder)

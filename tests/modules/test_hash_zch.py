@@ -27,10 +27,11 @@ def rows_of(method, ids, name="x"):
     [
         (None, {}, {}, "none"),
         ("LRU", {}, {}, "lru"),
-        ("LRU", {"single_ttl": 4}, {}, mc.TimeToLive(4)),
+        ("LRU", {"single_ttl": 4}, {"steps_per_hour": 1}, mc.TimeToLive(4)),
         ("SINGLE_TTL", {"single_ttl": -1}, {}, "lru"),
         ("SINGLE_TTL", {"single_ttl": 2}, {"steps_per_hour": 4.5}, mc.TimeToLive(9)),
-        ("PER_FEATURE_TTL", {"per_feature_ttl": [8, 3]}, {}, mc.TimeToLive(8)),
+        ("PER_FEATURE_TTL", {"per_feature_ttl": [4, 4]}, {"steps_per_hour": 2}, mc.TimeToLive(8)),
+        ("PER_FEATURE_TTL", {"per_feature_ttl": [8, 3]}, {"eviction": "lru"}, "lru"),
         ("SINGLE_TTL", {"single_ttl": 9}, {"eviction": "lfu"}, "lfu"),
     ],
 )
@@ -50,15 +51,23 @@ def test_it_is_the_engine_under_the_matching_policy(home, policy, config, option
     assert (front.buckets(), front.output_size(), front.input_size()) == (2, 64, 0)
 
 
-def test_hours_are_not_taken_for_steps_in_silence(caplog):
+@pytest.mark.parametrize(
+    ("policy", "config", "steps_per_hour", "cause"),
+    [
+        ("SINGLE_TTL", {"single_ttl": 24}, None, "24 hours.*steps_per_hour"),
+        ("LRU", {"single_ttl": 24}, None, "24 hours.*steps_per_hour"),
+        ("PER_FEATURE_TTL", {"per_feature_ttl": [24, 24]}, None, "24 hours.*steps_per_hour"),
+        ("PER_FEATURE_TTL", {"per_feature_ttl": [24, 1]}, 9, "different times"),
+        ("SINGLE_TTL", {"per_feature_ttl": [24, 24]}, 9, "needs eviction_config's single_ttl"),
+    ],
+)
+def test_a_time_to_live_that_cannot_be_kept_is_refused(policy, config, steps_per_hour, cause):
     arguments = {
-        "eviction_policy_name": mc.HashZchEvictionPolicyName.SINGLE_TTL_EVICTION,
-        "eviction_config": mc.HashZchEvictionConfig([], single_ttl=24),
+        "eviction_policy_name": mc.HashZchEvictionPolicyName[f"{policy}_EVICTION"],
+        "eviction_config": mc.HashZchEvictionConfig(["x", "y"], **config),
     }
-    mc.HashZchManagedCollisionModule(20, CPU, 2, steps_per_hour=100, **arguments)
-    assert "steps_per_hour" not in caplog.text
-    mc.HashZchManagedCollisionModule(20, CPU, 2, **arguments)
-    assert "steps_per_hour" in caplog.text
+    with pytest.raises(ValueError, match=cause):
+        mc.HashZchManagedCollisionModule(20, CPU, 2, steps_per_hour=steps_per_hour, **arguments)
 
 
 def test_remap_admits_and_profile_does_not():
@@ -99,6 +108,7 @@ def test_opting_in_gives_each_occurrence_its_chance():
         {"disable_fallback": True},
         {"write_runtime_meta_dim": 2},
         {"opt_in_prob": 101},
+        {"opt_in_prob": 0},
         {"eviction_policy_name": "lru"},
         {"steps_per_hour": 0, "eviction_policy_name": mc.HashZchEvictionPolicyName.LRU_EVICTION},
     ],

@@ -1,0 +1,104 @@
+"""Refuses the settings of TorchRec's and PyTorch's modules that a managed collection would drop.
+
+A managed collection uses the maps and the weights of the modules inside it, and calls none of them.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig, DataType
+
+from .tables.table_set import TableSet
+
+_CONFIG_FIELDS = {
+    "use_virtual_table": "Give num_embeddings the rows to hold in memory, and pass store= to keep "
+    "the others.",
+    "virtual_table_eviction_policy": "Choose with eviction=, or call expire().",
+    "enable_embedding_update": "Set vectors with write_vectors().",
+}
+_MAP_METHODS = "forward", "preprocess", "profile", "remap"
+_OUTSIDE = "on the managed collection, or in a module around it"
+
+
+def check_configs(configs: Iterable[BaseEmbeddingConfig]) -> None:
+    """Raise for a field that asks for one of TorchRec's key-value kernels."""
+    for config in configs:
+        for field, advice in _CONFIG_FIELDS.items():
+            if getattr(config, field, None):  # older TorchRecs lack some
+                raise ValueError(
+                    f"Table '{config.name}' is in a managed collection, so its config cannot have "
+                    f"{field}. {advice}"
+                )
+
+
+def check_map_class(module: nn.Module, owner: str) -> None:
+    """Raise if a user's subclass of a map's module has its own way to remap."""
+    for name in _MAP_METHODS:
+        method = getattr(type(module), name, None)
+        if method is not None and not method.__module__.startswith(f"{__package__}."):
+            raise TypeError(
+                f"{owner}: {type(module).__name__} overrides {name}, which a collection would not "
+                "call. Change ids with MCHManagedCollisionModule's input_hash_func or before the "
+                "call, and choose a policy with admission= and eviction=."
+            )
+
+
+def check_modules(maps: Any, embeddings: Any, tables: TableSet, sharded: bool = False) -> None:
+    """Raise for a setting or a hook inside a collection that its lookup would not follow."""
+    outline = tables.outline
+    holders = embeddings.embedding_bags if outline.pooled else embeddings.embeddings
+    for name, holder in holders.items():
+        if (fault := _fault_of(holder, name, tables, sharded)) is not None:
+            raise ValueError(f"Table '{name}': its {type(holder).__name__} {fault}")
+    # A tool that hooks every module, as a profiler does, expects that some are never called.
+    if _has_hooks(tables):
+        return
+    for module in (embeddings, maps, *holders.values(), *maps.managed_collision_modules.values()):
+        if _has_hooks(module):
+            raise ValueError(
+                f"The {type(module).__name__} inside the managed collection of the tables "
+                f"{list(tables.tables)} has a hook, which would never run. Register it {_OUTSIDE}."
+            )
+
+
+def check_sharding(maps: Any, embeddings: Any, tables: TableSet) -> None:
+    """Raise for what works in one process, and would not in FBGEMM's tables."""
+    check_modules(maps, embeddings, tables, sharded=True)
+    for name, table in tables.tables.items():
+        if table.config.data_type not in (DataType.FP32, DataType.FP16):
+            raise ValueError(
+                f"Table '{name}' cannot be sharded with data_type={table.config.data_type.name}. "
+                "Train it as FP32 or FP16, and pass a dtype to mc_modules.serving.export."
+            )
+
+
+def _fault_of(holder: Any, name: str, tables: TableSet, sharded: bool) -> str | None:
+    pooled = tables.outline.pooled
+    if type(holder).forward is not (nn.EmbeddingBag if pooled else nn.Embedding).forward:
+        return f"has a forward of its own, which would never run. Do that work {_OUTSIDE}."
+    if pooled and holder.mode != ("mean" if name in tables.outline.means else "sum"):
+        return f"has mode={holder.mode!r}, unlike its config. Set pooling=SUM or MEAN there alone."
+    if holder.max_norm is not None:
+        return (
+            "has max_norm, under which reading would change the weights. Set it to None, and call "
+            "weight.data.renorm_(2, 0, max_norm) after each step, or put max_norm in fused_params."
+        )
+    # PyTorch's bags divide by the count of another row, so the result follows the rows' order.
+    if holder.scale_grad_by_freq and (pooled or sharded):
+        return "has scale_grad_by_freq, which works only in an unsharded EmbeddingCollection."
+    if holder.padding_idx is not None and (pooled or sharded or tables[name].id_map is not None):
+        return (
+            f"has padding_idx={holder.padding_idx}, which names a row and not an id. Set it to "
+            "None, and leave padding out of the batch: bags and sequences can have any length."
+        )
+    return None
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
