@@ -82,7 +82,9 @@ class MapsByTable(HasTables):
     @property
     def managed_collision_modules(self) -> dict[str, ManagedCollisionModule]:
         """Each managed table's module. On a rank, it holds and counts that rank's rows only."""
-        return cast(dict[str, ManagedCollisionModule], dict(self._managed_collision_modules))
+        return cast(
+            dict[str, ManagedCollisionModule], dict(self._managed_collision_modules.items())
+        )
 
     def evict(self) -> dict[str, torch.Tensor | None]:
         self._tables.finish_step()
