@@ -5,18 +5,20 @@ Ranks are forked from this process once it has loaded the kernels, so a restart 
 """
 
 import argparse
+import gc
 import hashlib
+import math
+import multiprocessing
 import os
 import random
 import shutil
-import signal
 import sys
 import tempfile
 import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
@@ -34,11 +36,13 @@ import mc_modules as mc
 import sharding
 from mc_modules import checkpoint
 
+from . import waiting
 from .measuring import report
 from .store import redis_server
 
 RANKS, STEPS, SAVE_EVERY = 2, 24, 4
 ROWS, IDS, DIM, BATCH = 512, 2000, 8, 64
+FORK = multiprocessing.get_context("fork")
 
 
 class Model(torch.nn.Module):
@@ -98,8 +102,36 @@ def train(folder: Path, store: str, log: Callable[[str], object], steps: int = S
 
 def join_group(meeting: Path, rank: int, size: int) -> None:
     collective_utils._INITIALIZED = False  # TorchRec runs one broadcast once a process
-    options = {"rank": rank, "world_size": size, "timeout": timedelta(seconds=60)}
-    dist.init_process_group("gloo", init_method=f"file://{meeting}", **options)
+    timeout = timedelta(seconds=60)
+    dist.init_process_group("gloo", f"file://{meeting}", timeout, rank=rank, world_size=size)
+
+
+def run_rank(folder: Path, store: str, log: Path, rank: int) -> None:
+    try:
+        file = os.open(log, os.O_WRONLY)
+        join_group(log.with_name("meeting"), rank, RANKS)
+        gc.collect()  # if the parent's garbage can hang a rank, it does so in every run
+        train(folder / "checkpoint", store, lambda line: os.write(file, f"{line}\n".encode()))
+        dist.barrier()
+        os._exit(0)
+    except BaseException:
+        time.sleep(0.5)  # a rank whose peer was killed is about to be
+        traceback.print_exc()
+    os._exit(1)
+
+
+def warm_up(folder: Path) -> None:
+    """Load the kernels, and leave nothing that a fork would destroy.
+
+    A sharded model is a cycle of references, so its process group outlives `destroy_process_group`
+    as garbage. A fork that collected it would wait for ever for threads that only its parent has.
+    """
+    join_group(folder / "meeting", 0, 1)
+    for steps in (STEPS // 2, STEPS // 2 + 1):
+        train(folder / "warm", str(folder / "warm-store"), lambda line: None, steps)
+    dist.destroy_process_group()
+    gc.collect()
+    gc.freeze()  # no fork's collector looks at what is left
 
 
 class Run:
@@ -108,48 +140,42 @@ class Run:
     def __init__(self, folder: Path, store: str) -> None:
         scratch = Path(tempfile.mkdtemp(dir=folder))
         self._logs = [scratch / f"{rank}.log" for rank in range(RANKS)]
-        self._pids = [self._fork(folder, store, scratch, rank) for rank in range(RANKS)]
-        self._statuses: dict[int, int] = {}
-        while not self._logs[0].stat().st_size and self._is_running():
-            time.sleep(0.002)
+        self._ranks = []
+        for rank, log in enumerate(self._logs):
+            log.touch()
+            self._ranks.append(FORK.Process(target=run_rank, args=(folder, store, log, rank)))
+            self._ranks[-1].start()
+        self._wait(lambda: self._logs[0].stat().st_size, "start")
         self.start = time.perf_counter()
 
-    def _fork(self, folder: Path, store: str, scratch: Path, rank: int) -> int:
-        self._logs[rank].touch()
-        if pid := os.fork():
-            return pid
+    def _wait(self, is_time: Callable[[], object], verb: str) -> None:
+        """Until it is time, or the ranks have finished."""
+
+        def is_over() -> object:
+            statuses = [rank.exitcode for rank in self._ranks]
+            if any(statuses):
+                raise RuntimeError(f"A rank failed by itself. The exit statuses are {statuses}.")
+            return None not in statuses or is_time()
+
         try:
-            log = os.open(self._logs[rank], os.O_WRONLY)
-            join_group(scratch / "meeting", rank, RANKS)
-            train(folder / "checkpoint", store, lambda line: os.write(log, f"{line}\n".encode()))
-            dist.barrier()
-            os._exit(0)
+            waiting.until(is_over, f"the ranks to {verb}")
         except BaseException:
-            time.sleep(0.5)  # a rank whose peer was killed is about to be
-            traceback.print_exc()
-        os._exit(1)
+            for rank, log in zip(self._ranks, self._logs, strict=True):
+                print(f"{rank} last logged {log.read_text().splitlines()[-1:]}", file=sys.stderr)
+                rank.kill()
+                waiting.join(rank)
+            raise
 
-    def _is_running(self) -> bool:
-        for pid in set(self._pids) - self._statuses.keys():
-            if (result := os.waitpid(pid, os.WNOHANG))[0]:
-                self._statuses[pid] = result[1]
-        return len(self._statuses) < RANKS
-
-    def end(self, seconds: float | None, draw: random.Random) -> bool:
+    def end(self, seconds: float, draw: random.Random) -> bool:
         """Kill the ranks after `seconds`, one a moment before the other. Says if they finished."""
-        while self._is_running() and (
-            seconds is None or time.perf_counter() < self.start + seconds
-        ):
-            time.sleep(0.001)
-        if any(self._statuses.values()):
-            raise RuntimeError("A rank failed by itself.")
-        for pid in draw.sample(self._pids, RANKS):
-            if pid not in self._statuses:
-                os.kill(pid, signal.SIGKILL)
+        self._wait(lambda: time.perf_counter() >= self.start + seconds, "finish")
+        for rank in draw.sample(self._ranks, RANKS):
+            if rank.is_alive():
+                rank.kill()
                 time.sleep(draw.random() * 0.005)
-        while self._is_running():
-            time.sleep(0.001)
-        return not any(self._statuses.values())
+        for rank in self._ranks:
+            waiting.join(rank)
+        return not any(rank.exitcode for rank in self._ranks)
 
     def lines(self) -> list[tuple[int, str, str]]:
         texts = [log.read_text().splitlines() for log in self._logs]
@@ -165,7 +191,7 @@ class Run:
 def differences(folder: Path, new_store: Callable[[], str], kills: int, draw: random.Random) -> int:
     """Kill jobs `kills` times in all. Each is restarted until it ends."""
     unbroken = Run(Path(tempfile.mkdtemp(dir=folder)), new_store())
-    unbroken.end(None, draw)
+    unbroken.end(math.inf, draw)
     seconds, wanted = time.perf_counter() - unbroken.start, unbroken.facts()
     phases: Counter[str] = Counter()
     compared = different = 0
@@ -174,7 +200,7 @@ def differences(folder: Path, new_store: Callable[[], str], kills: int, draw: ra
         while not is_finished:
             run = Run(job, store)
             is_finished = run.end(
-                draw.random() * seconds / 3 if phases.total() < kills else None, draw
+                draw.random() * seconds / 3 if phases.total() < kills else math.inf, draw
             )
             phases.update([] if is_finished else [run.phase()])
             compared += len(facts := run.facts())
@@ -193,10 +219,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with ExitStack() as cleanup:
         folder, numbers = Path(cleanup.enter_context(tempfile.TemporaryDirectory())), count()
-        join_group(folder / "meeting", 0, 1)
-        for steps in (STEPS // 2, STEPS // 2 + 1):
-            train(folder / "warm", str(folder / "warm-store"), lambda line: None, steps)
-        dist.destroy_process_group()
+        warm_up(folder)
         stores = {"LMDB": lambda: str(folder / f"store-{next(numbers)}")}
         if shutil.which("redis-server"):
             url = cleanup.enter_context(redis_server(str(folder)))
@@ -211,10 +234,9 @@ def main() -> None:
 def emptied(url: str) -> str:
     import redis
 
-    while True:
-        with suppress(redis.ConnectionError), redis.Redis.from_url(url) as client:  # it is starting
-            client.flushall()
-            return url
+    with redis.Redis.from_url(url, socket_timeout=waiting.SECONDS) as client:
+        client.flushall()
+    return url
 
 
 if __name__ == "__main__":

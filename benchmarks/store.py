@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from statistics import median
 from typing import Any
 
@@ -23,6 +24,7 @@ from torchrec.distributed.types import ShardingPlan
 import mc_modules as mc
 import sharding
 
+from . import waiting
 from .workloads import CPU, Batch
 
 DIM = 64
@@ -140,11 +142,12 @@ def redis_server(folder: str) -> Iterator[str]:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     options = ["--bind", "127.0.0.1", "--port", str(port), "--dir", folder, "--save", ""]
-    with subprocess.Popen(["redis-server", *options], stdout=subprocess.DEVNULL) as server:
-        try:
-            yield f"redis://127.0.0.1:{port}"
-        finally:
-            server.kill()
+    server = subprocess.Popen(["redis-server", *options], stdout=subprocess.DEVNULL)
+    try:
+        waiting.listening(server, port)
+        yield f"redis://127.0.0.1:{port}"
+    finally:
+        waiting.stop(server)
 
 
 def report(what: str, figure: str, bar: str = "", met: bool = True) -> None:
@@ -213,7 +216,8 @@ def main() -> None:
             stores["Redis"] = f"{url}/1"
         else:
             print("Redis: not measured, as redis-server is not installed")
-        dist.init_process_group("gloo", init_method=f"file://{folder}/group", rank=0, world_size=1)
+        timeout = timedelta(seconds=waiting.SECONDS)
+        dist.init_process_group("gloo", f"file://{folder}/group", timeout, rank=0, world_size=1)
         cleanup.callback(dist.destroy_process_group)
         report_steps(stores)
 
