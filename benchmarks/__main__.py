@@ -4,6 +4,7 @@ import argparse
 import subprocess
 import sys
 
+from . import waiting
 from .measuring import machine
 
 NAMES = (
@@ -21,6 +22,7 @@ NAMES = (
     "serving",
     "sizing",
 )
+MOST_SECONDS = 2 * 3600  # for each
 
 
 def main() -> None:
@@ -40,7 +42,10 @@ def main() -> None:
         if args.traces and name in ("hit_rate", "quality"):
             command += ["--traces", args.traces]
         print(f"\n== {name}", flush=True)
-        if subprocess.run(command).returncode:
+        try:
+            waiting.run(command, MOST_SECONDS, capture=False).check_returncode()
+        except (subprocess.CalledProcessError, TimeoutError) as error:
+            print(error, file=sys.stderr)
             failed.append(name)
     if failed:
         sys.exit(f"These stopped with an error: {', '.join(failed)}")

@@ -14,6 +14,7 @@ import torch
 import mc_modules as mc
 from mc_modules import checkpoint
 
+from . import waiting
 from .measuring import report
 from .store import DIM, WRITE_BATCH, anonymous_megabytes, collection, random_ids, redis_server
 
@@ -34,7 +35,7 @@ def measured(call: Callable[[], object]) -> tuple[float, float]:
         call()
     finally:
         done.set()
-        watcher.join()
+        waiting.join(watcher)
     return time.perf_counter() - start, max(peaks) * 2**20 / 1e6
 
 

@@ -9,6 +9,7 @@ import torch
 
 import mc_modules as mc
 
+from . import waiting
 from .measuring import report
 from .workloads import ids_of
 
@@ -50,7 +51,8 @@ def filling(rows: int = 1 << 20) -> None:
 
 
 def first_call() -> None:
-    times = [float(subprocess.check_output([sys.executable, "-c", FIRST_CALL])) for _ in range(4)]
+    command = [sys.executable, "-c", FIRST_CALL]
+    times = [float(subprocess.check_output(command, timeout=waiting.SECONDS)) for _ in range(4)]
     report("first call after importing torch, cache warm", sorted(times[1:])[1], "s", most=1)
 
 

@@ -9,11 +9,13 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+from . import waiting
+
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # they exist inside the two namespaces alone
 
 
 def run(command: str) -> None:
-    subprocess.run(command.split(), check=True)
+    subprocess.run(command.split(), check=True, timeout=waiting.SECONDS)
 
 
 def main() -> None:
@@ -43,7 +45,7 @@ def main() -> None:
             for rank, host in enumerate(hosts)
         ]
         for rank in ranks:
-            cleanup.callback(rank.kill)
+            cleanup.callback(waiting.stop, rank)
         if any(rank.wait(timeout=900) for rank in ranks):
             sys.exit("A rank failed.")
 

@@ -16,6 +16,8 @@ import torch.multiprocessing as mp
 import mc_modules as mc
 from mc_modules import serving
 
+from . import waiting
+
 ROWS, DIM, WORKERS = 1 << 22, 64, 4
 DTYPES = ("float32", "float16", "int8")
 BATCHES = (65_536, 4_096, 256)
@@ -69,7 +71,7 @@ def watched_export(model: Any, folder: Path, **options: Any) -> str:
         took = seconds(lambda: serving.export(model, folder, **options))
     finally:
         done.set()
-        watcher.join()
+        waiting.join(watcher)
     return f"{took:.1f} s, {(max([before, *samples]) - before) / 1000:.0f} MB more memory"
 
 
@@ -118,17 +120,17 @@ def serve(connection: Any, barrier: Any, warm_up: serving.Snapshot, ids: torch.T
             snapshot["table"].lookup(batch)
 
     def pss() -> int:
-        barrier.wait()
+        barrier.wait(waiting.SECONDS)
         size = kilobytes("smaps_rollup", "Pss")
-        barrier.wait()
+        barrier.wait(waiting.SECONDS)
         return size * 1024
 
     read(warm_up)
     idle = pss()
     connection.send(0)
-    while (snapshot := connection.recv()) is not None:
+    while (snapshot := waiting.receive(connection, "a snapshot", 3600)) is not None:
         connection.send(0)  # the parent now unmaps the files, so that it takes no share of them
-        connection.recv()
+        waiting.receive(connection, "the order to read")
         read(snapshot)
         size = pss()
         snapshot.close()
@@ -148,12 +150,12 @@ class Workers:
             theirs.close()
             self._pipes.append(ours)
         for pipe in self._pipes:
-            pipe.recv()
+            waiting.receive(pipe, "a worker to start")
 
     def _ask(self, message: Any) -> int:
         for pipe in self._pipes:
             pipe.send(message)
-        return sum(pipe.recv() for pipe in self._pipes)
+        return sum(waiting.receive(pipe, "a worker's answer") for pipe in self._pipes)
 
     def report(self, folder: Path) -> None:
         with serving.load(folder) as snapshot:
@@ -168,7 +170,7 @@ class Workers:
     def close(self) -> None:
         for pipe, process in zip(self._pipes, self._processes, strict=True):
             pipe.send(None)
-            process.join()
+            waiting.join(process)
 
 
 def report_deltas(model: Any, folder: Path, weight: torch.Tensor, ids: torch.Tensor) -> None:

@@ -11,6 +11,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from . import waiting
+
 BAR_EVENTS, BAR_SECONDS, BAR_BYTES = 10_000_000, 60, 10**9
 DEFAULT_EVENTS = (BAR_EVENTS // 4, BAR_EVENTS)
 KINDS = {
@@ -54,7 +56,7 @@ def measure(path: Path) -> tuple[dict, float, int]:
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         output = process.stdout.read() if process.stdout else b""
-        _, status, usage = os.wait4(process.pid, 0)
+        _, status, usage = os.wait4(process.pid, 0)  # no deadline: `_run` has a watchdog
         process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
@@ -63,7 +65,11 @@ def measure(path: Path) -> tuple[dict, float, int]:
 
 
 def _run(events: int, kind: str) -> tuple[dict, float, int]:
-    with tempfile.TemporaryDirectory() as folder:
+    seconds = 10 * BAR_SECONDS * max(events / BAR_EVENTS, 1)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        waiting.watchdog(f"{events:,} events to be sized", seconds),
+    ):
         path = Path(folder, "log.csv")
         # In a process of its own, since a child's peak memory starts at its parent's size.
         with multiprocessing.get_context("spawn").Pool(1) as pool:

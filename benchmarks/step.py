@@ -8,6 +8,7 @@ import logging
 import os
 import tempfile
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -27,6 +28,7 @@ from torchrec.modules.mc_modules import ManagedCollisionCollection
 import mc_modules as mc
 import sharding
 
+from . import waiting
 from .measuring import report, seconds_per_call
 from .workloads import CPU, Batch, ids_of, mch, zipf
 
@@ -135,7 +137,8 @@ def measure(rank: int, name: str, meeting: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     work = WORKLOADS[name]
-    dist.init_process_group("gloo", meeting, rank=rank, world_size=work.ranks)
+    timeout = timedelta(seconds=waiting.SECONDS)
+    dist.init_process_group("gloo", meeting, timeout, rank=rank, world_size=work.ranks)
     stream = [draw(work) for _ in range((work.turns + 1) * work.calls + 3)]
     contestants = {kind: stepping(kind, work, stream) for kind in work.kinds}
     times = seconds_per_call(contestants, work.turns, work.calls)
@@ -160,7 +163,10 @@ def main() -> None:
         return
     print(f"{TABLES} tables of {ROWS:,} x {DIM}; ids by Zipf's law with exponent 1.05")
     for name in names:
-        with tempfile.TemporaryDirectory() as folder:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            waiting.watchdog(f"the ranks of {name}", 1800),
+        ):
             arguments = (name, f"file://{folder}/ranks")
             # Forked, so that the ranks share one import of TorchRec.
             torch.multiprocessing.start_processes(

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import warnings
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 import movielens
@@ -150,7 +151,9 @@ def run_rank(rank: int, ranks: int, meeting: str | None, events: Events, share: 
     if device.type == "cuda":
         torch.cuda.set_device(device)
     place = {"init_method": meeting, "rank": rank, "world_size": ranks} if meeting else {}
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **place)
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(minutes=10), **place
+    )
     compare(events, share, device)
     dist.destroy_process_group()
 

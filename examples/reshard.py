@@ -5,6 +5,7 @@ NCCL, so with fewer than three GPUs there are fewer ranks.
 """
 
 import tempfile
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ import sharding
 
 WATCHED = torch.tensor([2**60])
 GPUS = torch.cuda.device_count()
+TIMEOUT = timedelta(minutes=2)
 
 
 def build(rows: int, device: str) -> torch.nn.Sequential:
@@ -41,7 +43,9 @@ def work(rank: int, world_size: int, folder: str, resume: bool) -> None:
     device = torch.device("cuda", rank) if GPUS else torch.device("cpu")
     if GPUS:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if GPUS else "gloo", meeting, rank=rank, world_size=world_size)
+    dist.init_process_group(
+        "nccl" if GPUS else "gloo", meeting, TIMEOUT, rank=rank, world_size=world_size
+    )
     model = build(1000, "meta")
     sharders = sharding.default_sharders({"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD})
     row_wise = {"products": ParameterConstraints(sharding_types=["row_wise"])}
@@ -71,9 +75,11 @@ if __name__ == "__main__":
         most = min(GPUS or 3, 3)
         method = "spawn" if GPUS else "fork"  # a forked process cannot use CUDA
         for size, resume in [(max(most - 1, 1), False), (most, True)]:
-            torch.multiprocessing.start_processes(
-                work, (size, folder, resume), nprocs=size, start_method=method
+            ranks = torch.multiprocessing.start_processes(
+                work, (size, folder, resume), size, join=False, daemon=True, start_method=method
             )
+            if not any(ranks.join(TIMEOUT.seconds) for _ in range(size)):  # one ends at a time
+                raise TimeoutError("The ranks did not finish.")
         whole, larger = build(1000, "cpu"), build(5000, "cpu")
         state = {"model": whole.state_dict()}
         dcp.load(state, checkpoint_id=f"{folder}/checkpoint", no_dist=True)

@@ -9,6 +9,7 @@ another folder and `--spare` to see the same loss without the kill.
 import argparse
 import os
 import signal
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -45,7 +46,9 @@ def main() -> None:
     # torchrun's store outlives a restart, with the addresses of the ranks that were killed.
     meeting, rank, size = next(dist.rendezvous("env://"))
     meeting = dist.PrefixStore(f"start {restarts}", meeting)
-    dist.init_process_group("gloo", store=meeting, rank=rank, world_size=size)
+    dist.init_process_group(
+        "gloo", store=meeting, rank=rank, world_size=size, timeout=timedelta(minutes=2)
+    )
 
     torch.manual_seed(0)
     sharders = sharding.default_sharders(fused_params={"learning_rate": 20.0})

@@ -18,6 +18,7 @@ from mc_modules import serving
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DIM, WORKERS = 16, 2
+TIMEOUT = 120  # seconds
 USERS, ITEMS = torch.arange(200) * 10**15, torch.arange(500) * 10**12
 NEW_ITEM = -42
 REQUESTS = {"liked item": int(ITEMS[1]), "disliked item": int(ITEMS[2]), "new item": NEW_ITEM}
@@ -37,13 +38,19 @@ class Ranker(nn.Module):
         return self.dense(self.sparse(features).values()).squeeze(1).sigmoid()
 
 
+def receive(connection: Connection) -> tuple | None:
+    if not connection.poll(TIMEOUT):
+        raise TimeoutError(f"The other process sent nothing for {TIMEOUT} s.")
+    return connection.recv()  # no deadline: it has arrived
+
+
 @torch.no_grad()
 def serve(snapshot: serving.Snapshot, connection: Connection) -> None:
     """A worker. All workers share one copy of the tables."""
     torch.set_num_threads(1)
     model = Ranker(snapshot.module()).eval()
     model.dense.load_state_dict(snapshot.extra)
-    while (request := connection.recv()) is not None:
+    while (request := receive(connection)) is not None:
         if snapshot.refresh():  # a real server looks every few seconds, between two requests
             model.dense.load_state_dict(snapshot.extra)
         user, item = request
@@ -65,7 +72,7 @@ def ask(workers: list[tuple[mp.Process, Connection]]) -> None:
         answers = []
         for name, item in REQUESTS.items():
             connection.send((int(USERS[0]), item))
-            version, chance = connection.recv()
+            version, chance = receive(connection)
             answers.append(f"{name} {chance:.2f}")
         print(f"  worker {number}, version {version}: {', '.join(answers)}")
 
@@ -114,7 +121,7 @@ def main(folder: str) -> None:
 
     for process, connection in workers:
         connection.send(None)
-        process.join()
+        process.join(TIMEOUT)
 
 
 if __name__ == "__main__":

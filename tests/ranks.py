@@ -14,6 +14,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from benchmarks import waiting
+
 TIMEOUT = int(os.environ.get("RANKS_TIMEOUT", 120))
 
 _devices = [torch.device("cpu")]
@@ -63,9 +65,10 @@ def _serve(connection):
     torch.set_num_threads(1)
     while True:
         try:
-            function, args, kwargs, rank, world_size, path, kind = connection.recv()
+            task = connection.recv()  # no deadline: it idles until the pool is closed
         except EOFError:
             return
+        function, args, kwargs, rank, world_size, path, kind = task
         os.environ.update(LOCAL_WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         # TorchRec runs one broadcast once a process, and a new rank would wait for the old ones.
@@ -128,7 +131,8 @@ class Ranks:
         while pending := [c for c in connections if c not in results]:
             ready = wait(pending, max(deadline - time.monotonic(), 0))
             if not ready:
-                raise TimeoutError(f"{len(pending)} ranks did not finish in {TIMEOUT} s")
+                late = [connections.index(connection) for connection in pending]
+                raise TimeoutError(f"Waited {TIMEOUT} s in vain for ranks {late} to finish.")
             for connection in ready:
                 succeeded, results[connection] = pickle.loads(connection.recv_bytes())
                 if not succeeded:
@@ -138,6 +142,6 @@ class Ranks:
     def close(self):
         for process, connection in self._workers:
             process.kill()
-            process.join()
+            waiting.join(process)
             connection.close()
         self._workers = []

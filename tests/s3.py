@@ -16,6 +16,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import waiting
+
 KEY, SECRET = "made-up-key", "made-up-secret-4f9a"
 BUCKET = "tests"
 _PORTS = [
@@ -104,7 +106,7 @@ class S3Server:
         deadline = time.monotonic() + 90
         while self._process.poll() is None and time.monotonic() < deadline:
             try:
-                socket.create_connection(("127.0.0.1", self.port)).close()
+                socket.create_connection(("127.0.0.1", self.port), 5).close()
                 client = fsspec.filesystem("s3")
                 client.makedirs(BUCKET, exist_ok=True)
                 return client.pipe_file(f"{BUCKET}/ready", bytes(1 << 16))
@@ -113,8 +115,7 @@ class S3Server:
         raise RuntimeError(f"SeaweedFS did not start:\n{self._log.read_text()[-3000:]}")
 
     def kill(self):
-        self._process.kill()
-        self._process.wait()
+        waiting.stop(self._process)
         for path in self._sockets:
             path.unlink(missing_ok=True)
 

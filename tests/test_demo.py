@@ -2,7 +2,6 @@
 
 import argparse
 import gzip
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pytest
 from pyarrow import parquet
 
 import mc_modules as mc
+from benchmarks import waiting
 from examples import ratings
 
 BY_NUMBER = "--user 1 --item 2 --rating 3 --time 4"
@@ -78,7 +78,7 @@ def test_the_demo_says_what_is_wrong_in_one_line(tmp_path):
         "--events",
         tmp_path / "absent.csv",
     ]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    result = waiting.run(command)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert result.stderr.splitlines()[-1].startswith(f"error: {tmp_path / 'absent.csv'}: ")

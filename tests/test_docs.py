@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import random
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import pytest
 
 import mc_modules as mc
 import sharding
+from benchmarks import waiting
 from mc_modules import checkpoint, serving, store
 
 ROOT = Path(__file__).parents[1]
@@ -42,8 +42,7 @@ def test_a_pages_code_runs(page, tmp_path):
     context.set_forkserver_preload(["torchrec.distributed"])
     process = context.Process(target=run_page, args=(page, tmp_path))
     process.start()
-    process.join(200)
-    process.kill()
+    waiting.join(process, waiting.COMMAND_SECONDS)
     assert process.exitcode == 0
 
 
@@ -70,9 +69,7 @@ def test_the_reference_has_every_public_name():
 
 def output_of(*arguments, folder):
     command, environment = [sys.executable, *arguments], os.environ | {"OMP_NUM_THREADS": "1"}
-    result = subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=200
-    )
+    result = waiting.run(command, cwd=folder, env=environment)
     assert result.returncode == 0, result.stderr
     return re.sub(r"(?m)^.*connected peer ranks.*\n", "", result.stdout)  # Gloo's, in torch 2.9
 

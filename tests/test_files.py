@@ -3,7 +3,6 @@
 import errno
 import os
 import pickle
-import subprocess
 import sys
 import traceback
 import uuid
@@ -13,6 +12,7 @@ import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
+from benchmarks import waiting
 from mc_modules.files import folder_at, local_path, shown
 
 from .s3 import SECRET, use_s3
@@ -154,6 +154,6 @@ from mc_modules.files import folder_at
 folder_at({str(tmp_path)!r}).replace("x", b"1")
 folder_at("memory://x")
 """
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    result = waiting.run([sys.executable, "-c", program])
     assert "ValueError: Nothing that is installed handles" in result.stderr
     assert (tmp_path / "x").read_bytes() == b"1"

@@ -2,7 +2,6 @@
 
 import ast
 import re
-import subprocess
 import sys
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
@@ -12,6 +11,7 @@ import pytest
 import torch
 
 import mc_modules as mc
+from benchmarks import waiting
 from mc_modules import environment
 
 ROOT = Path(__file__).parents[1]
@@ -129,7 +129,7 @@ import torch, mc_modules as mc
 print(mc.IdMap(9).find(torch.arange(1)).tolist())
 mc.manage
 """
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    result = waiting.run([sys.executable, "-c", program])
     assert result.stdout == "[-1]\n"
     assert "ImportError: mc-modules needs a working TorchRec" in result.stderr
     assert "pip install" in result.stderr and "torchrec==" in result.stderr

@@ -1,21 +1,20 @@
 """The GPU benchmark, tiny, in a process that has TRITON_INTERPRET=1 as a user would set it."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks import waiting
+
 ROOT = Path(__file__).parents[2]
 
 
 def run(*args, **variables):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | variables
-    return subprocess.run(
-        [sys.executable, *args], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
+    return waiting.run([sys.executable, *args], cwd=ROOT, env=environment)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import mc_modules as mc
+from benchmarks import waiting
 from mc_modules.core.backends import RowReset
 
 
@@ -95,7 +96,7 @@ def test_no_kernel_spills_registers(triton, compiled, tmp_path):
     for kernel in each_variant(compiled):
         (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
-        usage = subprocess.check_output(command, text=True)
+        usage = subprocess.check_output(command, text=True, timeout=waiting.SECONDS)
         assert re.search(r"STACK:0 .*LOCAL:0 ", usage), usage
 
 

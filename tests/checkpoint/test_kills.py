@@ -1,16 +1,17 @@
 """Jobs that are really killed: a few of the kill benchmark's, and the example."""
 
 import re
-import subprocess
 import sys
 from pathlib import Path
+
+from benchmarks import waiting
 
 from ..test_docs import output_of
 
 
 def test_a_job_of_two_ranks_that_is_killed_anywhere_resumes_exactly():
     command = [sys.executable, "-W", "ignore", "-m", "benchmarks.kills", "--kills", "3"]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    result = waiting.run(command, cwd=Path(__file__).parents[2])
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"LMDB: differences after 3 kills +0 ", result.stdout)
 

@@ -1,5 +1,4 @@
 import json
-import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -11,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tqdm import tqdm
 
+from benchmarks import waiting
 from mc_modules import IdMap
 from mc_modules.cli import COMMANDS, progress
 from mc_modules.cli.sizing.plot import draw
@@ -220,7 +220,7 @@ def test_a_broken_installation_points_to_doctor(size, monkeypatch):
 
 def python(*args):
     root = Path(__file__).parents[2]
-    return subprocess.run([sys.executable, *args], capture_output=True, text=True, cwd=root)
+    return waiting.run([sys.executable, *args], cwd=root)
 
 
 @pytest.mark.parametrize("name", [[], *([name] for name in COMMANDS)], ids=str)

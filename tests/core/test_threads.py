@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import mc_modules as mc
+from benchmarks import waiting
 from mc_modules.core.cpu.launch import ARGS, Kernel
 from mc_modules.core.id_map import map_ids
 
@@ -77,7 +78,9 @@ def test_a_data_loader_can_fork_after_the_kernels_ran(id_map):
 def test_threads_can_look_up_at_once(id_map):
     expected, before = id_map.eval().find(IDS), id_map.stats().lookups
     with ThreadPoolExecutor(6) as pool:
-        results = list(pool.map(lambda call: call(IDS), [id_map.find, id_map] * 20))
+        results = list(
+            pool.map(lambda call: call(IDS), [id_map.find, id_map] * 20, timeout=waiting.SECONDS)
+        )
     assert all(torch.equal(rows, expected) for rows in results)
     assert id_map.stats().lookups - before == 20 * len(IDS)
 
@@ -100,7 +103,7 @@ def test_threads_that_share_a_batch_with_counts_leave_the_same_map(id_map, admis
 
 
 def test_a_child_can_train_a_map_that_its_parent_built_and_never_used():
-    assert subprocess.run([sys.executable, "-c", FORK], timeout=200).returncode == 0
+    assert waiting.run([sys.executable, "-c", FORK], capture=False).returncode == 0
 
 
 def run_at_once(count, folder, **variables):
@@ -111,7 +114,11 @@ def run_at_once(count, folder, **variables):
     processes = [
         subprocess.Popen(command, stderr=subprocess.STDOUT, **options) for _ in range(count)
     ]
-    return [process.communicate(timeout=200)[0].strip() for process in processes]
+    try:
+        return [each.communicate(timeout=waiting.COMMAND_SECONDS)[0].strip() for each in processes]
+    finally:
+        for process in processes:
+            waiting.stop(process)
 
 
 def test_ranks_can_compile_into_one_cache_at_the_same_moment(tmp_path):

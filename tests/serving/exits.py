@@ -10,9 +10,11 @@ sys.modules.update(dict.fromkeys(["torchrec", "fbgemm_gpu"]))  # importing them 
 
 import torch  # noqa: E402
 import torch.multiprocessing as mp  # noqa: E402
-from orphans import report_statuses  # noqa: E402
 
+from benchmarks import waiting  # noqa: E402
 from mc_modules import serving  # noqa: E402
+
+from .orphans import report_statuses  # noqa: E402
 
 # A spawn takes seconds, and only a worker that lives to its shutdown differs from a forked one.
 SCENARIOS = (
@@ -39,11 +41,11 @@ def check(result):
 def work(snapshot, table, connection):
     KEPT.append(table.lookup(torch.arange(200)))
     connection.send("ready")
-    order = connection.recv()
+    order = waiting.receive(connection, "an order")
     while order == "loop":
         table.lookup(torch.arange(200))
     if order == "outlive":
-        multiprocessing.parent_process().join()
+        waiting.until(lambda: not multiprocessing.parent_process().is_alive(), "the owner to end")
     assert not snapshot.refresh()
     check(snapshot["t"].lookup(torch.arange(200)))
     check(KEPT[0])
@@ -57,7 +59,7 @@ def own(folder, scenario, method):
     worker = context.Process(target=work, args=(snapshot, snapshot["t"], theirs))
     worker.start()
     theirs.close()
-    assert ours.recv() == "ready"
+    assert waiting.receive(ours, "the worker to start") == "ready"
     if scenario == "parent_first":
         ours.send("outlive")
         multiprocessing.process._children.discard(worker)  # or the exit would wait for it
@@ -65,7 +67,7 @@ def own(folder, scenario, method):
     elif scenario == "worker_killed":
         ours.send("loop")
         worker.kill()
-        worker.join()
+        waiting.join(worker)
         assert worker.exitcode == -signal.SIGKILL
         check(snapshot["t"].lookup(torch.arange(200)))
         assert held(folder)
@@ -75,7 +77,7 @@ def own(folder, scenario, method):
         del snapshot  # before its worker has finished, and with no close()
         assert not held(folder)
         ours.send("finish")
-        worker.join()
+        waiting.join(worker)
         assert worker.exitcode == 0
     check(result)
 

@@ -11,7 +11,10 @@ import sys
 
 import torch
 import torch.multiprocessing as mp
-from orphans import report_statuses
+
+from benchmarks import waiting
+
+from .orphans import report_statuses
 
 SCENARIOS = ("worker_first", "parent_first", "worker_killed")
 KEPT = []  # alive when the interpreter shuts down
@@ -28,10 +31,10 @@ def check(module, device, shift=0):
 
 
 def work(device, connection):
-    module = connection.recv()
+    module = waiting.receive(connection, "the module")
     check(module, device)
     connection.send("ready")
-    order = connection.recv()
+    order = waiting.receive(connection, "an order")
     if order == "outlive":
         module = copy.deepcopy(module)
     check(module, device, shift=1)  # the owner's write shows that the memory is shared
@@ -39,7 +42,7 @@ def work(device, connection):
     while order == "loop":
         check(module, device, shift=1)
     if order == "outlive":
-        multiprocessing.parent_process().join()
+        waiting.until(lambda: not multiprocessing.parent_process().is_alive(), "the owner to end")
         check(module, device, shift=1)
     KEPT.append(module)
 
@@ -57,13 +60,13 @@ def own(folder, device, scenario):
         theirs.close()
         ours.send(module)
         pipes.append(ours)
-    assert [pipe.recv() for pipe in pipes] == ["ready"] * 2
+    assert [waiting.receive(pipe, "a worker to start") for pipe in pipes] == ["ready"] * 2
     max(module.buffers(), key=torch.numel).add_(1)
     check(module, device, shift=1)  # also waits for the GPU
     orders = {"parent_first": ["outlive"] * 2, "worker_killed": ["loop", "finish"]}
     for pipe, order in zip(pipes, orders.get(scenario, ["finish"] * 2), strict=True):
         pipe.send(order)
-        assert pipe.recv() == "shared"
+        assert waiting.receive(pipe, "a worker's check") == "shared"
     if scenario == "parent_first":
         multiprocessing.process._children.clear()  # or the exit would wait for them
         KEPT.extend([module, workers])
@@ -71,7 +74,7 @@ def own(folder, device, scenario):
     if scenario == "worker_killed":
         workers[0].kill()
     for worker in workers:
-        worker.join()
+        waiting.join(worker)
     first = -signal.SIGKILL if scenario == "worker_killed" else 0
     assert [worker.exitcode for worker in workers] == [first, 0]
     check(module, device, shift=1)

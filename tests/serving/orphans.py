@@ -4,6 +4,8 @@ import ctypes
 import json
 import os
 
+from benchmarks import waiting
+
 PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -17,7 +19,8 @@ def report_statuses(run, scenarios):
     for scenario in scenarios:
         if os.fork() == 0:
             return run(scenario)
-        statuses[scenario] = statuses_of_descendants()
+        with waiting.watchdog(f"the processes of {scenario} to end"):
+            statuses[scenario] = statuses_of_descendants()
     print(json.dumps(statuses))
 
 
@@ -25,6 +28,7 @@ def statuses_of_descendants():
     statuses = []
     while True:
         try:
-            statuses.append(os.waitstatus_to_exitcode(os.wait()[1]))
+            _, status = os.wait()  # no deadline: the caller has a watchdog
+            statuses.append(os.waitstatus_to_exitcode(status))
         except ChildProcessError:
             return statuses

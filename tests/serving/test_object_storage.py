@@ -14,6 +14,7 @@ import fsspec.asyn
 import pytest
 import torch
 
+from benchmarks import waiting
 from mc_modules import serving
 from mc_modules.files import RemoteFolder, folder_at
 from mc_modules.serving.describe import describe
@@ -102,7 +103,7 @@ def refresh_and_report(pickled, barrier, results, cache):
         gc.collect()
 
     snapshot = pickle.loads(pickled)
-    barrier.wait()
+    barrier.wait(waiting.SECONDS)
     snapshot.refresh()
     fsspec.asyn.sync(fsspec.asyn.get_loop(), collect)  # must not close the parent's connections
     snapshot.refresh()

@@ -7,7 +7,6 @@ import pickle
 import pickletools
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import waiting
 from mc_modules import serving
 from mc_modules.serving import snapshot as snapshot_module
 from mc_modules.tables.table_set import tables_of
@@ -37,8 +37,8 @@ def exit_statuses(script, folder, *arguments):
     serving.export(sparse, folder, delta=True)
     serving.load(folder)["t"].lookup(ids)  # or the script would say that it is compiling
     files = {path: path.read_bytes() for path in folder.iterdir()}
-    command = [sys.executable, str(Path(__file__).with_name(script)), str(folder), *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    command = [sys.executable, "-m", f"tests.serving.{script}", str(folder), *arguments]
+    result = waiting.run(command, cwd=Path(__file__).parents[2])
     assert result.returncode == 0, result.stderr
     statuses = json.loads(result.stdout)
     assert all(set(codes) == {0} for codes in statuses.values()), (statuses, result.stderr)
@@ -48,7 +48,7 @@ def exit_statuses(script, folder, *arguments):
 
 @linux_only
 def test_every_order_of_exits_is_clean_and_needs_no_torchrec(folder):
-    statuses, errors = exit_statuses("exits.py", folder)
+    statuses, errors = exit_statuses("exits", folder)
     assert (len(statuses), errors) == (5, "")
     assert statuses["parent_first fork"] == [0, 0]  # the orphan's status was seen
 
@@ -56,7 +56,7 @@ def test_every_order_of_exits_is_clean_and_needs_no_torchrec(folder):
 @linux_only
 @pytest.mark.gpu
 def test_every_order_of_exits_is_clean_with_a_frozen_module_shared_on_a_gpu(folder):
-    statuses, errors = exit_statuses("frozen_exits.py", folder, "cuda")
+    statuses, errors = exit_statuses("frozen_exits", folder, "cuda")
     assert len(statuses) == 3 and "Traceback" not in errors
     assert len(statuses["parent_first"]) >= 3  # the orphans' statuses were seen
 
@@ -113,19 +113,19 @@ def test_a_fork_during_a_refresh_can_refresh(folder, published, monkeypatch):
     def slow_read(path):
         if os.getpid() == parent:
             inside.set()
-            leave.wait()
+            assert leave.wait(waiting.SECONDS)
         return read(path)
 
     monkeypatch.setattr(snapshot_module, "read_manifest", slow_read)
     with ThreadPoolExecutor(1) as pool:
         refreshed = pool.submit(snapshot.refresh)
-        inside.wait()
+        assert inside.wait(waiting.SECONDS)
         child = FORK.Process(target=lambda: sys.exit(snapshot.refresh() and 7), daemon=True)
         child.start()
-        child.join(60)
+        waiting.join(child, 60)
         leave.set()
     assert child.exitcode == 7
-    assert refreshed.result()
+    assert refreshed.result(waiting.SECONDS)
 
 
 def test_a_fork_can_look_up_after_its_parent_used_several_threads(folder):
@@ -140,7 +140,7 @@ def test_a_fork_can_look_up_after_its_parent_used_several_threads(folder):
 
     child = FORK.Process(target=check, daemon=True)
     child.start()
-    child.join(60)
+    waiting.join(child, 60)
     assert child.exitcode == 0
 
 
@@ -181,7 +181,7 @@ def test_readers_never_see_a_mixture_of_versions(folder, published):
             seen = {version for reader in readers for version in reader.result(60)}
         finally:
             snapshot.close()  # ends the readers
-    process.join(60)
+    waiting.join(process)
     assert process.exitcode == 0
     assert len(seen) > 2
 
@@ -191,7 +191,7 @@ def test_writers_take_turns(folder):
     serving.export(sparse, folder)
     with ThreadPoolExecutor(3) as pool:
         exports = [pool.submit(serving.export, sparse, folder, delta=i % 3 > 0) for i in range(9)]
-    assert sorted(export.result() for export in exports) == list(range(2, 11))
+        assert sorted(export.result(waiting.SECONDS) for export in exports) == list(range(2, 11))
     assert_serves(serving.load(folder), sparse, ids)
 
 
@@ -232,7 +232,7 @@ def test_a_writer_killed_at_any_point_leaves_a_whole_version(tmp_path, kind):
         shutil.copytree(original, folder)
         writer = FORK.Process(target=die_at, args=(point, action))
         writer.start()
-        writer.join()
+        waiting.join(writer)
         snapshot = serving.load(folder)
         snapshot.verify()
         assert_equal(snapshot["t"].lookup(ids), expected[snapshot.version])

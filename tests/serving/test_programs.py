@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ import torch
 import torchrec
 from torch import nn
 
+from benchmarks import waiting
 from mc_modules import serving
 
 from ..models import Spec, features_of
@@ -78,7 +78,7 @@ def save_answers(path, model, keys=KEYS):
 def assert_run_alone(folder, names):
     """Each gives its saved answers, and refuses lengths that do not fit the ids."""
     command = [sys.executable, "-c", RUN_PROGRAMS, *names]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=folder)
+    result = waiting.run(command, cwd=folder)
     assert result.stdout.split() == ["refused"] * len(names), result.stderr
     assert result.stderr.count("do not add up") >= len(names)
 

@@ -25,6 +25,7 @@ from torchrec.modules.feature_processor_ import (
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 import sharding
+from benchmarks import waiting
 
 from ..models import (
     CPU,
@@ -215,7 +216,7 @@ def save_while_training(folder):
     state = {"model": trainer.model.state_dict(), "optimizer": trainer.optimizer.state_dict()}
     saving = dcp.async_save(state, storage_writer=dcp.FileSystemWriter(folder), process_group=group)
     trainer.train(STEPS[3:])
-    saving.result()
+    saving.result(waiting.SECONDS)
     resumed = Trainer(CASE)
     resumed.load(folder)
     return resumed.contents()

@@ -3,11 +3,11 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
 
+from benchmarks import waiting
 from mc_modules.store import channels
 
 
@@ -27,21 +27,15 @@ class RedisServer:
 
     def start(self):
         self._process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
-        while self._process.poll() is None:
-            try:
-                return socket.create_connection(("127.0.0.1", self.port)).close()
-            except ConnectionRefusedError:
-                time.sleep(0.005)
-        raise RuntimeError(f"redis-server exited with status {self._process.returncode}")
+        waiting.listening(self._process, self.port)
 
     def kill(self):
-        self._process.kill()
-        self._process.wait()
+        waiting.stop(self._process)
 
     def command(self, *words):
         import redis
 
-        with redis.Redis("127.0.0.1", self.port) as client:
+        with redis.Redis("127.0.0.1", self.port, socket_timeout=waiting.SECONDS) as client:
             return client.execute_command(*words)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import waiting
 from mc_modules.store import LmdbStore, StoreError, channel
 
 from ..models import Trainer
@@ -29,6 +30,11 @@ class SlowFolder(LmdbStore):
         super().write(table, values)
 
 
+def exit_code(child):
+    with waiting.watchdog(f"the fork {child} to end"):
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])  # no deadline: the watchdog's
+
+
 def never_closes(folder):
     global alive
     channel._LINGER_SECONDS = 1e9  # exit must cut it short
@@ -39,7 +45,7 @@ def never_closes(folder):
 def in_multiprocessing(folder):
     child = multiprocessing.get_context("fork").Process(target=never_closes, args=(folder,))
     child.start()
-    child.join()
+    waiting.join(child)
     os._exit(child.exitcode)
 
 
@@ -83,7 +89,7 @@ def forks_while_training(folder):
     if not (child := os.fork()):
         pair.assert_reads_alike()
         return
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    status = exit_code(child)
     pair.train(6, 7).assert_reads_alike()
     pair.sparse.flush()
     os._exit(status)
@@ -98,7 +104,7 @@ def forks_with_a_broken_store(folder):
         pair.assert_reads_alike()
         return
     store.broken.clear()
-    os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    os._exit(exit_code(child))
 
 
 def forks_while_threads_use_the_folder(folder):
@@ -118,10 +124,10 @@ def forks_while_threads_use_the_folder(folder):
             signal.alarm(15)
             store.write("b", values)
             os._exit(store.read("a", list(values)) != list(values.values()))
-        failures += os.waitpid(child, 0)[1] != 0
+        failures += exit_code(child) != 0
     done = True
     for thread in threads:
-        thread.join()
+        waiting.join(thread)
     os._exit(failures)
 
 
@@ -163,7 +169,7 @@ def main(root):
             os.dup2(os.open(root / f"{name}.log", os.O_WRONLY | os.O_CREAT), 2)
             signal.alarm(60)  # ends a child that hangs
             return scenario(str(root / name))
-        statuses[name] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        statuses[name] = exit_code(child)
     print(json.dumps(statuses), flush=True)
     os._exit(0)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from benchmarks import waiting
 from mc_modules.store import Store
 
 from ..models import Case, Spec, Trainer, ids_only
@@ -85,7 +86,7 @@ class DictStore(Store):
 
     def write(self, table, values):
         self.writing.set()
-        self.gate.wait()
+        assert self.gate.wait(waiting.SECONDS), "the gate was never opened"
         time.sleep(self.delay)
         if "write" in self.broken:
             raise OSError("the cable is out")
@@ -106,7 +107,7 @@ class DictStore(Store):
 
 class DeletingStore(DictStore):
     def delete(self, table, keys):
-        self.gate.wait()
+        assert self.gate.wait(waiting.SECONDS), "the gate was never opened"
         if "delete" in self.broken:
             raise OSError("the cable is out")
         for key in keys:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import waiting
 from mc_modules.store import channel as channel_module
 from mc_modules.store.channel import Channel
 from mc_modules.store.paging import Fetch
@@ -55,7 +56,7 @@ def test_a_write_owns_its_data_until_it_is_acknowledged(store):
             recycled.fill_(255)
 
     with ThreadPoolExecutor(8) as threads:
-        list(threads.map(work, range(8)))
+        list(threads.map(work, range(8), timeout=waiting.SECONDS))
     assert not store.ids()
     store.gate.set()
     channel.flush()
@@ -69,7 +70,7 @@ def test_an_id_that_returns_during_its_write_gets_the_newer_row(store):
     store.gate.clear()
     store.writing.clear()
     pair.train(0, 1, 2, 3, 4, 5)
-    store.writing.wait()
+    assert store.writing.wait(waiting.SECONDS)
     pair.train(0, 1, 2, 3, 4, 5)  # some rows are in flight, and newer ones wait behind them
     pair.assert_reads_alike()
     assert store.tables["a"] == older
@@ -84,7 +85,7 @@ def test_a_read_sees_a_write_that_came_and_went_while_it_was_under_way(store):
     channel.put("a", packed([1, 2], 1))
     channel.flush()
     read = channel.start_read("a", [key(1), key(2), key(3), key(4)], background=True)
-    assert unpacked(read.future.result()) == {1: 1, 2: 1}
+    assert unpacked(read.future.result(waiting.SECONDS)) == {1: 1, 2: 1}
     channel.put("a", packed([2, 3, 5], 2))
     channel.put("b", packed([1], 9))
     channel.flush()
@@ -123,7 +124,8 @@ def test_many_threads_each_read_their_latest_write(busy_switching):
         return latest
 
     with ThreadPoolExecutor(12) as threads:
-        wanted = {i: v for latest in threads.map(work, range(12)) for i, v in latest.items()}
+        results = threads.map(work, range(12), timeout=waiting.SECONDS)
+        wanted = {i: v for latest in results for i, v in latest.items()}
     channel.flush()
     assert unpacked(store.tables["a"]) == wanted
     channel.close()
@@ -188,7 +190,7 @@ def test_a_full_queue_holds_training_back(store, monkeypatch):
             assert len(peaks) == steps < 10
         finally:
             store.gate.set()
-        training.result()
+        training.result(waiting.SECONDS)
     assert max(peaks) < 5000 + 10 * 200
     pair.assert_reads_alike(blocks=40)
 
@@ -209,7 +211,7 @@ def test_many_threads_evaluate_one_module(location, busy_switching):
         return pair.sparse(ids_only(x=block(number % 12)))["x"].values()
 
     with ThreadPoolExecutor(8) as threads:
-        vectors = torch.cat(list(threads.map(evaluate, range(48))))
+        vectors = torch.cat(list(threads.map(evaluate, range(48), timeout=waiting.SECONDS)))
     assert torch.equal(vectors, pair.large.sparse.read_vectors("a", torch.arange(480) % 120)[0])
 
 
@@ -223,5 +225,5 @@ def test_a_dropped_module_still_writes_its_rows_and_leaves_no_thread(store):
     gc.collect()
     store.gate.set()
     for thread in set(threading.enumerate()) - before:
-        thread.join()
+        waiting.join(thread)
     assert len(store.ids()) == evictions == 48

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from benchmarks import waiting
 from mc_modules.store import LmdbStore, StoreError
 from mc_modules.store.channel import Channel
 from mc_modules.store.describe import describe
@@ -42,7 +43,7 @@ def test_tables_are_opened_while_another_is_written(tmp_path):
     with ThreadPoolExecutor(1) as thread:
         writes = [thread.submit(store.write, "a", values) for _ in range(10)]
         assert [store.read(f"table {n}", [key(0)]) for n in range(10)] == [[None]] * 10
-    assert not any(write.exception() for write in writes)
+        assert not any(write.exception(waiting.SECONDS) for write in writes)
 
 
 def test_deleted_ids_are_gone_at_once_and_none_counts_as_lost(location):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import waiting
 from mc_modules.store import LmdbStore, RedisStore, StoreError
 from mc_modules.store.describe import describe
 
@@ -57,7 +58,7 @@ def test_a_failed_write_raises_in_the_next_step_and_keeps_its_rows(eager_writer)
     store.broken.add("write")
     pair.train(3)
     for writer in set(threading.enumerate()) - before:
-        writer.join()
+        waiting.join(writer)
     for call in (
         lambda: pair.train(4),
         pair.sparse.flush,
@@ -156,7 +157,7 @@ def test_a_redis_restart_and_dropped_connections_are_retried(start_redis):
         try:
             during_the_outage()
         finally:
-            restart.join()
+            waiting.join(restart)
     pair.assert_reads_alike()
 
 

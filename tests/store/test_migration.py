@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks import waiting
 from mc_modules.store import LmdbStore, RedisStore, StoreError
 from mc_modules.store.describe import describe
 
@@ -53,7 +54,7 @@ def test_reading_changes_nothing_and_the_first_step_migrates(old):
 def test_a_read_that_began_before_the_migration_ends_well_after_it(old):
     store = Trainer(with_store(ONE, old)).sparse.table_set["a"].store
     request = store.request(IDS.numpy(), background=True)
-    request.read.future.result()
+    request.read.future.result(waiting.SECONDS)
     store.prepare_to_write()
     assert store.decode(store.answer(request)).vectors.eq(IDS[:, None]).all()
 

@@ -2,13 +2,13 @@
 
 import json
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks import waiting
 from mc_modules.store.describe import describe
 
 from ..models import Trainer
@@ -20,7 +20,7 @@ def ended(tmp_path_factory):
     """For a scenario's name: its exit status, what it printed, and its store's folder."""
     root = tmp_path_factory.mktemp("processes")
     command = [sys.executable, "-m", "tests.store.processes", str(root)]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    result = waiting.run(command, cwd=Path(__file__).parents[2])
     assert result.returncode == 0, result.stderr
     statuses = json.loads(result.stdout.splitlines()[-1])
     return lambda name: (statuses[name], (root / f"{name}.log").read_text(), str(root / name))

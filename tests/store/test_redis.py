@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from benchmarks import waiting
 from mc_modules.store import RedisStore, StoreError
 from mc_modules.store.drivers import driver_of
 from mc_modules.store.keys import Share, ids_of, keys_of
@@ -82,7 +83,7 @@ def address_of(ports):
             yield listener.getsockname()[1]
         finally:
             done.set()
-            thread.join()
+            waiting.join(thread)
 
 
 def test_after_a_failover_it_reconnects_to_the_new_primary(start_redis):
@@ -92,10 +93,12 @@ def test_after_a_failover_it_reconnects_to_the_new_primary(start_redis):
     with address_of(ports := [first.port]) as port:
         pair = Pair(f"redis://127.0.0.1:{port}/0").train(*range(6))
         pair.sparse.flush()
-        while second.command("DBSIZE") != first.command("DBSIZE") or not first.command(
-            "WAIT", 1, 50
-        ):
-            pass
+        waiting.until(
+            lambda: (
+                second.command("DBSIZE") == first.command("DBSIZE") and first.command("WAIT", 1, 50)
+            ),
+            "the replica to catch up",
+        )
         second.command("REPLICAOF", "NO", "ONE")
         first.command("REPLICAOF", "127.0.0.1", second.port)
         ports[0] = second.port

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import mc_modules as mc
+from benchmarks import waiting
 from mc_modules.store import LmdbStore, StoreError
 from mc_modules.tables.table_set import tables_of
 
@@ -197,7 +198,8 @@ def reads_ahead(folder):
 
     def step():
         reads = trainer.sparse.table_set.stores["a"].channel._reads
-        futures.wait([read.future for read in reads if read.future is not None])
+        started = [read.future for read in reads if read.future is not None]
+        assert not futures.wait(started, waiting.SECONDS).not_done
         seen.append((len(seen) + 1).to_bytes(8, "big") in store.asked)
         update()
 

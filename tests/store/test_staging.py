@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from benchmarks import waiting
 from mc_modules.store.staging import StagingPool
 
 
@@ -60,7 +61,7 @@ def test_many_threads_never_share_a_buffer(busy_switching):
         return used
 
     with ThreadPoolExecutor(8) as threads:
-        assert 1 <= len(set().union(*threads.map(work, range(8)))) <= 3
+        assert 1 <= len(set().union(*threads.map(work, range(8), timeout=waiting.SECONDS))) <= 3
 
 
 @pytest.mark.gpu
@@ -68,7 +69,7 @@ def test_a_copy_from_a_gpu_is_pinned_and_has_one_event():
     buffer, events = StagingPool(1).borrow(), set()
     for number in range(3):
         copy = buffer.fill(torch.full((1024, 1024), number, dtype=torch.uint8, device="cuda"))
-        buffer.wait()
+        buffer.wait()  # no deadline: CUDA's events take none
         assert copy.is_pinned() and buffer.is_complete() and copy.eq(number).all()
         events.add(buffer.event)
     assert len(events) == 1
