@@ -74,11 +74,11 @@ def build(rows: dict[str, int], device: torch.device, managed: bool) -> Distribu
     ]
     sparse = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
     if managed:
-        sparse = mc.manage(sparse, admission="contested", num_partitions=2)  # the one line
+        sparse = mc.manage(sparse)  # the one line
     model = Recommender(sparse)
     fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.1, "eps": 0.1}
     sharders = sharding.default_sharders(fused_params=fused)
-    wish = ParameterConstraints(["row_wise" if managed else "table_wise"], ["fused"])
+    wish = ParameterConstraints(["table_wise"], ["fused"])  # the tables are too small to cut up
     topology = Topology(dist.get_world_size(), device.type)
     planner = sharding.default_planner(topology, constraints=dict.fromkeys(rows, wish))
     plan = planner.collective_plan(model, sharders, dist.group.WORLD)
@@ -136,7 +136,6 @@ def compare(events: Events, share: float, device: torch.device) -> None:
             )
         print(f"\nAUC with managed tables  {managed_auc:.4f}")
         print(f"AUC with plain hashing   {hashed_auc:.4f}")
-        print('\nFor a table with fewer rows than ids: mc.manage(tables, admission="contested")')
 
 
 def run_rank(rank: int, ranks: int, meeting: str | None, events: Events, share: float) -> None:

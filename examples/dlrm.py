@@ -16,7 +16,6 @@ model = DLRM(
     sparse, dense_in_features=4, dense_arch_layer_sizes=[16], over_arch_layer_sizes=[32, 1]
 ).to(device)
 optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1)
-sparse.attach_optimizer(optimizer)
 
 # Made-up data: 5,000 ids, a few of them popular. Items with an even id get clicked.
 vocabulary = torch.randint(-(2**63), 2**63 - 1, (5000,), device=device)

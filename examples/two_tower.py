@@ -82,7 +82,6 @@ def main():
     torch.manual_seed(0)
     model = TwoTowers()
     sparse, optimizer = model.sparse, torch.optim.Adagrad(model.parameters(), lr=0.05)
-    sparse.attach_optimizer(optimizer)
     if len(sys.argv) == 1:
         print(movielens.CREDIT)
     first_steps, index, totals, next_report = {}, None, Counter(), 30

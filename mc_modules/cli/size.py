@@ -9,7 +9,7 @@ from ..files.locations import FOLDER_HINT, is_url, shown
 from .errors import CommandError, require
 
 EVICTIONS = ("frequency", "lru", "lfu", "none")
-ADMISSIONS = ("always", "contested")
+ADMISSIONS = ("auto", "always", "contested")
 _LIMIT = 1 << 39
 
 
@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--admission",
         choices=ADMISSIONS,
         default=ADMISSIONS[0],
-        help="as in IdMap; contested suits a table with fewer rows than ids (default: always)",
+        help="as in IdMap (default: auto)",
     )
 
     output = parser.add_argument_group("output").add_argument

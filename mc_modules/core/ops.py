@@ -9,7 +9,7 @@ from torch import Tensor
 from .backends import backend_for
 from .checks import as_ids, check_tensor
 from .layout import Layout, local_starts
-from .policies import LRU, NO_CONTESTS, Rules
+from .policies import LRU, Rules
 from .state import NUM_COUNTERS, MapState
 
 _library = torch.library.Library("mc_modules", "DEF")
@@ -43,7 +43,7 @@ def _look_up(
     check_tensor("IdMap: 'counters'", counters, torch.int64, (NUM_COUNTERS,), flat)
     starts = local_starts(layout, range(num_partitions), tags.device)
     # Lookups read neither a map's other tensors nor its rules.
-    rules = Rules(LRU, 1, 1, 0, 0, NO_CONTESTS)
+    rules = Rules(LRU, 1, 1, 0, 0)
     state = MapState(tags, ids, ids, ids, ids, counters, starts, num_partitions, 0, rules)
     kernel = getattr(backend_for(backend, tags.device), method)
     return kernel([state], flat, (0, len(flat))).view(batch.shape)

@@ -30,13 +30,15 @@ STRENGTHS = MAX_REMEMBERED.bit_length()
 # When an id must win a contest: never, always, or while its partition's balance is not positive.
 NO_CONTESTS, CONTESTS, BY_BALANCE = range(3)
 # The balance weighs what newcomers are worth against what they displace. In each step it gains a
-# unit for each id that is seen for the second time. For each distinct miss it loses
-# MISS_COST + LIVE_COST * live, where `live` is the sum of the ages of the rows that were hit, over
-# the partition's size: on average, the share of its rows whose ids will come again. It fades over
-# BALANCE_TURNOVERS.
-BALANCE_UNIT, BALANCE_TURNOVERS = 1 << 16, 4
-MISS_COST, LIVE_COST = BALANCE_UNIT // 8, BALANCE_UNIT // 2
-MOST_LIVE = 64  # in one step, as after a long pause
+# unit for each id that is seen for the second time, and for each distinct miss it loses
+# MISS_COST + DEMAND_COST * demand. The demand is the sum of the ages of the rows that were hit,
+# plus the misses, over the partition's size: on average, the share of its rows that are wanted.
+BALANCE_UNIT = 1 << 16
+MISS_COST, DEMAND_COST = BALANCE_UNIT // 8, BALANCE_UNIT // 3
+MOST_DEMAND = 64  # in one step, as after a long pause
+# A balance fades over this many turnovers. A full partition carries over at most this much for
+# each row, and any other no credit at all, so that a flood of strangers cannot spend an old one.
+BALANCE_TURNOVERS, CREDIT_PER_ROW = 4, BALANCE_UNIT // 32
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Rules(NamedTuple):
     sightings: int  # an id is admitted once it has been seen this often ...
     threshold: int  # ... and its 32-bit draw for the step is under this
     key: int  # seeds the draws
-    contests: int  # when an id must beat its victim
+    contests: int = NO_CONTESTS  # when an id must beat its victim
 
     @classmethod
     def of(cls, eviction: Eviction, admission: Admission, hold_steps: int, seed: int) -> "Rules":

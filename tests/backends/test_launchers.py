@@ -69,7 +69,7 @@ def test_launchers_read_no_device_memory_and_do_the_same_for_any_table(gpu, trit
         runs.append((grids.copy(), made.sizes))
         grids.clear()
     assert runs[0] == runs[1]
-    assert len(runs[0][0]) == 10  # launches, however many maps there are
+    assert len(runs[0][0]) == 11  # launches, however many maps there are
     assert max(runs[0][1]) == 8000  # the gathered rows
 
 
@@ -88,7 +88,7 @@ def test_every_launch_makes_its_tensors_device_current(gpu, triton, monkeypatch)
     monkeypatch.setattr(triton.runtime.KernelInterface, "__getitem__", lambda *_: launch)
     monkeypatch.setattr(gpu.devices.Download, "values", lambda _: None)
     call_everything(gpu, *operands(2**12, "meta"))
-    assert launched_on == ["meta"] * 10
+    assert launched_on == ["meta"] * 11
 
 
 def test_tensors_that_streams_share_are_kept(gpu, triton, monkeypatch):
@@ -116,7 +116,7 @@ def test_nothing_is_uploaded_while_a_cuda_graph_is_captured(gpu, monkeypatch):
 def test_overflow_is_reported_once_when_its_copy_has_arrived(gpu, interpreter, monkeypatch):
     from mc_modules.core.gpu import overflow
 
-    roomy, tiny = mc.IdMap(100).state(), mc.IdMap(2).state()
+    roomy, tiny = mc.IdMap(100).state(), mc.IdMap(2, admission="always").state()
     with monkeypatch.context() as under_way:
         under_way.setattr(overflow.Download, "values", lambda _: None)
         assert gpu.remap([roomy, tiny], random_ids(6), (0, 2, 6), None)[2] == [0, 0]

@@ -38,7 +38,7 @@ def test_a_full_table_evicts_alike(target, eviction, admission):
 
 @pytest.mark.parametrize(("rows", "partitions"), [(2, 1), (7, 3), (20, 1), (33, 1), (34, 1)])
 def test_partitions_narrower_than_two_buckets_fill_evict_and_overflow(target, rows, partitions):
-    twins = Twins(target).add(rows, partitions, hold_steps=1)
+    twins = Twins(target).add(rows, partitions, hold_steps=1, admission="always")
     known = random_ids(max(rows - partitions - 2, 0))
     twins.prepare([known]).step(torch.cat([known[3:], random_ids(9, seed=1).repeat(2)]))
     twins.step(random_ids(3, seed=2))
@@ -58,6 +58,15 @@ def test_contests_end_alike(target, eviction, rows, partitions):
         burst = random_ids(8, seed=step + 1).repeat_interleave(torch.arange(8) ** 2 + 1)
         twins.step(torch.cat([batch, burst]), batch[:9], batch[:20])
     assert min(twins.stats().evictions, twins.stats().fallback_reads) > 10
+
+
+def test_balances_that_change_sides_decide_alike(target):
+    twins, sides = Twins(target).add(120, 3), set()
+    twins.prepare([torch.arange(24) + 6 * step for step in range(30)])
+    for step in range(30, 36):  # ids that come four times, and then a flood that does not return
+        twins.step(torch.arange(24) + 6 * step if step < 33 else random_ids(150, step))
+        sides.update((twins.references[0].uses[39::40] > 0).tolist())
+    assert sides == {False, True}
 
 
 def test_an_empty_table_fills_from_several_blocks_of_repeated_ids(target):
@@ -166,7 +175,7 @@ def test_counts_saturate_and_steps_pass_32_bits(target):
         id_map.uses[id_map.find(ids[:20])] = (2**32 - 1) << COUNT_BITS | MAX_COUNT - 2
 
     ids = random_ids(100)
-    twins = Twins(target).add(100).prepare([ids], age)
+    twins = Twins(target).add(100, admission="always").prepare([ids], age)
     twins.step(torch.cat([ids[:4].repeat(40), ids[4:8].repeat(2), ids[8:12], random_ids(8, 1)]))
     used = twins.tested[0].uses.cpu()[twins.references[0].find(ids[:8])]
     assert used.tolist() == [2**32 << COUNT_BITS | MAX_COUNT] * 8

@@ -78,12 +78,12 @@ def test_no_kernel_stores_where_another_program_or_unsynchronised_thread_looks(t
     sources = Uniform(0, 0.0, 1.0), Pool(0, table[:2]), 0.0
     kernels.reset_rows([RowReset(table.clone(), rows, source, ids[:50]) for source in sources])
     kernels.scatter_rows(table, rows, kernels.gather_rows(table, rows))
-    assert len(set(trace.kernels)) == 9
+    assert len(set(trace.kernels)) == 10
     assert trace.hazards == set()
 
 
 def test_nor_does_any_in_a_contest(trace):
-    id_map = mc.IdMap(40, num_partitions=2, hold_steps=1, admission="contested", backend="triton")
+    id_map = mc.IdMap(40, num_partitions=2, hold_steps=1, admission="auto", backend="triton")
     id_map(random_ids(40))
     id_map(torch.cat([random_ids(20, seed=1).repeat(7), random_ids(9, seed=2)]))
     assert id_map.stats().evictions > 0

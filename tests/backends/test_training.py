@@ -23,7 +23,6 @@ def train(backend, device):
     bags = torchrec.EmbeddingBagCollection(configs).to(device)
     sparse = mc.manage(bags, backend=backend, hold_steps=1)
     optimizer = torch.optim.SGD(sparse.parameters(), lr=0.125, momentum=0.5)
-    sparse.attach_optimizer(optimizer)
     for ids in skewed_batches(60, 16, 4):
         lengths = torch.full((8,), 2, dtype=torch.int32)
         features = torchrec.KeyedJaggedTensor(["user", "item"], ids, lengths=lengths).to(device)
@@ -54,12 +53,11 @@ def test_one_launch_refreshes_the_rows_of_all_tables(interpreter):
         )
     ]
     sparse = mc.manage(torchrec.EmbeddingBagCollection(configs), backend="triton")
-    optimizer = torch.optim.Adagrad(sparse.parameters())
-    sparse.attach_optimizer(optimizer)
+    optimizer = torch.optim.Adagrad(sparse.parameters())  # noqa: F841 (it is found)
     for parameter in sparse.parameters():
         parameter.grad = torch.ones_like(parameter)
     interpreter.on_launch = launches.append
     lengths = torch.ones(4, dtype=torch.int32)
     sparse(torchrec.KeyedJaggedTensor(names, torch.arange(4), lengths=lengths))
-    assert launches[5:] == ["_reset_kernel"]  # after the five of the remap
+    assert launches[6:] == ["_reset_kernel"]  # after the six of the remap
     assert [int(p.grad.eq(0).all(1).sum()) for p in sparse.parameters()] == [1] * 4

@@ -112,34 +112,13 @@ def test_a_size_that_forgets_ids_between_their_bursts_comes_with_a_warning(comma
     assert '130 rows with eviction="lru" forgets 0.0%' in " ".join(command(*args)[1].split())
 
 
-def test_a_table_smaller_than_its_vocabulary_is_led_to_contested(size):
-    usual = ("--eviction", "frequency", "--json")
-    result = json.loads(size(*usual, "--target", 0.6)[1])
-    choice, contested = result["recommendation"], result["contested"]
-    assert {each["admission"] for each in result["replays"]} == {"always"}
-    assert 'give it admission="contested"' in result["advice"][-1]
-    stats = replayed(IDS, choice["rows"], "frequency", 50, admission="contested").stats()
-    assert (contested["hit_rate"], contested["evictions"]) == (stats.hit_rate, stats.evictions)
-    result = json.loads(size(*usual, "--rows", choice["rows"], "--admission", "contested")[1])
-    assert result["replays"][0] == contested
-    assert result["contested"] is None and result["advice"] == []  # only a roomy table will do
-
-
-@settings(max_examples=25)
-@given(
-    st.lists(st.integers(-20, 60), min_size=1, max_size=80),
-    st.integers(1, 12),
-    st.none() | st.floats(0.01, 1),
-)
-def test_only_first_sightings_put_a_target_out_of_reach(ids, batch_size, target):
-    hits = sum(id_ in ids[: at - at % batch_size] for at, id_ in enumerate(ids))
-    sizing = find_size(np.array(ids), evictions=["lru"], target=target, batch_size=batch_size)
-    assert sizing.best_hit_rate == hits / len(ids)
-    if hits and hits / len(ids) >= (target or 0):
-        assert sizing.recommendation in sizing.replays
-        assert sizing.recommendation.hit_rate >= sizing.target_hit_rate
-    else:
-        assert sizing.recommendation is None
+def test_sizes_are_replayed_under_the_default_admission_unless_another_is_named(size):
+    usual = ("--eviction", "frequency", "--json", "--rows", 100)
+    for named, options in (((), {}), (("--admission", "always"), {"admission": "always"})):
+        result = json.loads(size(*usual, *named)[1])["replays"][0]
+        stats = replayed(IDS, 100, "frequency", 50, **options).stats()
+        assert (result["hit_rate"], result["evictions"]) == (stats.hit_rate, stats.evictions)
+        assert result["admission"] == options.get("admission", "auto")
 
 
 def test_the_collision_rate_is_that_of_a_real_hash():

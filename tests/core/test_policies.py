@@ -22,7 +22,7 @@ def has(id_map, *ids):
 @pytest.mark.parametrize("first_step", [0, 2**31 - 3, 2**32 - 3])
 @pytest.mark.parametrize(("eviction", "victims"), [("lru", [1]), ("lfu", [2]), ("none", [])])
 def test_the_victim(eviction, victims, first_step):
-    id_map = mc.IdMap(4, eviction=eviction, hold_steps=1)
+    id_map = mc.IdMap(4, eviction=eviction, admission="always", hold_steps=1)
     id_map.clock[:, STEP] = first_step
     for ids in ([1, 1, 1], [2], [3], [3]):
         step(id_map, *ids)
@@ -31,7 +31,7 @@ def test_the_victim(eviction, victims, first_step):
 
 @pytest.mark.parametrize("eviction", ["lru", "lfu"])
 def test_a_table_of_one_bucket_is_the_textbook_cache(eviction):
-    id_map, counts, last = mc.IdMap(21, eviction=eviction, hold_steps=1), {}, {}
+    id_map, counts, last = mc.IdMap(21, eviction=eviction, admission="always", hold_steps=1), {}, {}
     for now, id_ in enumerate((torch.rand(2000, generator=torch.manual_seed(0)) ** 2 * 80).int()):
         victims, id_ = [], int(id_)
         if id_ not in counts and len(counts) == 20:
@@ -43,7 +43,7 @@ def test_a_table_of_one_bucket_is_the_textbook_cache(eviction):
 
 @pytest.mark.parametrize("eviction", ["lru", "lfu", mc.TimeToLive(5)])
 def test_steps_past_32_bits_change_no_decision(eviction):
-    early, late = (mc.IdMap(300, eviction=eviction) for _ in range(2))
+    early, late = (mc.IdMap(300, eviction=eviction, admission="always") for _ in range(2))
     late.clock[:, STEP] = 2**31 - 20
     for ids in (torch.rand(60, 50, generator=torch.manual_seed(0)) ** 2 * 2000).long():
         assert torch.equal(late(ids), early(ids))
@@ -69,7 +69,7 @@ def test_the_default_lets_go_of_ids_that_stopped_coming():
 
 
 def test_the_default_remembers_the_count_of_an_evicted_id():
-    id_map = mc.IdMap(2, hold_steps=1)
+    id_map = mc.IdMap(2, admission="always", hold_steps=1)
     step(id_map, 1, 1, 1)
     assert step(id_map, 2) == [1]
     step(id_map, 1)

@@ -23,7 +23,10 @@ CASES = [
 
 
 def digest(rows, partitions, size, options):
-    id_map, result = mc.IdMap(rows, num_partitions=partitions, **options), hashlib.sha256()
+    id_map, result = (
+        mc.IdMap(rows, num_partitions=partitions, **{"admission": "always", **options}),
+        hashlib.sha256(),
+    )
     for step in range(12):
         draws = mix(torch.arange(size) + step * size) & (2**20 - 1)
         result.update(id_map(draws**3 // (2**60 // (8 * rows))).numpy())

@@ -85,7 +85,7 @@ def test_threads_can_look_up_at_once(id_map):
     assert id_map.stats().lookups - before == 20 * len(IDS)
 
 
-@pytest.mark.parametrize("admission", ["always", "contested"])
+@pytest.mark.parametrize("admission", ["always", "auto"])
 def test_threads_that_share_a_batch_with_counts_leave_the_same_map(id_map, admission):
     maps = [mc.IdMap(30_000, admission=admission, hold_steps=1) for _ in range(2)]
     generator = torch.Generator().manual_seed(0)

@@ -50,7 +50,7 @@ def table_key(weight_key: str, name: str) -> str:
 
 def _verify(tensors: Mapping[str, SavedTensor], prefix: str) -> None:
     layout = Layout(*tensors[prefix + FORMAT_KEY].read().tolist()[1:])
-    state = {name: tensors[prefix + name].read() for name in ("tag_bytes", "ids", "clock")}
+    state = {name: tensors[prefix + name].read() for name in ("tag_bytes", "ids", "uses", "clock")}
     try:
         check_contents(state, "", layout, range(layout.num_partitions), f"'{prefix}'")
     except CheckpointError as error:

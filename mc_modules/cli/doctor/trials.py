@@ -9,7 +9,7 @@ from ...core.backends import BackendName, Pool, RowReset, Uniform, backend_for
 from ...core.id_map import IdMap
 from .probe import Unusable
 
-_POLICIES: list[dict[str, Any]] = [{"admission": "contested"}, {"eviction": "lru"}]
+_POLICIES: list[dict[str, Any]] = [{"admission": "auto"}, {"eviction": "lru"}]
 _Results = Iterator[tuple[str, torch.Tensor]]
 
 

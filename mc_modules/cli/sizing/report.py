@@ -70,7 +70,7 @@ def _verdict(sizing: Sizing) -> str:
             f"A hit rate of {target} is out of reach at any size: an id always misses in the batch "
             f"where it first appears. The best possible is {best}, which {enough.rows:,} rows get."
         )
-    admission = ' and admission="contested"' * (choice.admission == "contested")
+    admission = f' and admission="{choice.admission}"' * (choice.admission != "auto")
     verdict = (
         f'Recommended: {choice.rows:,} rows with eviction="{choice.eviction}"{admission}. Its hit '
         f"rate is {percent(choice.hit_rate)}, for a target of {target}. The best possible is "
@@ -98,14 +98,6 @@ def _advice(sizing: Sizing) -> Iterator[str]:
             f"from a new vector. A table of {larger.rows:,} rows with "
             f'eviction="{larger.eviction}" forgets {larger.forgotten_rate:.1%} of them. '
             "A store keeps the vectors of evicted ids at any size."
-        )
-    if (contested := sizing.contested) and contested != choice:
-        yield (
-            'This table has too few rows for every id, so give it admission="contested", which '
-            "keeps rare ids from evicting trained ones. It then evicts "
-            f"{contested.evictions:,} times rather than {choice.evictions:,}, at a hit rate of "
-            f"{percent(contested.hit_rate)}. In a small table that usually gives a better model, "
-            "even at a lower hit rate. Add --admission contested to replay every size that way."
         )
 
 

@@ -42,4 +42,3 @@ class Sizing:
     target_hit_rate: float
     recommendation: Replay | None  # one of `replays`; None if no table can reach the target
     replays: list[Replay]  # by size
-    contested: Replay | None  # the recommendation under that admission, if it has too few rows

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -33,7 +32,7 @@ def find_size(
     ids: np.ndarray,
     *,
     evictions: Sequence[str],
-    admission: str = "always",
+    admission: str = "auto",
     sizes: Sequence[int] | None = None,
     target: float | None = None,
     batch_size: int | None = None,
@@ -65,7 +64,6 @@ def find_size(
         if best is not None and not sizes:
             replays += list(_narrow(replay, replays, best, target))
             best = _smallest(replays, target)
-        contested = best and _contested(replay, best)
     return Sizing(
         events=len(ids),
         distinct_ids=distinct,
@@ -76,19 +74,7 @@ def find_size(
         target_hit_rate=target,
         recommendation=best,
         replays=sorted(replays, key=lambda each: each.rows),
-        contested=contested,
     )
-
-
-def _contested(replay: Replayer, best: Replay) -> Replay | None:
-    """`best` under the admission that suits a table with fewer rows than there are ids."""
-    if best.rows > replay.distinct_ids or best.eviction == "none":
-        return None
-    if best.admission == "contested":
-        return best
-    if replay.progress is not None:
-        replay.progress.total = replay.progress.n + len(replay.ids)
-    return replace(replay, admission="contested")(best.rows, best.eviction)
 
 
 def _count_distinct(ids: np.ndarray) -> int:

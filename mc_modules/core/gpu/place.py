@@ -202,7 +202,7 @@ def place_kernel(
         tl.load(map_ + CONTESTS),
         tensor_at(map_ + USES, tl.int64) + start + size - 1,
     )
-    balance = next_balance(tl.load(kept_at), tally, size, turnover)
+    balance = next_balance(tl.load(kept_at), tally, size, occupied, turnover)
     contested = tl.where(contests == BY_BALANCE, balance <= 0, contests != 0)
 
     bins = tl.load(map_ + PARTITION_BINS)
