@@ -6,7 +6,7 @@ Names are imported at first use, so that the engine, serving and the command lin
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import old_names
+from .legacy import names as _old_names
 
 if TYPE_CHECKING:
     from .collection import ManagedCollisionCollection
@@ -87,7 +87,7 @@ _WITH_TORCHREC = {
     "manage": "managing",
 }
 
-old_names.install()
+_old_names.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -16,13 +16,14 @@ from .batch.select import select
 from .core.checkpoint import check_entries, check_steps
 from .core.id_map import IdMap
 from .core.stats import Changes, Stats, numbers_of, stats_from
+from .legacy.states import collection_state
 from .module import ManagedCollisionModule
 from .settings import check_configs, check_map_class
 from .store.base import Store
 from .store.table_store import set_aside
+from .tables.module_weights import ModuleWeights
 from .tables.table import Table
 from .tables.table_set import TableSet
-from .tables.weights import ModuleWeights
 from .tracing import eager_or_traced
 
 
@@ -187,10 +188,7 @@ class ManagedCollisionCollection(MapsByTable):
         return TableSet(tables, outline, stores, recipe)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_remapper" in state["_modules"]:  # as the first release pickled it
-            state["_modules"]["_tables"] = tables = state["_modules"].pop("_remapper")
-            state["first_stores"] = tables.first_stores
-        super().__setstate__(state)
+        super().__setstate__(collection_state(state))
 
 
 @torch.fx.wrap

@@ -21,11 +21,13 @@ from .batch.select import select
 from .collection import ManagedCollisionCollection
 from .core.guards import keeps_values
 from .interface import ManagedEmbeddings
+from .legacy.states import embeddings_state
 from .settings import check_configs, check_map_class, check_modules
 from .store.locations import StoreOption, stores_by_table
 from .tables.lookup import look_up
+from .tables.optimizers import group_of, nested_optimizers, note_optimizer
+from .tables.starting import draw_sample
 from .tables.table_set import TableSet, stage
-from .tables.weights import ModuleWeights, plain_optimizers
 from .tracing import eager_or_traced
 
 
@@ -100,11 +102,7 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         self._start_untrained()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_tables" not in self._modules:  # as the first release pickled it
-            maps: Any = self._managed_collision_collection
-            self._tables = maps.tables_for(self._embedding_module, maps.first_stores)
-            self.returns_pair = not vars(self).pop("_returns_bare_output", False)
+        super().__setstate__(embeddings_state(state))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # DistributedModelParallel assigns what it made of the children of a module that it skips.
@@ -151,6 +149,8 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         super()._apply(fn, recurse)
         if emptied and recurse:
             self._start_untrained()
+            for table in self._tables.tables.values():
+                draw_sample(table)
         return self
 
     def _start_untrained(self) -> None:
@@ -167,22 +167,17 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         return result[0], result[1] if wanted else None
 
     def attach_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """Have reused rows' state in `optimizer` reset. Attach again after copying the module."""
+        """Make known an optimizer that would not be found, and keep it alive until the next."""
         if not hasattr(optimizer, "param_groups"):
             raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.")
-        trained = [
-            (table.weights, inner)
-            for inner in plain_optimizers(optimizer)
-            for table in self._tables.tables.values()
-            if isinstance(table.weights, ModuleWeights) and table.weights.is_trained_by(inner)
-        ]
-        if not trained:
+        if not any(group_of(optimizer, weight) for weight in self.parameters()):
             raise ValueError(
                 f"This optimizer trains none of the tables {list(self._tables.tables)}. "
                 "Build it from this collection's parameters()."
             )
-        for weights, inner in trained:
-            weights.attached = [inner]
+        for inner in nested_optimizers(optimizer):
+            note_optimizer(inner)
+        self._tables.attached = [optimizer]
 
     @property
     def device(self) -> torch.device:

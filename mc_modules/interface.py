@@ -1,6 +1,5 @@
 """The methods that all managed embedding collections have, pooled or sequence, sharded or not."""
 
-import warnings
 from collections.abc import Iterator
 
 import torch
@@ -18,7 +17,6 @@ class ManagedEmbeddings(HasTables):
     _managed_collision_collection: MapsByTable
     _return_remapped_features: bool
     returns_pair = True  # false for the result of `manage`, which returns the output alone
-    sharded_at: int | None = None  # the maps' calls when a sharded copy was made
 
     @property
     def embedding_module(self) -> nn.Module:
@@ -35,7 +33,7 @@ class ManagedEmbeddings(HasTables):
 
     def stats(self, *, all_ranks: bool = False) -> dict[str, Stats]:
         """Each table's stats. Sharded, `all_ranks` sums them, and every rank must call it."""
-        self._warn_if_replaced()
+        self._tables.refuse_if_sharded()
         return self._managed_collision_collection.stats(all_ranks=all_ranks)
 
     def last_changes(self) -> dict[str, Changes]:
@@ -48,18 +46,18 @@ class ManagedEmbeddings(HasTables):
         A vector in the store is the id's own. Changes nothing. Sharded, every rank must call it,
         each with any ids.
         """
-        self._warn_if_replaced()
+        self._tables.refuse_if_sharded()
         return by_id.read_vectors(self._tables, table, ids)
 
     def write_vectors(self, table: str, ids: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
         """Give each id a row, whatever the admission rule, and set its vector.
 
-        It is one training step of that table, in which each id is seen once, so a full table
-        evicts. The last vector given for an id wins. Returns which ids were written, and warns
-        unless all were; with a store it is no step, and ids that have no row are written there.
-        Sharded, every rank must call it, each with any ids.
+        It counts as one step of that table, in which each id is seen once. A full table evicts,
+        but no id that was written since the last training step. The last vector given for an id
+        wins. Returns which ids were written, and warns unless all were. With a store it is no step,
+        and ids that have no row are written there. Sharded, every rank must call it, with any ids.
         """
-        self._warn_if_replaced()
+        self._tables.refuse_if_sharded()
         return by_id.write_vectors(self._tables, table, ids, vectors)
 
     def scan_vectors(self, table: str) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -68,7 +66,7 @@ class ManagedEmbeddings(HasTables):
         Stored ids are included. It changes nothing, and raises if the table takes a training step
         before the scan has ended. Sharded, it yields this rank's share, and waits for no other.
         """
-        self._warn_if_replaced()
+        self._tables.refuse_if_sharded()
         return lifecycle.scan_vectors(self._tables, table)
 
     def steps(self, table: str) -> int:
@@ -76,7 +74,7 @@ class ManagedEmbeddings(HasTables):
 
         The first is step 1. Sharded, every rank must call it.
         """
-        self._warn_if_replaced()
+        self._tables.refuse_if_sharded()
         return lifecycle.steps(self._tables, table)
 
     def usage(self, table: str, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -85,7 +83,7 @@ class ManagedEmbeddings(HasTables):
         Both are 0 for an id that has no row and is not stored. Changes nothing. Sharded, every rank
         must call it, each with any ids.
         """
-        self._warn_if_replaced()
+        self._tables.refuse_if_sharded()
         return lifecycle.usage(self._tables, table, ids)
 
     def remove(self, table: str, ids: torch.Tensor) -> torch.Tensor:
@@ -94,15 +92,16 @@ class ManagedEmbeddings(HasTables):
         Returns which of them had a row or were stored. An id that comes back is new. It is no
         training step. Sharded, every rank must call it, each with any ids.
         """
-        self._warn_if_replaced()
+        self._tables.refuse_if_sharded()
         return lifecycle.remove(self._tables, table, ids)
 
     def expire(self, table: str, *, before: int) -> int:
         """`remove` every id that training last used before step `before`, stored ones included.
 
-        Returns their number, over all ranks. Sharded, every rank must call it with the same step.
+        `before` is at most `steps() + 1`. Returns their number, over all ranks. Sharded, every
+        rank must call it with the same step.
         """
-        self._warn_if_replaced()
+        self._tables.refuse_if_sharded()
         return lifecycle.expire(self._tables, table, before)
 
     def freeze(self, table: str) -> None:
@@ -110,12 +109,12 @@ class ManagedEmbeddings(HasTables):
 
         A gradient that has not been applied is dropped. Sharded, every rank must call it.
         """
-        self._warn_if_replaced()
+        self._tables.refuse_if_sharded()
         self._tables[table].set_frozen(True)
 
     def unfreeze(self, table: str) -> None:
         """Let a table learn and admit ids again. Sharded, every rank must call it."""
-        self._warn_if_replaced()
+        self._tables.refuse_if_sharded()
         self._tables[table].set_frozen(False)
 
     def flush(self) -> None:
@@ -127,12 +126,3 @@ class ManagedEmbeddings(HasTables):
         self.flush()  # so that a failure leaves all of them open
         for store in self._tables.stores.values():
             store.close()
-
-    def _warn_if_replaced(self) -> None:
-        if self.sharded_at == self._tables.calls:
-            warnings.warn(
-                f"This collection of the tables {list(self._tables.tables)} was sharded, and it is "
-                "the sharded copy that trains. Reach that through the model's `module` attribute.",
-                RuntimeWarning,
-                stacklevel=3,
-            )

@@ -7,6 +7,7 @@ import torch
 
 from .core.checks import whole_number
 from .filters import admission_for
+from .legacy.names import old_names_of
 from .module import ManagedCollisionModule
 
 _EVICTIONS = {
@@ -121,8 +122,4 @@ class MCHManagedCollisionModule(ManagedCollisionModule):
         self.evict()
 
 
-def _call_with_size(
-    function: Callable[..., torch.Tensor], size: int, ids: torch.Tensor
-) -> torch.Tensor:
-    """Pickles of the first release name this function."""
-    return function(ids, size)
+__getattr__ = old_names_of(__name__)

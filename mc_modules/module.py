@@ -12,6 +12,7 @@ from .core.guards import is_exporting
 from .core.id_map import IdMap, map_ids
 from .core.leaves import Leaf, proxy_in, record
 from .core.stats import Changes, Stats
+from .legacy.states import module_state
 from .tables.reused import ReusedRows
 from .tables.sharing import shared, still_holds
 from .tables.table import TableMap
@@ -148,11 +149,7 @@ class ManagedCollisionModule(Leaf):
         return super().__getstate__() | {"_reused": self._reused.peek()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_input_hash" in state:  # as the first release pickled it
-            input_hash = state.pop("_input_hash")
-            state["input_hash_func"] = input_hash and input_hash.args[0]
-            state["read_only_features"] = state.pop("_read_only_features")
-            state["_reused"] = state["_reused"].peek()
+        state = module_state(state)
         super().__setstate__(state | {"_reused": ReusedRows(state["_reused"])})
         self._follow_removals()
 

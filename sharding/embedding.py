@@ -1,6 +1,6 @@
 """Sharded embedding collections that take raw ids."""
 
-import warnings
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial, reduce
@@ -21,7 +21,8 @@ from mc_modules.interface import ManagedEmbeddings
 from mc_modules.settings import check_sharding
 from mc_modules.store import StoreError
 from mc_modules.tables.ranks import Ranks
-from mc_modules.tables.table_set import TableSet, stage
+from mc_modules.tables.starting import start_tables
+from mc_modules.tables.table_set import stage
 
 from . import torchrec_internals as internals
 from .collection import Context, OwnsItsState, ShardedManagedCollisionCollection
@@ -50,7 +51,6 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
     def __init__(
         self,
         module: ManagedEmbeddings,
-        embeddings: nn.Module,
         plan: Plan,
         sharders: tuple[Any, Any],
         env: ShardingEnv,
@@ -63,9 +63,13 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         check_sharding(module.managed_collision_collection, module.embedding_module, whole)
         align_plan(module.managed_collision_collection, plan, env, device)
         whole.finish_step()
-        _warn_of_shared_weights(whole)
+        if device.type != "meta":
+            with ranks.together():  # judged whole, so that no plan changes the result
+                start_tables([table for table in whole.tables.values() if not table.weight.is_meta])
         stores = carry_over_stores(whole, ranks)
         hidden = options.NOT_FOR_FBGEMM
+        managed = module.managed_collision_collection.managed_collision_modules
+        embeddings = internals.copy_to_shard(module.embedding_module, managed)
         with internals.taking_options(embedding_sharder, embeddings, hidden) as (sharder, by_table):
             options.refuse_unsupported(by_table)
             child = sharder.shard(embeddings, plan, env=env, device=device)
@@ -89,7 +93,7 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         )
         internals.offer_for_fusion(self, [] if stores else [self._exchange.input_dist])
         self.returns_pair, self.training = module.returns_pair, module.training
-        self._unsharded_type, module.sharded_at = type(module), whole.calls
+        self._unsharded_type, whole.sharded_copy = type(module), weakref.ref(self)
 
     def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
         with stage("route"):
@@ -161,19 +165,6 @@ def _output_dtype(plan: Plan, fused_params: Mapping[str, Any]) -> torch.dtype:
     return reduce(torch.promote_types, dtypes) if all(wanted) else torch.float32
 
 
-def _warn_of_shared_weights(tables: TableSet) -> None:
-    for table in tables.tables.values():
-        others = table.sharers() if table.id_map is not None else []
-        if any(own is not table and own.weights.is_same(table.weights) for own in others):
-            warnings.warn(
-                f"Table '{table.name}' shares its map and its weights with another collection, and "
-                "sharding gives each a copy of its own. To read one sharded table both ways, put "
-                "all of its features in one EmbeddingCollection, and pool some of its sequences.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
-
 class ShardedManagedCollisionEmbeddingBagCollection(_ShardedEmbeddings):
     """What the sharder makes of a `ManagedCollisionEmbeddingBagCollection`. Outputs are lazy."""
 
@@ -187,10 +178,8 @@ class ShardedManagedCollisionEmbeddingBagCollection(_ShardedEmbeddings):
         device: torch.device,
         step_in_backward: bool = True,
     ) -> None:
-        # Means are taken after the ranks' sums have met, so that no plan changes them.
-        bags = internals.summing_copy(module.embedding_module)
         plan, sharders = table_name_to_parameter_sharding, (ebc_sharder, mc_sharder)
-        super().__init__(module, bags, plan, sharders, env, device, step_in_backward)
+        super().__init__(module, plan, sharders, env, device, step_in_backward)
         self._configs = module.embedding_bag_configs()
 
     @property
@@ -217,9 +206,8 @@ class ShardedManagedCollisionEmbeddingCollection(_ShardedEmbeddings):
         device: torch.device,
         step_in_backward: bool = True,
     ) -> None:
-        sequences, plan = module.embedding_module, table_name_to_parameter_sharding
-        sharders = ec_sharder, mc_sharder
-        super().__init__(module, sequences, plan, sharders, env, device, step_in_backward)
+        plan, sharders = table_name_to_parameter_sharding, (ec_sharder, mc_sharder)
+        super().__init__(module, plan, sharders, env, device, step_in_backward)
         self._configs, self._dim = module.embedding_configs(), module.embedding_dim()
 
     @property

@@ -22,6 +22,7 @@ from .embedding import (
 from .fused.options import ACCUMULATOR
 from .placement import FUSED, ROW_WISE, TABLE_WISE
 from .processed import FeatureProcessedSharder
+from .splitting import refuse_splitting
 from .torchrec_internals import without
 
 
@@ -99,12 +100,13 @@ class _EmbeddingsSharder(_Sharder):
 
     def shard(
         self,
-        module: nn.Module,
+        module: Any,
         params: Plan,
         env: ShardingEnv,
         device: torch.device | None = None,
         module_fqn: str | None = None,
     ) -> nn.Module:
+        refuse_splitting(module.table_set, module_fqn)
         sharders, place = (self._embedding_sharder, self._mc_sharder), _device_for(env, device)
         return self._sharded_type(module, params, *sharders, env, place, self._step_in_backward)
 

@@ -39,15 +39,20 @@ def retire_input_dist(child: Any) -> None:
     child._has_uninitialized_input_dist = False
 
 
-def summing_copy(bags: Any) -> Any:
-    """An `EmbeddingBagCollection` with the same parameters, all of whose tables pool by sum.
+def copy_to_shard(embeddings: Any, managed: Collection[str]) -> Any:
+    """An embedding collection with the same parameters, for TorchRec's sharder.
 
-    They keep all their rows: TorchRec would build a table at the size that it is pruned to later.
+    Its bags pool by sum: means are taken after the ranks' sums have met, so that no plan changes
+    them. Its `managed` tables have no `init_fn`, which TorchRec would call on each rank's share.
     """
-    result = copy.copy(bags)
-    result._embedding_bag_configs = [
-        replace(config, pooling=PoolingType.SUM, num_embeddings_post_pruning=None)
-        for config in bags.embedding_bag_configs()
+    result, pooled = copy.copy(embeddings), hasattr(embeddings, "embedding_bags")
+    name = "_embedding_bag_configs" if pooled else "_embedding_configs"
+    summing = {"pooling": PoolingType.SUM} if pooled else {}
+    vars(result)[name] = [
+        replace(
+            config, **summing, init_fn=torch.detach if config.name in managed else config.init_fn
+        )
+        for config in getattr(embeddings, name)
     ]
     return result
 

@@ -30,6 +30,7 @@ OPTIMIZERS = {
     "adam": (torch.optim.Adam, EmbOptimType.ADAM),  # sharded, only on CUDA
     "rowwise": (RowWiseAdagrad, EmbOptimType.EXACT_ROWWISE_ADAGRAD),
 }
+ALWAYS = {"admission": "always"}  # for a test that needs ids that come once to evict
 EXTREME_IDS = [0, -1, -(2**63), 2**63 - 1]
 
 
@@ -231,7 +232,6 @@ class Trainer:
             options = {} if case.optimizer == "sgd" else {"eps": EPS}
             self.sparse = self.model.to(ranks.device()).sparse
             self.optimizer = OPTIMIZERS[case.optimizer][0](self.model.parameters(), LR, **options)
-            self.sparse.attach_optimizer(self.optimizer)
 
     def train(self, steps, shares=None):
         """For each step, this rank's loss and outputs."""

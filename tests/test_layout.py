@@ -30,7 +30,8 @@ LAYERS = [
     ["tables"],
     ["batch", "store"],
     ["core"],
-    ["files", "environment", "string_ids", "old_names"],
+    ["files", "environment", "string_ids"],
+    ["legacy"],  # each of its files stands beside the one whose old data it reads
 ]
 # Names of ours that named tuples, PyTorch and TorchRec's optimizers have too.
 OTHERS = {"_replace", "_optimizer", *dir(torch), *dir(torch.Tensor), *dir(torch.nn.Module())}
@@ -72,7 +73,8 @@ def test_imports_point_one_way():
         (file, other)
         for file in SOURCES
         for other in our_imports_of(file)
-        if folder_of(other) != folder_of(file) and depth[folder_of(other)] <= depth[folder_of(file)]
+        if folder_of(file) not in (folder_of(other), "legacy")
+        and depth[folder_of(other)] <= depth[folder_of(file)]
     ] == []
 
 

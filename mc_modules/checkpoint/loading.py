@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +14,10 @@ from ..core.checkpoint import CheckpointError
 from ..files import Location, folder_at
 from ..store.table_store import set_aside
 from ..tables import moving
-from ..tables.weights import ModuleWeights
 from . import rank_state
 from .model import Model, PlacedTable, plain_key, shape_of
 from .optimizer_loading import OptimizerLoad
-from .optimizers import Slot, given_optimizers, slots_of
+from .optimizers import given_optimizers, slots_of
 from .restoring import comparing_stores, restoring_stores
 from .saved import Saved, SavedTable
 
@@ -55,7 +54,7 @@ def load(folder: Location, model: nn.Module, optimizer: Any = None) -> Any:
             raise CheckpointError(f"The ranks see different checkpoints in {saved.folder}.")
         saved.note_verified()
         stores = comparing_stores if saved.manifest is None else restoring_stores
-        with stores(whole, saved), set_aside(whole.stores), _attached(whole, slots):
+        with stores(whole, saved), set_aside(whole.stores):
             with ranks.together():
                 _read_state(whole, saved, resized, optimizers.prepare())
                 if own is not None and is_own:
@@ -146,19 +145,6 @@ def _read_state(
             targets[saved.key(key) or key] = value
     saved.tensors.fill(targets)
     _read_objects(model.state, saved)
-
-
-@contextmanager
-def _attached(model: Model, slots: list[Slot]) -> Iterator[None]:
-    """A table shows its rows' state only in an optimizer that it knows."""
-    by_key = {slot.key: slot.optimizer for slot in slots}
-    with ExitStack() as stack:
-        for placed in model.tables:
-            weights, optimizer = placed.table.weights, by_key.get(placed.weight_key)
-            if isinstance(weights, ModuleWeights) and optimizer and not weights.has_optimizer:
-                stack.callback(setattr, weights, "attached", weights.attached)
-                weights.attached = [optimizer]
-        yield
 
 
 def _read_tables(

@@ -2,12 +2,13 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from ..core.checkpoint import CheckpointError
+from ..tables.weights import RowState
 from .model import Model, is_sharded, shape_of
 from .optimizers import FUSED, NOTES, Slot, without_bookkeeping
 from .tensor_reader import SavedTensors
@@ -75,17 +76,26 @@ class OptimizerLoad:
                 if (
                     key
                     and isinstance(value, torch.Tensor)
-                    and not (is_of_rows and slot.key in self._tables)
+                    and not (is_of_rows and self._is_table(slot))
                 ):
                     targets[key] = value
             self._set_options(slot)
         return targets
 
-    def row_states(self, weight_key: str, names: Iterable[str]) -> dict[str, str]:
-        """The saved key of each of a table's states, by these `names`."""
-        keys = next((keys for slot, keys in self._slots if slot.key == weight_key), {})
-        found = {name: self._counterpart(name, keys) for name in names}
-        return {name: key for name, key in found.items() if key is not None}
+    def row_states(self, weight_key: str, states: Mapping[str, RowState]) -> dict[str, str]:
+        """The saved key of each of a table's `states`, whichever of its optimizers has it."""
+        found = {}
+        for slot, keys in self._slots:
+            if slot.weight_key == weight_key:
+                own = {id(value): name for name, value in slot.state.items()}
+                for name, state in states.items():
+                    known_as = name if slot.is_fused else own.get(id(state.tensor))
+                    if key := known_as and self._counterpart(known_as, keys):
+                        found[name] = key
+        return found
+
+    def _is_table(self, slot: Slot) -> bool:
+        return slot.weight_key in self._tables
 
     def _keys_of(self, slot: Slot) -> dict[str, str]:
         """The saved key of each value of a slot's state, by its name."""
@@ -124,7 +134,7 @@ class OptimizerLoad:
             return None
         if keys and not live and slot.is_given:
             return f"it has no state, and the saved one has {sorted(keys)}"
-        first = 1 if slot.key in self._tables else 0  # a table may have another number of rows
+        first = 1 if self._is_table(slot) else 0  # a table may have another number of rows
         measure: Callable[[torch.Size], Any] = (lambda s: s[1:].numel()) if first else list
         for name, value in live.items():
             key = self._counterpart(name, keys)
@@ -141,7 +151,7 @@ class OptimizerLoad:
             if (shape := self._saved.shape(key)) is None:
                 state[name] = self._saved.value(key)
                 continue
-            if shape and slot.key in self._tables:
+            if shape and self._is_table(slot):
                 shape = torch.Size([len(parameter), *shape[1:]])
             if (
                 isinstance(value := old.get(name), torch.Tensor)

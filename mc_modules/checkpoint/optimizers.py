@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..tables.weights import ModuleWeights, nested_optimizers
+from ..tables.module_weights import ModuleWeights
+from ..tables.optimizers import nested_optimizers, note_optimizer
 from .model import Model, by_prefix, is_sharded, plain_key
 
 STATE, NOTES = "optimizer.state.", "optimizer.notes"
@@ -33,6 +34,11 @@ class Slot:
     @property
     def key(self) -> str:
         return self.names[0]
+
+    @property
+    def weight_key(self) -> str:
+        """The parameter's key. That of its slot in each further optimizer has one more +."""
+        return self.key.rstrip("+")
 
     @property
     def kind(self) -> str:
@@ -75,7 +81,7 @@ def given_optimizers(optimizer: Any) -> list[Any]:
 
 
 def slots_of(model: Model, given: list[Any]) -> list[Slot]:
-    """Those of the `given` optimizers, and of the fused and attached ones in `model`."""
+    """Those of the `given` optimizers, and of the fused ones and the tables' own in `model`."""
     fused = dict(_fused_optimizers(model.module))
     names = {id(p): plain_key(name) for name, p in model.module.named_parameters()}
     for prefix, optimizer in fused.items():
@@ -84,7 +90,9 @@ def slots_of(model: Model, given: list[Any]) -> list[Slot]:
         plain_key(key) for key, value in model.state.items() if hasattr(value, "local_shards")
     }
     nodes = {id(node): (node, True) for root in given for node in nested_optimizers(root)}
-    for root in (*fused.values(), *_attached_optimizers(model)):
+    for node, _ in nodes.values():
+        note_optimizer(node)
+    for root in (*fused.values(), *_found_optimizers(model)):
         nodes |= {
             id(node): (node, False) for node in nested_optimizers(root) if id(node) not in nodes
         }
@@ -116,10 +124,10 @@ def _fused_optimizers(module: nn.Module) -> Iterator[tuple[str, Any]]:
             yield prefix, child.fused_optimizer
 
 
-def _attached_optimizers(model: Model) -> Iterator[Any]:
+def _found_optimizers(model: Model) -> Iterator[Any]:
     for placed in model.tables:
         if isinstance(weights := placed.table.weights, ModuleWeights):
-            yield from weights.attached
+            yield from weights.optimizers()
     for parameter in model.module.parameters():
         in_backward = getattr(parameter, "_in_backward_optimizers", ())
         yield from (each for each in in_backward if not hasattr(each, "params"))

@@ -104,7 +104,7 @@ def check_contents(
     if not partitions:
         return set()
     rows, steps = layout.rows(partitions), set()
-    tags, ids = (_own(state[prefix + name], rows) for name in ("tag_bytes", "ids"))
+    tags, ids, uses = (_own(state[prefix + name], rows) for name in ("tag_bytes", "ids", "uses"))
     clock = _own(state[prefix + "clock"], partitions)
     if any(tensor.is_meta for tensor in (tags, ids, clock)):
         return set()
@@ -112,7 +112,8 @@ def check_contents(
     for first in range(0, len(partitions), size):
         group, own = partitions[first : first + size], clock[first : first + size].cpu()
         span = slice(*(layout.start(p) - rows.start for p in (group.start, group.stop)))
-        if cause := _disagreement(tags[span].cpu(), ids[span].cpu(), own, layout, group):
+        parts = tags[span].cpu(), ids[span].cpu(), uses[span].cpu()
+        if cause := _disagreement(*parts, own, layout, group):
             raise mixed_up(owner, cause)
         steps.update(own[:, STEP].tolist())
     return check_steps(steps, owner)
@@ -139,7 +140,12 @@ def _own(value: Any, span: range) -> torch.Tensor:
 
 
 def _disagreement(
-    tag_bytes: torch.Tensor, ids: torch.Tensor, clock: torch.Tensor, layout: Layout, group: range
+    tag_bytes: torch.Tensor,
+    ids: torch.Tensor,
+    uses: torch.Tensor,
+    clock: torch.Tensor,
+    layout: Layout,
+    group: range,
 ) -> str | None:
     tags = tag_bytes[:, 0].int() | tag_bytes[:, 1].int() << 8
     rows = tags.nonzero().view(-1)
@@ -153,6 +159,8 @@ def _disagreement(
         return "some ids are in rows that they cannot have"
     if not torch.equal(places.bincount(minlength=len(group)), clock[:, OCCUPIED]):
         return "its clock counts other rows than are occupied"
+    if ((tags == 0) & (uses != 0)).index_fill_(0, ends - 1, False).any():
+        return "some of its free rows have been used"
     return None
 
 

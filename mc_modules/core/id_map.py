@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
+from ..legacy.states import id_map_state
 from . import checkpoint, guards, leaves, lifecycle, memory, ops  # noqa: F401  (registers the ops)
 from .backends import Backend, BackendName, backend_for, check_backend_name
 from .chances import ByCount
@@ -83,7 +84,7 @@ class IdMap(leaves.Leaf):
         self.register_buffer(
             checkpoint.FORMAT_KEY, checkpoint.format_record(self.layout).to(device)
         )
-        self.counters = Counters(device)
+        self.counters, self._activity.version = Counters(device), self._version_of_ids()
 
     @property
     def num_rows(self) -> int:
@@ -121,6 +122,15 @@ class IdMap(leaves.Leaf):
     @property
     def hold_steps(self) -> int:
         return self._hold_steps
+
+    @property
+    def initial_weights(self) -> int:
+        """A word that says how the table's user initialised it, kept here to be saved. Or 0."""
+        return int(self.ids[self.fallback_rows()[0]])
+
+    @initial_weights.setter
+    def initial_weights(self, word: int) -> None:
+        self.ids.data[self.fallback_rows()] = word
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """int64 rows of the same shape. An id that has no row gets a fallback row."""
@@ -163,8 +173,8 @@ class IdMap(leaves.Leaf):
 
     def expire(self, *, before: int) -> int:
         """Remove the ids that were last used before step `before`. Returns their number."""
-        newest, removed = lifecycle.newest_expired(before, self.label), 0
         self._remove(self.ids[:0], self.ids[:0])  # a map that refuses does so whatever it holds
+        newest, removed = lifecycle.newest_expired(before, self.steps(), self.label), 0
         for rows in lifecycle.owned_rows(self, lifecycle.CHUNK, newest):
             self._remove(self.ids[rows], rows)
             removed += len(rows)
@@ -173,14 +183,14 @@ class IdMap(leaves.Leaf):
     def _remove(self, ids: torch.Tensor, rows: torch.Tensor) -> None:
         self.refuse_part()
         self.kernels(ids)  # refuses a map on the meta device
-        if self._activity.before_removal is not None:
-            self._activity.before_removal(rows)
+        if self._activity.owner is not None:
+            self._activity.owner.before_removal(rows)
         lifecycle.forget_counts(self, ids)
         lifecycle.free_rows(self, rows)
 
-    def call_before_removal(self, listener: Callable[[torch.Tensor], None]) -> None:
-        """Have `remove` and `expire` pass it the rows that they will free. It may refuse."""
-        self._activity.before_removal = listener
+    def ask_before_changes(self, owner: "Owner") -> None:
+        """Have the calls that change this map alone ask `owner` first, which may refuse."""
+        self._activity.owner = owner
 
     def stats(self) -> Stats:
         """The counters and the occupancy."""
@@ -257,6 +267,7 @@ class IdMap(leaves.Leaf):
         """What a kernel needs of this map. It is kept until something replaces a buffer."""
         buffers: Any = self._buffers  # nn.Module's attribute lookup is slow
         state = self._activity.state
+        self.count_overwrites()
         if (
             state is None
             or state.tags.data_ptr() != buffers["tag_bytes"].data_ptr()
@@ -283,6 +294,26 @@ class IdMap(leaves.Leaf):
                 self.rules,
             )
         return state if rules is None else state._replace(rules=rules)
+
+    def count_overwrites(self) -> int:
+        """How often others have written into the buffers. Raises if they left no valid map."""
+        activity = self._activity
+        if (version := self._version_of_ids()) != activity.version:
+            try:
+                self.check_contents(self._buffers, "")
+            except checkpoint.CheckpointError as error:
+                raise RuntimeError(
+                    f"{self.label}: its map was overwritten with other values than a map's, as "
+                    "when buffers are averaged. Copy them from the trained model instead, as "
+                    "AveragedModel does with use_buffers=False."
+                ) from error
+            activity.version, activity.overwrites = version, activity.overwrites + 1
+        return activity.overwrites
+
+    def _version_of_ids(self) -> int:
+        """PyTorch counts its own writes, and not those of the kernels or through `data`."""
+        ids: Any = self._buffers["ids"]
+        return 0 if ids.is_inference() else ids._version
 
     def refuse_part(self) -> None:
         """Raise on a rank's share of a map, where a call would misplace other ranks' ids."""
@@ -337,7 +368,7 @@ class IdMap(leaves.Leaf):
         if not empty and not self.ids.is_meta:
             rows = shard.rows
             for name in ROW_BUFFERS:
-                getattr(shard, name).copy_(getattr(self, name)[rows.start : rows.stop])
+                getattr(shard, name).data.copy_(getattr(self, name)[rows.start : rows.stop])
             shard.clock.copy_(self.clock[partitions.start : partitions.stop])
         return shard
 
@@ -346,13 +377,16 @@ class IdMap(leaves.Leaf):
         if any(fn(buffer[:0]).dtype != buffer.dtype for buffer in self.buffers()):
             raise TypeError(f"{self.label}: its integers cannot be cast. Use .to(dtype) instead.")
         if guards.keeps_values(fn, self.device):
+            self.count_overwrites()
             super()._apply(fn, recurse)
+            self._activity.version = self._version_of_ids()
             self.counters.move_to(self.device)
         else:  # to_empty() would leave arbitrary bytes
             self.clear(fn(self.ids[:0]).device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self.count_overwrites()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # Made afresh, since whoever materialises meta buffers fills them with zeros.
         record = checkpoint.format_record(self.layout)
@@ -375,45 +409,43 @@ class IdMap(leaves.Leaf):
                 state_dict[prefix + name] = state_dict[prefix + name].contiguous()
             self._activity.note_reset()
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self._activity.version = self._version_of_ids()
         self.counters.move_to(self.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain values in place of this package's private classes."""
-        state, latest = super().__getstate__(), self._activity.admissions
+        """Plain values in place of this package's private classes.
+
+        The latest changes stay out, since they can name an id that has been removed.
+        """
+        self.count_overwrites()
+        state = super().__getstate__()
         del state["rules"], state["_activity"]
         state["counters"] = dict(vars(self.counters))
         state["layout"] = self.num_rows, self.num_partitions
-        state["latest"] = latest and latest.log[:, latest.start : latest.stop].clone()
         if isinstance(self._admission, ByCount):
             state["_admission"] = vars(self._admission)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_layout" in state:
-            state = _from_first_release(state)
-        latest = state.pop("latest")
+        state = id_map_state(state)
+        latest = state.pop("latest", None)
         if isinstance(state["_admission"], dict):
             state["_admission"] = ByCount(**state["_admission"])
         super().__setstate__(state)
         self.layout, self._activity = Layout(*state["layout"]), _Activity()
+        self._activity.version = self._version_of_ids()
         self.counters = Counters.from_values(state["counters"])
         self.rules = Rules.of(self._eviction, self._admission, self._hold_steps, self.seed)
         if isinstance(latest, torch.Tensor):
             self._activity.admissions = Admissions(latest, 0, latest.shape[1])
 
 
-def _from_first_release(state: dict[str, Any]) -> dict[str, Any]:
-    """What `__getstate__` gives, from a pickle of release cf84427."""
-    layout, latest = state.pop("_layout"), state.pop("_activity").admissions
-    state["counters"] = {"training": state.pop("_counters")}
-    del state["_rules"]
-    for name in ("seed", "backend", "label", "partitions", "rows"):
-        state[name] = state.pop(f"_{name}")
-    return state | {
-        "layout": (layout.num_rows, layout.num_partitions),
-        "latest": latest and latest.log[:, latest.start : latest.stop],
-        "frozen": False,
-    }
+class Owner(Protocol):
+    """Keeps the vectors of a map's ids, which a call of the map alone would leave behind."""
+
+    def before_removal(self, rows: torch.Tensor) -> None: ...
+
+    def before_step(self) -> None: ...
 
 
 class _Activity:
@@ -424,7 +456,8 @@ class _Activity:
         self.admissions: Admissions | None = None
         self.overflowed = self.warned = False
         self.state: MapState | None = None
-        self.before_removal: Callable[[torch.Tensor], None] | None = None
+        self.owner: Owner | None = None
+        self.version = self.overwrites = 0  # see `IdMap.count_overwrites`
 
     def note_reset(self) -> None:
         self.resets += 1
@@ -452,6 +485,8 @@ def map_ids(
         states = [state._replace(counters=c) for state, c in zip(states, counters, strict=True)]
         return backends[0].read(states, ids, edges, counts) if held else ids, []
     guards.refuse_recomputation(maps[0].label)
+    if rules is None and (owner := maps[0]._activity.owner) is not None:
+        owner.before_step()
     if not maps[0]._is_shard:
         guards.refuse_replicas(maps[0], maps[0].label)
     if filtered := [t for t, own in zip(held, states, strict=True) if not own.rules.sightings]:

@@ -12,7 +12,7 @@ from .backends import RowReset
 from .checks import whole_number
 from .hashing import fingerprint_of, first_draw_of, id_hash, partition_of_hash
 from .layout import local_starts
-from .state import COUNT_BITS, HISTORY_WAYS, MAX_COUNT, MAX_STEP, OCCUPIED, STEP
+from .state import COUNT_BITS, HISTORY_WAYS, MAX_COUNT, OCCUPIED, STEP
 
 if TYPE_CHECKING:
     from .id_map import IdMap
@@ -37,10 +37,15 @@ def counts_and_steps(uses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return uses & MAX_COUNT, uses >> COUNT_BITS
 
 
-def newest_expired(before: int, owner: str) -> int:
+def newest_expired(before: int, steps: int, owner: str) -> int:
     """The greatest `uses` of an id that was last used before a step; -1 if none can have been."""
     step = whole_number(f"{owner}: the step `before`", before, -(2**63), 2**63 - 1)
-    return (min(max(step, 0), MAX_STEP + 1) << COUNT_BITS) - 1
+    if step > steps + 1:
+        raise ValueError(
+            f"{owner}: before={step} lies after the next step, which is {steps + 1}. It takes a "
+            "step and not a time: note steps() + 1 at the moment from which ids are to stay."
+        )
+    return (max(step, 0) << COUNT_BITS) - 1
 
 
 def owned_rows(id_map: "IdMap", chunk: int, newest: int | None = None) -> Iterator[torch.Tensor]:

@@ -62,8 +62,10 @@ class Refill:
     def empty(self) -> None:
         """Drop the map's ids, and set its clock."""
         id_map, pace = self._map, self._pace
+        initial_weights = id_map.initial_weights if id_map.partitions else 0
         for name in (*ROW_BUFFERS, "clock"):
-            getattr(id_map, name).zero_()
+            getattr(id_map, name).data.zero_()
+        id_map.initial_weights = initial_weights
         id_map.clock[:, STEP] = pace.step
         id_map.clock[:, RATE] = round(pace.ids_per_step * (1 << RATE_SHIFT) / id_map.num_partitions)
         id_map.load_state_dict(id_map.state_dict())  # so that whatever watches the map notices
@@ -81,10 +83,10 @@ class Refill:
             rows = slice(part.rows.start - id_map.rows.start, part.rows.stop - id_map.rows.start)
             spans = {**dict.fromkeys(ROW_BUFFERS, rows), "clock": own}
             for name, span in spans.items():
-                getattr(part, name).copy_(getattr(id_map, name)[span])
+                getattr(part, name).data.copy_(getattr(id_map, name)[span])
             pack(part.state(), ids, uses)
             for name, span in spans.items():
-                getattr(id_map, name)[span] = getattr(part, name)
+                getattr(id_map, name).data[span] = getattr(part, name)
 
     def _best(self, pairs: torch.Tensor) -> torch.Tensor:
         """The distinct ids that are worth a try in each partition, the best first."""

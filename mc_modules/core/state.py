@@ -6,7 +6,8 @@
     history  int32[rows]            fingerprint << 8 | times seen, of ids that have no row
     clock    int64[partitions, 3]   step, rows occupied, ids per step (a moving mean, times 256)
 
-A fallback row has no id, so its `uses` hold its partition's balance for `admission="auto"`.
+A fallback row has no id, so its `uses` hold its partition's balance for `admission="auto"`, and
+its `ids` hold `IdMap.initial_weights`.
 The state has one form under every policy, so a checkpoint can be resumed under another.
 A module holds and saves `tags` as `tag_bytes`, uint8[rows, 2]: neither gloo nor NCCL sends int16.
 """

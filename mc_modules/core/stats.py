@@ -27,7 +27,7 @@ class Stats:
     overflows: int = 0  # times an id was turned away because no row could be reused
     occupancy: int = 0  # rows that have an id
     capacity: int = 0  # rows that can have one: all but the fallback rows
-    # Programs compare and unpack the fields above, so the rest are attributes but no fields.
+    # No fields, so that a table's stats are equal with a store and without.
     _: KW_ONLY
     store_reads: InitVar[int] = 0  # rows that batches read from the store
     store_writes: InitVar[int] = 0  # rows that were written to it

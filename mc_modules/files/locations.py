@@ -32,6 +32,7 @@ _URL_LIKE = re.compile(
     rf"""
     # Anywhere in a path, since pathlib turns // into / and may have put a folder in front:
       :// | {_PASSWORD_OPTION}
+    | /{_SCHEME}:/                               # /home/s3:/bucket
     | /:.*@ | /{_SCHEME}[:;]/?(?:.*@|{_SERVER})  # /home/redis:/me:pw@host
     | :.*@(?:{_SERVER}|{_IP})                    # /home/me:pw@host:6379
     # At the start of a relative path:

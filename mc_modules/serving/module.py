@@ -20,6 +20,7 @@ from ..batch.outputs import assemble
 from ..batch.pooling import read_bags, sum_bags
 from ..batch.select import select
 from ..core.guards import is_exporting
+from ..legacy.names import old_names_of
 from .errors import SnapshotError
 from .frozen import FrozenTable
 from .manifest import CollectionSpec, Manifest, TableSpec
@@ -224,5 +225,4 @@ class ServedEmbeddingCollection(_ServedCollection, EmbeddingCollectionInterface)
         return [[x.name for x in lookups if x.table == name] for name in self.tables.spec.tables]
 
 
-# The names in the pickles of release 0.1.
-PooledStandIn, SequenceStandIn = ServedEmbeddingBagCollection, ServedEmbeddingCollection
+__getattr__ = old_names_of(__name__)

@@ -13,9 +13,10 @@ from torch import nn
 from ..environment import require_torchrec
 from ..files import LocalFolder, Location, RemoteFolder, folder_at
 from ..files.locations import for_pickle, remember
+from ..legacy.names import old_names_of
 from .errors import SnapshotError
 from .input_hash import InputHashFunc
-from .manifest import MANIFEST, History, Manifest, as_version, parse_history, read_manifest
+from .manifest import MANIFEST, History, as_version, parse_history, read_manifest
 from .reading.differences import changes_since
 from .served import Origin, Served
 from .storage.mirror import disk_for
@@ -40,13 +41,6 @@ def load(
     place = folder_at(folder)
     origin = Origin(place, dict(input_hash_funcs or {}), follows=version is None)
     return Snapshot(origin.open(read_manifest(place, version)))
-
-
-def _open(folder: Path, manifest: Manifest, functions: dict[str, InputHashFunc]) -> "Snapshot":
-    """The pickles of release 0.1 call this."""
-    return Snapshot(
-        Origin(LocalFolder(Path(folder).absolute()), functions, follows=True).open(manifest)
-    )
 
 
 class Snapshot:
@@ -220,3 +214,6 @@ class SnapshotTable:
 
     def __repr__(self) -> str:
         return f"{self._snapshot!r}[{self._name!r}]"
+
+
+__getattr__ = old_names_of(__name__)

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from ..files.locations import is_redis, is_url
+from ..legacy.store_v1 import of_version_1
 from .base import StoreError, client_library, reporting
 from .drivers import CHUNK_ROWS
 from .header import (
@@ -27,7 +28,7 @@ from .lmdb_file import file_identity
 from .progress import NOTE_KEYS, PROGRESS_KEYS
 from .redis_store import RedisDriver, RedisStore
 from .shelter import sheltered
-from .values import blocks_of, damaged_ids, of_version_1
+from .values import blocks_of, damaged_ids
 
 Source = Environment | RedisDriver
 

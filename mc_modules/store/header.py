@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from ..legacy.store_v1 import upgraded
 from .base import StoreError
 from .keys import Rows
-from .values import SEAL_BYTES, USES_BYTES, upgraded, without_tombstones
+from .values import SEAL_BYTES, USES_BYTES, without_tombstones
 
 FORMAT_VERSION = 2
 FORMAT_KEY, OPTIMIZER_KEY = HEADER_KEYS = b"format", b"optimizer"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..legacy.store_v1 import of_version_1, upgraded
 from . import progress
 from .base import StoreError
 from .channel import Channel, Read
@@ -22,7 +23,6 @@ from .header import (
     reading_notes,
 )
 from .keys import Rows, Share, ids_of, keys_of
-from .values import of_version_1, upgraded
 
 log = logging.getLogger("mc_modules.store")
 

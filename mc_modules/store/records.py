@@ -1,14 +1,14 @@
 """Rows as tensors, to and from the values that `values.py` describes."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .header import Header
 from .keys import KEY_BYTES, Rows
-from .values import SEAL_BYTES, blocks_of, check, sealed
+from .values import SEAL_BYTES, USES_BYTES, blocks_of, check, sealed
 
 
 class Records(NamedTuple):
@@ -54,10 +54,11 @@ def split(block: np.ndarray) -> Rows:
     return sealed(block[:, :KEY_BYTES].view("<i8")[:, 0].copy(), block[:, KEY_BYTES:])
 
 
-def decode(rows: Rows, header: Header, initial: Mapping[str, float], owner: str) -> Records:
+def decode(rows: Rows, header: Header, initial: Mapping[str, Any], owner: str) -> Records:
     """Checked records in ascending order of id, on the CPU.
 
-    A row without optimizer state gets `initial`'s values, or zeros.
+    A row without optimizer state gets `initial`'s numbers, or zeros. Where `initial` has a tensor,
+    the state starts as the row's vector.
     """
     dtype, widths = getattr(torch, header.dtype), header.states or {}
     wide, full = _state_dtype(dtype), header.value_bytes()[1] - SEAL_BYTES
@@ -67,9 +68,10 @@ def decode(rows: Rows, header: Header, initial: Mapping[str, float], owner: str)
         check(ids, values, owner)
         bodies = values[:, :-SEAL_BYTES]
         if bodies.shape[1] < full:
-            fresh = [initial.get(name, 0.0) for name, width in widths.items() for _ in range(width)]
-            padding = torch.tensor(fresh, dtype=wide, device="cpu").numpy().view(np.uint8)
-            bodies = np.concatenate([bodies, np.tile(padding, (len(ids), 1))], axis=1)
+            vectors = torch.from_numpy(bodies[:, USES_BYTES:].copy()).view(dtype).to(wide)
+            starts = [(initial.get(name, 0.0), (len(ids), width)) for name, width in widths.items()]
+            fresh = [vectors if torch.is_tensor(v) else vectors.new_full(s, v) for v, s in starts]
+            bodies = np.concatenate([bodies, torch.cat(fresh, 1).numpy().view(np.uint8)], axis=1)
         id_parts.append(ids)
         body_parts.append(bodies)
     ids, start = np.concatenate(id_parts), 0

@@ -35,7 +35,7 @@ class Resident(Protocol):
     def has_optimizer(self) -> bool: ...
 
     def states(self) -> Mapping[str, Any]:
-        """Each optimizer state, which has the `initial` value of a fresh row."""
+        """Each optimizer state, which has the `initial` value of a fresh row, or the weights."""
 
     def state_widths(self) -> dict[str, int] | None:
         """Each state's values per row; None while an optimizer may still make some."""
@@ -258,12 +258,12 @@ class TableStore:
         holds = f"{self.owner} holds the optimizer state {states_in_words(states)}"
         if learns and weights.learns and not weights.has_optimizer:
             raise StoreError(
-                f"{holds}, which would be lost. Call attach_optimizer(optimizer) on the collection "
-                "before training."
+                f"{holds}, which would be lost. Build the table's optimizer before training, and "
+                "if it is built already, pass it to attach_optimizer()."
             )
         self._warn_once(
             f"{holds}, and the table has none yet, so the ids that enter or leave it now start "
-            "theirs afresh. Attach the optimizer and load its state first."
+            "theirs afresh. Build the optimizer and load its state first."
         )
 
     def _warn_once(self, message: str) -> None:

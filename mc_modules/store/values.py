@@ -7,9 +7,6 @@
 
 The body ends after the vector if the row had no optimizer state yet. An empty body says that the
 id is gone, in a store that cannot delete.
-
-A value of version 1 is a bare body, with the step when it was stored in place of `uses`. So its
-length is even, where that of version 2 is odd.
 """
 
 from collections import defaultdict
@@ -23,7 +20,6 @@ from .keys import Rows, ids_of, keys_of
 
 USES_BYTES, SEAL_BYTES = 8, 5
 _VERSION = 2
-_COUNT_BITS = 24
 
 
 def as_bytes(block: np.ndarray) -> list[bytes]:
@@ -80,22 +76,6 @@ def check(ids: np.ndarray, values: np.ndarray, owner: str) -> None:
             f"{owner} is damaged: the checksum is wrong for the row of id {damaged[0]}{others}. "
             "Restore it from a copy, or load a checkpoint with mc_modules.checkpoint.load."
         )
-
-
-def of_version_1(rows: Rows) -> Rows:
-    return {key: value for key, value in rows.items() if len(value) % 2 == 0}
-
-
-def upgraded(rows: Rows) -> Rows:
-    """In version 2, those of `rows` that are in version 1. Each counts as seen once."""
-    result: Rows = {}
-    for ids, values in blocks_of(of_version_1(rows)):
-        if values.shape[1] > USES_BYTES:  # or it is damaged, which its reader will say
-            bodies = values.copy()
-            uses = bodies[:, :USES_BYTES].view("<i8")
-            uses[:] = uses << _COUNT_BITS | 1
-            result |= sealed(ids, bodies)
-    return result
 
 
 def without_tombstones(rows: Rows) -> Rows:

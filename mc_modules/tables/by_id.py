@@ -90,10 +90,11 @@ def write_vectors(
     stored = fetch(table, distinct, to_write=True)
     if table.store is None:  # a store takes new ids itself, so that no load leaves every row held
         bag = Batch([Lookup(name, "", "")], distinct, [len(distinct)], distinct[:0], [0])
-        step = tables.step(bag, [name], admit_all=True)
+        step = tables.step(bag, [name], is_write=True)
         Table.refresh([handover for _, handover in step.handovers])
     rows = table.managed_map.find(distinct)
     table.weight[rows[rows >= 0]] = given[rows >= 0]
+    table.weights.copy_to_states(rows)
     if table.store is not None:
         _write_to_store(table.store, distinct, given, rows < 0, stored)
         table.managed_map.counters.store_writes += int((rows < 0).sum())
@@ -102,7 +103,7 @@ def write_vectors(
     if not written.all():
         warnings.warn(
             f"Table '{name}' had no room for {int((~written).sum())} of these ids, and their "
-            "vectors were not written. Give it about a ninth more rows than ids.",
+            "vectors were not written. Give it about a ninth more rows than ids, or a store.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -1,22 +1,33 @@
-"""A new row's weights, as a function of the seed, the table's name and the id."""
+"""A new row's weights, as a function of the seed, the table's name and the id.
+
+They are distributed as the rows of the plain table were: by the config's `init_fn`, unless the user
+has initialised the weights in another way. That way is found once, before the first step, and the
+map keeps it, since nothing else is left of it in a resumed job.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ..core.backends import Pool, RowReset, Uniform
 from ..core.hashing import derive_key
+from .distributions import UNIFORM, Distribution, fit, is_like
+
+if TYPE_CHECKING:
+    from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
 _POOL_ROWS = 1 << 14
+_MOST_VALUES = 1 << 27  # that an `init_fn` is called on
 
 
-def _uniform_range(init_fn: Callable[..., Any]) -> tuple[float, float] | None:
-    """The range of TorchRec's default `init_fn`, a partial of `uniform_`; None for any other."""
+def _uniform_of(init_fn: Callable[..., Any]) -> Distribution | None:
+    """That of TorchRec's default `init_fn`, a partial of `uniform_`; None for any other."""
     keywords = getattr(init_fn, "keywords", {})
     if getattr(init_fn, "func", None) is torch.nn.init.uniform_ and keywords.keys() == {"a", "b"}:
-        return keywords["a"], keywords["b"]
+        return Distribution(UNIFORM, keywords["a"], keywords["b"])
     return None
 
 
@@ -26,26 +37,89 @@ def _float32_at_most(value: float) -> float:
 
 
 class Initializer:
-    """Draws uniform weights by hash. With a custom `init_fn`, it draws whole rows from a pool."""
+    """Draws uniform weights by hash. For any others, it draws whole rows from a pool."""
 
-    def __init__(self, name: str, dim: int, init_fn: Callable[..., Any], seed: int) -> None:
-        key = derive_key(seed, f"weights of {name}")
+    def __init__(self, config: "BaseEmbeddingConfig", seed: int) -> None:
+        self._config, self._key = config, derive_key(seed, f"weights of {config.name}")
+        self._word: int | None = None
         self._source: Uniform | Pool
-        if (bounds := _uniform_range(init_fn)) is not None:
-            # Rounded inwards, so that no weight leaves the range.
-            low = -_float32_at_most(-bounds[0])
-            span = _float32_at_most(max(_float32_at_most(bounds[1]) - low, 0.0))
-            self._source = Uniform(key, low, span)
+        self._reference: torch.Tensor  # on the CPU, what the source's rows are like
+
+    def follow(self, word: int) -> None:
+        """Draw from a packed `Distribution` from now on, or if `word` is 0, as the config says."""
+        if word == self._word:
             return
-        pool = torch.zeros(_POOL_ROWS, dim, dtype=torch.float32, device="cpu")
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(key)
-            result = init_fn(pool)
-        is_returned = getattr(result, "shape", None) == pool.shape
-        self._source = Pool(key, (result if is_returned else pool).detach().contiguous())
+        known = Distribution.unpacked(word) if word else _uniform_of(self._config.init_fn)
+        if known is None:
+            pool = self._pool_of_config()
+            self._source, self._reference = Pool(self._key, pool), pool[::4].clone()
+        else:
+            self._source, self._reference = self._source_of(known), known.quantiles()
+        self._word = word
+
+    def word_for(self, sample: torch.Tensor, word: int) -> int:
+        """What to follow, where the map has `word` and an untrained table has these rows."""
+        for candidate in dict.fromkeys((word, 0)):
+            self.follow(candidate)
+            if is_like(sample, self._reference):
+                return candidate
+        if (found := fit(sample)) is None:
+            raise ValueError(
+                f"Table '{self._config.name}': its weights are not as its config's init_fn makes "
+                "them, and neither uniform, normal nor constant, so new ids cannot start alike. "
+                "Put the initialisation in init_fn, and give ids vectors of their own with "
+                "write_vectors(). reset_parameters() discards these weights."
+            )
+        return found.packed()
 
     def reset(self, weight: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor) -> RowReset:
         """What sets `weight[rows]` for `ids`."""
         if isinstance(pool := self._source, Pool):
             self._source = Pool(pool.key, pool.rows.to(weight))
         return RowReset(weight, rows, self._source, ids)
+
+    def _source_of(self, known: Distribution) -> Uniform | Pool:
+        if known.kind == UNIFORM:  # rounded inwards, so that no weight leaves the range
+            low = -_float32_at_most(-known.first)
+            span = _float32_at_most(max(_float32_at_most(known.second) - low, 0.0))
+            return Uniform(self._key, low, span)
+        normal = partial(torch.nn.init.normal_, mean=known.first, std=known.second)
+        return Pool(self._key, self._draw(normal, _POOL_ROWS))
+
+    def _pool_of_config(self) -> torch.Tensor:
+        """Rows as `init_fn` makes them in a table of this height."""
+        init_fn, height = self._config.init_fn, self._config.num_embeddings
+        try:
+            pool = self._draw(init_fn, _POOL_ROWS)
+        except RuntimeError as error:
+            raise ValueError(
+                f"Table '{self._config.name}': its init_fn must take a tensor of any height, since "
+                f"ids have no fixed rows. Set ids' vectors with write_vectors(). ({error})"
+            ) from error
+        most = max(_MOST_VALUES // self._config.embedding_dim, 4 * _POOL_ROWS)
+        tried = self._draw(init_fn, min(height, most))
+        shared = min(height, _POOL_ROWS) // 2
+        # If the height does not matter, tables of any size give an id the same weights.
+        if tried[:shared].equal(pool[:shared]):
+            return pool
+        if height <= most:
+            own = tried if height >= _POOL_ROWS else self._draw(init_fn, height, _POOL_ROWS)
+            return own[torch.arange(_POOL_ROWS, device="cpu") * len(own) // _POOL_ROWS]
+        if is_like(tried[:_POOL_ROWS], pool):
+            return pool
+        raise ValueError(
+            f"Table '{self._config.name}': its init_fn depends on the table's height, and "
+            f"{height:,} rows are too many to call it on. Give it the scale as a number, as in "
+            "init_fn=functools.partial(torch.nn.init.normal_, std=0.01)."
+        )
+
+    def _draw(self, init_fn: Callable[..., Any], height: int, least: int = 1) -> torch.Tensor:
+        """The rows of as many tables of this `height` as it takes to have `least`."""
+        shape = (-(-least // height), height, self._config.embedding_dim)
+        tables = torch.zeros(shape, dtype=torch.float32, device="cpu")
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(self._key)
+            for table in tables:
+                if getattr(result := init_fn(table), "shape", None) == table.shape:
+                    table.copy_(result)
+        return tables.flatten(0, 1)

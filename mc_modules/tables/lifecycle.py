@@ -51,8 +51,9 @@ def remove(tables: TableSet, name: str, ids: torch.Tensor) -> torch.Tensor:
 
 def expire(tables: TableSet, name: str, before: int) -> int:
     """Remove the ids that were last used before a step. Returns their number over all ranks."""
+    taken = steps(tables, name)
     with tables.ranks.together():
-        newest = lifecycle.newest_expired(before, f"Table '{name}'")
+        newest = lifecycle.newest_expired(before, taken, f"Table '{name}'")
     table, removed = table_of_call(tables, name, f"before={int(before)}"), 0
     keeper = _prepare_to_remove(table)
     with table.ranks.together():

@@ -10,11 +10,11 @@ from torch.nn.functional import embedding
 
 from ..batch.features import Lookup
 from ..batch.pooling import read_bags, sum_bags
+from .module_weights import ModuleWeights
 from .row_access import start_fill
 from .step import Guard, Step
 from .table import Table
 from .table_set import TableSet
-from .weights import ModuleWeights
 
 
 def look_up(tables: TableSet, step: Step) -> list[torch.Tensor]:

@@ -13,6 +13,7 @@ import torch
 from ..core.refill import Pace, Refill, pace_of
 from ..store.records import Records
 from .ranks import Delivery, Ranks
+from .starting import start_tables
 from .table import Table
 
 _CHUNK_BYTES = 8 << 20
@@ -94,6 +95,7 @@ def fill(table: Table, source: Source) -> int:
     if table.id_map is None:
         _reset_weights(table)
         return _write(table, source.ranks, source.resident)
+    start_tables([table])
     refill = Refill(table.id_map, source.pace)
     _offer(table, source.ranks, source.resident, refill)
     refill.empty()
@@ -180,6 +182,7 @@ def _write(table: Table, ranks: Ranks, stream: Stream) -> int:
 
 def _write_rows(table: Table, rows: torch.Tensor, records: Records) -> None:
     table.weight[rows] = records.vectors.to(table.weight)
+    table.weights.copy_to_states(rows)
     for name, (tensor, _) in table.weights.states().items():
         values = records.states.get(name)
         if values is not None and values.shape[1] == tensor.shape[1:].numel():
@@ -189,6 +192,7 @@ def _write_rows(table: Table, rows: torch.Tensor, records: Records) -> None:
 def _write_fallback(table: Table, old: Records) -> None:
     """With other partitions, each fallback row starts from the mean of the old ones."""
     id_map = table.managed_map
+    id_map.initial_weights = int(old.ids[0]) or id_map.initial_weights
     if len(old.ids) == id_map.num_partitions:
         own = old.pick(torch.tensor(id_map.partitions, device="cpu"))
     else:

@@ -121,8 +121,8 @@ def _check_pair(source: Table, target: Table) -> None:
     if had and had != has and not (not has and target.weights.can_adopt_state(source.weights)):
         raise ValueError(
             f"{owner}: the source has the optimizer state {had} (values per row), and the target "
-            f"{has}. Give the target the same kind of optimizer first; unsharded, with "
-            "attach_optimizer(). To leave the state behind, resize from a copy of the source."
+            f"{has}. Give the target the same kind of optimizer first. To leave the state behind, "
+            "resize from a copy of the source."
         )
 
 

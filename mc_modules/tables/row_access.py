@@ -23,6 +23,12 @@ def start_fill(tensor: torch.Tensor, rows: torch.Tensor, value: float) -> list[R
     return []
 
 
+def fill_rows(tensor: torch.Tensor, rows: torch.Tensor, value: float) -> None:
+    """`tensor[rows] = value`, at once."""
+    for reset in start_fill(tensor, rows, value):
+        reset.tensor.data[rows] = value
+
+
 def gather_rows(kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """`tensor[rows]`, as [rows, width]."""
     if tensor.is_sparse:

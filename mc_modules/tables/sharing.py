@@ -35,7 +35,8 @@ class SharedMap:
         self._members: list[weakref.ref[Table]] = []
         self._with_weights: list[weakref.ref[Table]] = []
         self.unfinished: Handover | None = None  # a step whose rows have not been refreshed
-        self.calls = self.resets = 0  # the map's, as far as these tables have seen
+        self.resets = 0  # the map's, as far as these tables have seen
+        self.writing_since: int | None = None  # the first of the latest calls, if all were writes
         self.has_removed = False  # any id, since the map was built, loaded or reset
         self.reused: weakref.WeakSet[ReusedRows] = weakref.WeakSet()  # of the map's modules
 
@@ -73,13 +74,20 @@ class SharedMap:
 
     def before_removal(self, rows: torch.Tensor) -> None:
         """The map itself was told to free `rows`. Only a user who owns the vectors may do that."""
-        if still_holds(lambda: any(table.has_weights for table in self.tables())):
-            raise RuntimeError(
-                f"Table '{self.tables()[0].name}': its map is in an embedding collection, which "
-                "holds the ids' vectors. Call remove() or expire() on that collection."
-            )
+        self._refuse_if_embedded("Call remove() or expire() on that collection.")
         for reused in self.reused:
             reused.add_rows(rows, self._num_rows)
+
+    def before_step(self) -> None:
+        """The map itself was called in training mode, so its new ids would get no fresh rows."""
+        self._refuse_if_embedded("Train it through that collection. find() only looks ids up.")
+
+    def _refuse_if_embedded(self, advice: str) -> None:
+        if self._with_weights and still_holds(lambda: any(t.has_weights for t in self.tables())):
+            raise RuntimeError(
+                f"Table '{self.tables()[0].name}': its map is in an embedding collection, which "
+                f"holds the ids' vectors. {advice}"
+            )
 
 
 _shared: weakref.WeakKeyDictionary[IdMap, SharedMap] = weakref.WeakKeyDictionary()
@@ -90,7 +98,7 @@ def shared(id_map: IdMap) -> SharedMap:
     """The record of the tables behind `id_map`."""
     if id_map not in _shared:
         _shared[id_map] = SharedMap(len(id_map.rows))
-        id_map.call_before_removal(_shared[id_map].before_removal)
+        id_map.ask_before_changes(_shared[id_map])
     return _shared[id_map]
 
 

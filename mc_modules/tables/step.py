@@ -96,7 +96,6 @@ class Guard:
             )
         if name in self._stepped and forwards > self._held_steps(name):
             table.warn_once(
-                "late",
                 f"{forwards} training forwards ran before this backward, so its rows were no "
                 f"longer held. Once the table is full, such a backward will raise. {advice}.",
             )

@@ -25,9 +25,6 @@ from .weights import Weights
 if TYPE_CHECKING:
     from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
-# On a GPU, looking for evictions waits for the device.
-_STEPS_BETWEEN_SYNCS = 64
-
 
 @dataclass
 class TableMap:
@@ -108,19 +105,17 @@ class Table:
         self.removal = Removal()  # the latest link
         self.collection: Callable[[], object] = lambda: None
         self.shared = SharedMap() if id_map is None else shared(id_map)
-        self._warnings: set[str] = set()
-        self._missed_steps = False
+        self._has_warned, self._overwrites = False, 0
         # Users initialise weights after building a model, so the first write zeroes them again.
         self._needs_zeros, self._is_meta = True, False
-        if id_map is not None and weights is not None:
-            dim, seed = config.embedding_dim, id_map.seed
-            self._initializer = Initializer(self.name, dim, config.init_fn, seed)
+        self.initializer = Initializer(config, 0 if id_map is None else id_map.seed)
+        self.needs_start = id_map is not None and self.has_weights  # see `starting.py`
 
     def join(self, collection: object) -> None:
         """Start to follow the map's steps, for as long as `collection` lives."""
         self.collection = weakref.ref(collection)
         if self.id_map is not None:
-            self.shared.calls, self.shared.resets = self.id_map.calls, self.id_map.resets
+            self.shared.resets = self.id_map.resets
             self.shared.add(self)
 
     @property
@@ -163,6 +158,11 @@ class Table:
             return
         if self.id_map is not None:
             self._weights.check((len(self.rows), self.config.embedding_dim), self.id_map.device)
+            if self._overwrites != (overwrites := self.id_map.count_overwrites()):
+                self._overwrites = overwrites  # torch.distributed.checkpoint loads in place
+                self._weights.note_load()
+            if writes:
+                self._weights.states()  # refuses an optimizer whose state could not be reset
         claim_weights(self, writes)
         if self._is_meta or (self._needs_zeros and writes):
             self.zero_fallback_rows()
@@ -199,9 +199,12 @@ class Table:
         if self.id_map is None or self.id_map.resets == self.shared.resets:
             return
         self.shared.resets, self.shared.has_removed = self.id_map.resets, False
+        self.shared.writing_since = None
         for table in self.shared.around(self):
             if table._weights is not None:
+                table.needs_start = True
                 table._weights.drop_gradient()
+                table._weights.note_load()
                 if rival_of(table) is None:
                     claim_weights(table, writes=True)
             if table.store is not None:
@@ -215,12 +218,19 @@ class Table:
         """The table whose store, if it has one, takes the ids that this one's map evicts."""
         return self.sharers()[0]
 
-    def rules(self, sharers: list["Table"]) -> Rules:
-        """The map's rules for its next step, under which rows with a pending gradient are held."""
+    def rules(self, sharers: list["Table"], is_write: bool) -> Rules:
+        """The map's rules for its next step, under which rows with a pending gradient are held.
+
+        A write admits every id, and holds the rows of the writes since the last training step.
+        """
         id_map = self.managed_map
         rules = id_map.rules if sharers[0].store is None else id_map.rules.with_store()
-        for table in sharers:
-            if table._weights is not None and (step := table._weights.pending_since()) is not None:
+        held = [table._weights.pending_since() for table in sharers if table._weights is not None]
+        if is_write:
+            rules = rules.admitting_all()
+            held.append(self.shared.writing_since)
+        for step in held:
+            if step is not None:
                 hold = min(id_map.calls - step + 2, MAX_STEP)
                 rules = rules._replace(hold=max(hold, rules.hold))
         return rules
@@ -231,14 +241,15 @@ class Table:
         found: Found | None,
         counts: torch.Tensor | None,
         log: Admissions,
+        is_write: bool,
     ) -> Handover:
         """Record a step that the map is about to take."""
         id_map = self.managed_map
         handover = Handover(sharers[0], sharers[1:], id_map.resets, found, counts, log)
         self.shared.unfinished = handover
-        calls = id_map.calls
-        self._missed_steps |= calls > self.shared.calls and self.has_weights
-        self.shared.calls = calls + 1
+        self.shared.writing_since = (
+            (self.shared.writing_since or id_map.calls + 1) if is_write else None
+        )
         return handover
 
     def finish_step(self) -> None:
@@ -267,6 +278,10 @@ class Table:
                 launches.setdefault(kernels, []).extend(resets)
         for kernels, resets in launches.items():
             kernels.reset_rows(resets)
+        for handover, admissions in changed:
+            for table in (handover.table, *handover.others):
+                if table._weights is not None:
+                    table._weights.copy_to_states(admissions.rows)
         for handover, admissions in valid:
             if handover.found is not None:
                 handover.table._restore(handover.found, handover.counts, admissions)
@@ -287,7 +302,7 @@ class Table:
     def _start_reset(self, admissions: Admissions) -> list[RowReset]:
         if self._weights is not None:
             rows = admissions.rows
-            fresh = self._initializer.reset(self._weights.tensor, rows, admissions.ids)
+            fresh = self.initializer.reset(self._weights.tensor, rows, admissions.ids)
             return [fresh, *self._weights.start_clearing(rows)]
         if self.mapping is not None:  # the user refreshes the rows that evict() lists
             self.mapping.reused.add(admissions, len(self.rows))
@@ -313,32 +328,7 @@ class Table:
             resets += [RowReset(table.weight, rows, 0.0), *table.weights.start_clearing(rows)]
         self.managed_map.kernels(rows).reset_rows(_last_of_each(resets))
 
-    def warn_of_misuse(self, admissions: Admissions | None) -> None:
-        """Call it once all tables are refreshed, since a warning can be an error."""
-        id_map, weights = self.managed_map, self._weights
-        if self._missed_steps:
-            self.warn_once(
-                "apart",
-                "its map was trained apart from its embedding collection, so the ids admitted then "
-                "did not get fresh rows. Use find() to look at a map.",
-            )
-        if (
-            admissions
-            and weights is not None
-            and "optimizer" not in self._warnings
-            and (admissions.log.is_cpu or id_map.calls % _STEPS_BETWEEN_SYNCS == 0)
-            and not weights.has_optimizer
-            and weights.learns
-            and admissions.reused.any()
-        ):
-            self.warn_once(
-                "optimizer",
-                "it is reusing rows, and cannot reset their optimizer state. Call "
-                "attach_optimizer(optimizer) on the collection.",
-            )
-        id_map.warn_of_overflow()
-
-    def warn_once(self, kind: str, message: str) -> None:
-        if kind not in self._warnings:
-            self._warnings.add(kind)
+    def warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
             warnings.warn(f"Table '{self.name}': {message}", RuntimeWarning, stacklevel=2)

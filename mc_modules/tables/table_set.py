@@ -1,7 +1,7 @@
 """The tables of one collection, which take a batch's step together, sharded or not."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,8 @@ from ..core.state import Admissions
 from ..store.base import Store
 from ..store.paging import Fetch, Found
 from ..store.table_store import TableStore
-from .sharing import claim_weights
+from .sharing import claim_weights, still_holds
+from .starting import start_tables
 from .step import Step
 from .table import Table
 
@@ -55,6 +56,9 @@ class TableSet(nn.Module):
         self.tables = {table.name: table for table in tables}
         self.outline, self.ranks, self.recipe = outline, tables[0].ranks, recipe
         self.stores: dict[str, TableStore] = {}
+        self.attached: list[Any] = []  # an optimizer that its user may hold no longer
+        self.sharded_copy: Callable[[], object] = lambda: None  # until this is loaded again
+        self.sharded_as: str | None = None  # that copy's path in its model
         for name, store in (stores or {}).items():
             table = self.tables[name]
             table.store = TableStore(store, name, table.managed_map, table.weights)
@@ -74,11 +78,6 @@ class TableSet(nn.Module):
         if name not in self.tables:
             raise KeyError(f"There is no table '{name}', only {list(self.tables)}.")
         return self.tables[name]
-
-    @property
-    def calls(self) -> int:
-        """The training steps of all maps together."""
-        return sum(table.managed_map.calls for table in self._managed)
 
     def preprocess(self, batch: Batch, wait: bool = False) -> Batch:
         """`batch` with the ids that are routed and remapped. A plain table's must be its rows."""
@@ -120,12 +119,13 @@ class TableSet(nn.Module):
         stepping: Collection[str],
         counts: torch.Tensor | None = None,
         fetches: Mapping[str, Fetch] | None = None,
-        admit_all: bool = False,
+        is_write: bool = False,
     ) -> Step:
         """Step the maps named in `stepping`, whatever their mode, and only read the others.
 
-        `counts` are as the kernels take them. `admit_all` overrides the maps' admission rules.
+        `counts` are as the kernels take them. `is_write` says that it is no training step.
         """
+        self.refuse_if_sharded()
         spans = batch.spans()
         tables = [self.tables[name] for name in spans]
         for name in list(stepping)[:1]:  # here too, so that no store is asked
@@ -133,6 +133,9 @@ class TableSet(nn.Module):
         for table in tables:
             table.prepare(table.name in stepping)
         sharers = {table.name: table.sharers() for table in tables if table.id_map is not None}
+        start_tables(
+            [own for name, theirs in sharers.items() if name in stepping for own in theirs]
+        )
         found = self._find_stored(batch, sharers, stepping, fetches)
         most = _IDS_PER_CPU_LAUNCH if batch.ids.is_cpu else len(batch.ids) + 1
 
@@ -152,8 +155,9 @@ class TableSet(nn.Module):
             for table, (begin, end) in zip(run, pairwise(bounds), strict=True):
                 own, stored = sharers[table.name], found.get(table.name)
                 seen = None if stored is None else _part(counts, spans[table.name])
-                rules.append(table.rules(own).admitting_all() if admit_all else table.rules(own))
-                handovers.append(table.begin_step(own, stored, seen, Admissions(log, begin, end)))
+                rules.append(table.rules(own, is_write))
+                share = Admissions(log, begin, end)
+                handovers.append(table.begin_step(own, stored, seen, share, is_write))
             rows, admissions = map_ids(maps, ids, bounds, own_counts, rules, log)
             for handover, admitted in zip(handovers, admissions, strict=True):
                 handover.admissions = admitted
@@ -176,13 +180,22 @@ class TableSet(nn.Module):
         """Bring the weights and the stores up to the step that the maps have taken."""
         if step.handovers:  # a graph has none, and could not hold this
             Table.refresh([handover for _, handover in step.handovers])
-        for table, handover in step.handovers:
-            table.warn_of_misuse(handover.admissions)
+        for table, _ in step.handovers:  # last, since a warning can be an error
+            table.managed_map.warn_of_overflow()
 
     def finish_step(self) -> None:
         """Refresh the rows of a step that was interrupted, if there is one."""
         for table in self._managed:
             table.finish_step()
+
+    def refuse_if_sharded(self) -> None:
+        """Raise if a sharded copy has taken this set's place, and would not see the call."""
+        if still_holds(self.sharded_copy):
+            raise RuntimeError(
+                f"This collection of the tables {list(self.tables)} was sharded, and it is the "
+                "sharded copy that trains. Reach that through the model's `module` attribute, and "
+                "keep it under one name there. To go on unsharded too, shard a copy.deepcopy()."
+            )
 
     def refuse_rivals(self) -> None:
         """Raise if a table's weights hold the ids of another map, before they are overwritten."""
@@ -262,6 +275,7 @@ class TableSet(nn.Module):
 
     def _load_from_state_dict(self, *args: Any) -> None:
         """This set comes after the maps in its collection, so they have been loaded."""
+        self.sharded_copy = lambda: None
         for table in self._managed:
             table.note_load()
         for store in self.stores.values():
@@ -289,6 +303,8 @@ def _part(counts: torch.Tensor | None, span: slice) -> torch.Tensor | None:
 def table_sets(model: nn.Module) -> list[TableSet]:
     """The table set of every managed embedding collection in `model`."""
     sets = [module for module in model.modules() if isinstance(module, TableSet)]
+    for own in sets:
+        own.refuse_if_sharded()
     return [own for own in sets if all(table.has_weights for table in own.tables.values())]
 
 
@@ -298,7 +314,8 @@ def tables_of(model: nn.Module) -> dict[str, Table]:
     for own in table_sets(model):
         if repeated := sorted(tables.keys() & own.tables.keys()):
             raise ValueError(f"Two collections have the tables {repeated}. Pass one at a time.")
-        own.finish_step()
+        for table in own.tables.values():
+            table.prepare(writes=False)
         tables |= own.tables
     if not tables:
         raise ValueError(f"{type(model).__name__} holds no embedding collection of mc_modules.")

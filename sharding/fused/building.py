@@ -7,6 +7,7 @@ import torch
 from torchrec.modules.embedding_configs import data_type_to_dtype
 
 from mc_modules.store import Store
+from mc_modules.tables.starting import draw_sample
 from mc_modules.tables.table import Table
 from mc_modules.tables.table_set import TableSet
 
@@ -46,6 +47,8 @@ def fused_tables(
         table = Table(config, maps[name].mapping, weights, maps.ranks, maps[name].owners)
         if not source.weight.is_meta:  # TorchRec initialises CPU tables anew
             table.weight.copy_(source.weight[table.rows.start : table.rows.stop])
+        else:
+            draw_sample(table)
         table.zero_fallback_rows()
         tables.append(table)
     own = TableSet(tables, whole.outline, stores)

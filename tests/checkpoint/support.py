@@ -43,7 +43,6 @@ class Job:
             self.optimizer = WarmupOptimizer(CombinedOptimizer(both), stages)
         else:
             self.optimizer = kind(self.model.parameters(), lr=0.05)
-            self.sparse.attach_optimizer(self.optimizer)
 
     def train(self, steps, scale=1.0):
         """The losses. Each step has ten ids of 300 on each rank."""

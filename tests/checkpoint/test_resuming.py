@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from mc_modules import checkpoint
-from mc_modules.tables.weights import plain_optimizers
+from mc_modules.tables.optimizers import nested_optimizers
 
 from ..models import (
     Case,
@@ -115,7 +115,7 @@ def go_on(case, save=None, load=None, steps=0, s3=None):
     else:
         torch.manual_seed(dist.get_rank())
         job.train(20)
-    kernels = [getattr(o, "_emb_module", None) for o in plain_optimizers(job.optimizer)]
+    kernels = [getattr(o, "_emb_module", None) for o in nested_optimizers(job.optimizer)]
     if save:
         for kernel in filter(None, kernels):
             kernel.iter.fill_(77)  # as Adam would, which FBGEMM has on a GPU only

@@ -12,7 +12,7 @@ from ..sharding import test_same_results as results
 from ..sharding import test_updates as updates
 from ..sharding.test_same_results import MIXED, MIXED_SEQUENCES
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is full", "ignore:.*attach_optimizer")
+pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
 
 
 @pytest.fixture

@@ -132,7 +132,7 @@ OPTIONS = st.fixed_dictionaries(
         "partitions": st.integers(1, 3),
         "eviction": st.sampled_from(["frequency", "lru", "lfu", "none", mc.TimeToLive(3)]),
         "admission": st.sampled_from(
-            ["always", "contested", mc.AfterSightings(2), mc.WithProbability(0.6)]
+            ["auto", "always", "contested", mc.AfterSightings(2), mc.WithProbability(0.6)]
         ),
         "hold_steps": st.integers(1, 2),
     }

@@ -119,7 +119,7 @@ def bad_calls():
     calls = [
         lambda name: sparse.remove(name, ids),
         lambda name: sparse.usage(name, ids),
-        lambda name: sparse.expire(name, before=9),
+        lambda name: sparse.expire(name, before=2),
         sparse.steps,
         sparse.scan_vectors,
     ]
@@ -132,9 +132,11 @@ def bad_calls():
         with pytest.raises(TypeError, match="'a': ids must be integers"):
             call("a", ids.float() if rank else ids)
     with pytest.raises(TypeError, match="`before` must be an integer"):
-        sparse.expire("a", before=9.0 if rank else 9)
+        sparse.expire("a", before=2.0 if rank else 2)
+    with pytest.raises(ValueError, match="a step and not a time"):
+        sparse.expire("a", before=1_790_000_000 if rank else 2)
     if dist.is_initialized():
-        for call in (*calls[:4], lambda name: sparse.expire("a", before=ord(name))):
+        for call in (*calls[:4], lambda name: sparse.expire("a", before=1 + (name == "b"))):
             with pytest.raises(ValueError, match="Every rank must make the same call"):
                 call("ab"[rank])
     assert [own.occupancy for own in sparse.stats(all_ranks=True).values()] == [4, 4]

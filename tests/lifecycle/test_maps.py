@@ -55,7 +55,7 @@ def test_only_the_removed_ids_counts_are_forgotten():
     assert torch.equal(id_map.find(ids) >= 0, ids % 2 == 1)
 
 
-@pytest.mark.parametrize(("before", "gone"), [(-5, 0), (1, 0), (2, 2), (3, 5), (4, 9), (2**62, 9)])
+@pytest.mark.parametrize(("before", "gone"), [(-5, 0), (1, 0), (2, 2), (3, 5), (4, 9)])
 def test_expire_takes_the_ids_last_used_before_a_step(monkeypatch, before, gone):
     monkeypatch.setattr("mc_modules.core.lifecycle.CHUNK", 7)
     id_map = mc.IdMap(100)

@@ -67,7 +67,7 @@ def test_a_store_that_cannot_delete_or_be_read_loses_nothing():
         with pytest.raises(StoreError, match=cause):
             remove(sparse, 0, 30)
         with pytest.raises(StoreError, match=cause):
-            sparse.expire("a", before=9)
+            sparse.expire("a", before=5)
         store.broken = set()
         torch.testing.assert_close(scanned(sparse), before, rtol=0, atol=0)
 

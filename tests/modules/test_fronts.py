@@ -79,7 +79,7 @@ def test_input_hash_func_comes_first(need_preprocess):
 
 @pytest.mark.parametrize("steps", [3, 40])
 def test_evict_lists_the_rows_reused_since_it_was_last_called(steps):
-    module, reused = mc.ManagedCollisionModule(101), set()
+    module, reused = mc.ManagedCollisionModule(101, admission="always"), set()
     module({"x": jagged(*range(60)), "y": jagged(*range(50, 100))})
     module({"x": jagged(0)})
     assert module.evict() is None
@@ -120,5 +120,5 @@ def test_torchrecs_dlrm_takes_a_managed_collection():
 def test_manage_takes_options_for_all_tables_or_each():
     sparse = mc.manage(collection_of(Case()), eviction={"b": "lru"}, hold_steps=5)
     modules = sparse.managed_collision_collection.managed_collision_modules
-    assert "eviction='frequency', admission='always', hold_steps=5" in repr(modules["a"])
-    assert "eviction='lru', admission='always', hold_steps=5" in repr(modules["b"])
+    assert "eviction='frequency', admission='auto', hold_steps=5" in repr(modules["a"])
+    assert "eviction='lru', admission='auto', hold_steps=5" in repr(modules["b"])

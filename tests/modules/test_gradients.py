@@ -6,9 +6,9 @@ import warnings
 import pytest
 import torch
 
-from ..models import Case, Spec, Trainer, ids_only, managed
+from ..models import ALWAYS, Case, Spec, Trainer, ids_only, managed
 
-ONE = Case((Spec("a", ("x",), rows=256, partitions=1),), optimizer="sgd")
+ONE = Case((Spec("a", ("x",), rows=256, partitions=1),), optimizer="sgd", options=ALWAYS)
 
 
 def backward(sparse, ids):
@@ -37,7 +37,7 @@ def test_a_dropped_gradient_holds_no_rows():
     assert not trainer.sparse.stats()["a"].overflows
 
 
-@pytest.mark.filterwarnings("ignore:.*is full", "ignore:.*attach_optimizer")
+@pytest.mark.filterwarnings("ignore:.*is full")
 def test_a_table_that_was_left_out_of_the_optimizer_goes_on_evicting():
     sparse = managed(ONE)
     for ids in torch.arange(1400).split(20):
@@ -83,7 +83,6 @@ def test_loading_other_modules_keeps_a_pending_gradient():
 def test_a_frozen_table_neither_learns_nor_admits_until_it_is_unfrozen():
     sparse = managed(Case())
     optimizer = torch.optim.AdamW(sparse.parameters(), 0.1)
-    sparse.attach_optimizer(optimizer)
 
     def step(id_):
         optimizer.zero_grad(set_to_none=False)

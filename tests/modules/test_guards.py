@@ -77,7 +77,9 @@ def test_weights_that_cannot_be_written_in_place_are_refused():
 def test_a_replaced_embedding_bag_gets_the_fresh_rows():
     sparse = managed(ONE)
     sparse.embedding_bags["a"] = nn.EmbeddingBag(96, 4, mode="sum")
-    assert torch.equal(sparse(FEATURES).values(), managed(ONE)(FEATURES).values())
+    before = sparse.embedding_bags["a"].weight.detach().clone()
+    vectors = sparse(FEATURES).values()
+    assert not torch.isin(vectors, before).any() and 0.7 < vectors.std() < 1.3  # as its own were
 
 
 def test_to_empty_leaves_an_empty_map_and_zero_fallback_rows():
@@ -122,7 +124,6 @@ def test_sparse_optimizer_state_is_resized():
         sparse = managed(Case((Spec("a", ("x",), rows=rows),)))
         sparse.embedding_bags["a"].sparse = True
         optimizer = torch.optim.SGD(sparse.parameters(), 0.1, momentum=0.9)
-        sparse.attach_optimizer(optimizer)
         return sparse, optimizer
 
     def step(sparse, optimizer):

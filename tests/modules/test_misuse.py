@@ -76,15 +76,19 @@ def test_an_optimizer_of_other_parameters():
         managed(Case()).attach_optimizer(torch.optim.SGD(managed(Case()).parameters()))
 
 
-def test_training_a_map_apart_from_its_embeddings_warns():
+def test_training_a_map_apart_from_its_embeddings_is_refused():
     sparse = managed(Case())
-    sparse.managed_collision_collection.managed_collision_modules["a"].id_map(torch.arange(3))
-    with pytest.warns(RuntimeWarning, match="trained apart"):
-        sparse(ids_only(x=[1], y=[2], z=[3]))
+    module = sparse.managed_collision_collection.managed_collision_modules["a"]
+    features = ids_only(x=[1, 2]).to_dict()
+    for call in (lambda: module.id_map(torch.arange(3)), lambda: module(features)):
+        with pytest.raises(RuntimeError, match="Train it through that collection"):
+            call()
+    assert sparse.steps("a") == 0
+    assert len(module.eval()(features)["x"].values()) == 2
 
 
 def test_overflow_warns_once():
-    id_map = mc.IdMap(4)
+    id_map = mc.IdMap(4, admission="always")
     with pytest.warns(RuntimeWarning, match="is full") as caught:
         id_map(torch.arange(10))
         id_map(torch.arange(10))

@@ -9,12 +9,10 @@ import torchrec
 
 import mc_modules as mc
 
-from ..models import Case, Spec, collection_of, ids_only, managed
+from ..models import ALWAYS, Case, Spec, collection_of, ids_only, managed
 from ..store.support import DictStore
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*attach_optimizer")
-
-ONE = Case((Spec("a", ("x",), rows=40, partitions=1),))
+ONE = Case((Spec("a", ("x",), rows=40, partitions=1),), options=ALWAYS)
 SEQUENCE, WIDER = Case(ONE.tables, sequence=True), Case((Spec("a", ("x",), rows=40, dim=8),))
 STREAM = torch.arange(240).split(8)
 
@@ -50,7 +48,7 @@ def train(parts, stream=STREAM):
 @pytest.mark.parametrize("shared", ["module", "collection"])
 @pytest.mark.parametrize("copied", [None, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_one_map_refreshes_the_rows_of_every_table_behind_it(shared, copied):
-    module = mc.ManagedCollisionModule(40)
+    module = mc.ManagedCollisionModule(40, **ALWAYS)
     first = behind(module, ONE)
     parts = [
         first,
@@ -67,7 +65,7 @@ def case_of(rows, dim):
 
 
 def tied(rows=40, store=None):
-    module, spec = mc.ManagedCollisionModule(rows), case_of(rows, 4).tables
+    module, spec = mc.ManagedCollisionModule(rows, **ALWAYS), case_of(rows, 4).tables
     pooled, sequence = behind(module, Case(spec)), behind(module, Case(spec, True), store=store)
     sequence.embeddings["a"].weight = pooled.embedding_bags["a"].weight
     return [pooled, sequence]
@@ -86,7 +84,7 @@ def test_the_store_of_either_collection_keeps_what_both_evict():
 
 
 def test_two_stores_behind_one_map_are_refused():
-    module = mc.ManagedCollisionModule(40)
+    module = mc.ManagedCollisionModule(40, **ALWAYS)
     parts = [behind(module, case, store=DictStore()) for case in (ONE, WIDER)]
     with pytest.raises(RuntimeError, match="both have a store"):
         train(parts)
@@ -95,7 +93,7 @@ def test_two_stores_behind_one_map_are_refused():
 
 def managed_twice():
     inner = collection_of(ONE)
-    first = mc.manage(inner)
+    first = mc.manage(inner, **ALWAYS)
     train([first])
     return first, mc.manage(inner, num_partitions=3)
 
@@ -147,15 +145,15 @@ def test_two_tables_of_one_collection_with_one_weight_are_refused():
 
 def test_weights_can_be_managed_again_once_their_collection_is_dropped():
     inner = collection_of(ONE)
-    sparse = mc.manage(inner)
+    sparse = mc.manage(inner, **ALWAYS)
     old_graph = vectors(sparse, [1, 2])
-    sparse = mc.manage(inner)
+    sparse = mc.manage(inner, **ALWAYS)
     torch.testing.assert_close(train([sparse]), train([managed(ONE)]))
     assert old_graph.requires_grad
 
 
 def test_a_map_is_replaced_only_outside_a_collection():
-    module = mc.ManagedCollisionModule(40)
+    module = mc.ManagedCollisionModule(40, **ALWAYS)
     module.id_map = replacement = mc.IdMap(40)
     module({"x": torchrec.JaggedTensor(torch.arange(3), lengths=torch.tensor([3]))})
     assert replacement.stats().occupancy == 3

@@ -134,7 +134,6 @@ def test_growing_keeps_every_id_with_its_vector_state_and_score(layout):
 def test_resizing_carries_the_state_that_an_optimizer_makes_lazily():
     def adam(sparse):
         optimizer = torch.optim.Adam(sparse.parameters(), 0.1)
-        sparse.attach_optimizer(optimizer)
         return sparse, optimizer
 
     def step(sparse, optimizer):
@@ -167,7 +166,7 @@ def test_shrinking_keeps_the_best():
     ],
 )
 def test_resizing_into_another_kind_of_table_is_refused(target, message):
-    target = Trainer(target)
+    source, target = trained(), Trainer(target)
     with pytest.raises(ValueError, match=message):
-        mc.resize(trained().model, target.model)
+        mc.resize(source.model, target.model)
     assert not any(stats.occupancy for stats in target.sparse.stats().values())

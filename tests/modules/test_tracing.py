@@ -12,7 +12,7 @@ import mc_modules as mc
 
 from ..models import Case, Spec, draw_samples, features_of, managed, maps_alone, paired
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is full", "ignore:.*attach_optimizer")
+pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
 
 TABLES = (Spec("a", ("x", "y"), rows=40, mean=True), Spec("b", ("z", "x"), rows=30))
 

@@ -7,16 +7,15 @@ import pytest
 import torch
 import torchrec
 from torch import nn
-from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
+from torchrec.optim import RowWiseAdagrad
 
 import mc_modules as mc
 
-from ..models import Case, Spec, collection_of, draw_samples, features_of, ids_only, managed
+from ..models import ALWAYS, Case, Spec, collection_of, draw_samples, features_of, ids_only, managed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
 
-TINY = Case((Spec("a", ("x",), rows=5, partitions=1),))
+TINY = Case((Spec("a", ("x",), rows=5, partitions=1),), options=ALWAYS)
 SHARED = (Spec("a", ("x", "y"), mean=True), Spec("b", ("z", "x"), rows=70))
 
 
@@ -56,11 +55,10 @@ class Oracle:
 )
 @pytest.mark.parametrize("kind", [{}, {"weighted": True}, {"sequence": True}], ids=str)
 def test_outputs_equal_an_unbounded_tables(make_optimizer, kind):
-    case = Case(SHARED, **kind)
+    case = Case(SHARED, options=ALWAYS, **kind)
     sparse, roomy = managed(case), replace(case, tables=[replace(s, rows=9999) for s in SHARED])
     untrained = managed(roomy)  # a new row's weights follow from the table's name and the id alone
     optimizer = make_optimizer(sparse.parameters())
-    sparse.attach_optimizer(optimizer)
     oracles = {spec.name: Oracle(case, spec, make_optimizer) for spec in SHARED}
     for step, samples in enumerate(draw_samples(case, 30, size=4)):
         features = features_of(samples, "xyzw" if step % 2 else "wzyx")
@@ -121,78 +119,6 @@ def test_fallback_rows_start_at_zero_count_in_a_mean_and_learn():
     assert (vectors.tolist(), found.tolist()) == ([[-0.5] * 4], [False])
 
 
-def test_new_weights_follow_from_seed_table_and_id_within_the_range():
-    def weights(name, ids, rows=5000, **options):
-        sparse = managed(Case((Spec(name, ("x",), rows=rows),), options=options))
-        return sparse(ids_only(x=ids)).values()
-
-    ids = torch.arange(2000)
-    first = weights("a", ids)
-    assert torch.equal(first, weights("a", ids.flip(0), rows=7000).flip(0))
-    assert (first != weights("b", ids)).all()
-    assert (first != weights("a", ids, seed=1)).all()
-    assert -0.5 <= first.min() < -0.49 < 0.49 < first.max() <= 0.5
-    assert first.std().item() == pytest.approx(12**-0.5, rel=0.03)
-
-
-def test_a_custom_init_fn_is_honoured():
-    def build():
-        config = torchrec.EmbeddingConfig(5000, 8, "a", feature_names=["x"])
-        config.init_fn = lambda weight: nn.init.normal_(weight, 3.0, 0.1)
-        return mc.manage(torchrec.EmbeddingCollection([config]))
-
-    first, second = (build()(ids_only(x=range(2000)))["x"].values() for _ in range(2))
-    assert torch.equal(first, second)
-    assert (first.mean().item(), first.std().item()) == pytest.approx((3.0, 0.1), rel=0.03)
-
-
-def _plain(sparse):
-    optimizer = torch.optim.Adagrad(sparse.parameters(), 0.1)
-    sparse.attach_optimizer(optimizer)
-    return optimizer
-
-
-def _wrapped(sparse):
-    parameters = dict(sparse.named_parameters())
-    keyed = KeyedOptimizerWrapper(parameters, lambda p: torch.optim.Adagrad(p, 0.1))
-    sparse.attach_optimizer(CombinedOptimizer([keyed]))
-    return keyed
-
-
-def _in_backward(sparse):
-    _apply_optimizer_in_backward(torch.optim.Adagrad, sparse.parameters(), {"lr": 0.1})
-    return torch.optim.SGD([nn.Parameter(torch.zeros(1))])
-
-
-def _sparse_gradients(sparse):
-    sparse.embedding_bags["a"].sparse = True
-    return _plain(sparse)
-
-
-@pytest.mark.filterwarnings("error:.*attach_optimizer")
-@pytest.mark.parametrize("attach", [_plain, _wrapped, _in_backward, _sparse_gradients])
-def test_a_reused_row_takes_the_first_step_of_a_new_row(attach):
-    sparse = managed(TINY)
-    optimizer = attach(sparse)
-    for id_ in range(12):
-        optimizer.zero_grad()
-        before = sparse(ids_only(x=[id_])).values()
-        before.sum().backward()
-        optimizer.step()
-        torch.testing.assert_close(sparse.read_vectors("a", torch.tensor([id_]))[0], before - 0.1)
-    assert sparse.stats()["a"].evictions == 8
-
-
-def test_without_an_attached_optimizer_the_first_eviction_warns():
-    sparse = managed(TINY)
-    for id_ in range(4):
-        sparse(ids_only(x=[id_]))
-    with pytest.warns(RuntimeWarning, match="attach_optimizer") as caught:
-        for id_ in range(4, 9):
-            sparse(ids_only(x=[id_]))
-    assert len(caught) == 1
-
-
 def gradients_by_id(sparse):
     ids, rows = sparse.managed_collision_collection.managed_collision_modules["a"].id_map.items()
     gradients = sparse.embedding_bags["a"].weight.grad[rows, 0]
@@ -211,7 +137,7 @@ def test_two_forwards_before_a_backward_keep_their_rows_in_a_full_table():
 def test_an_accumulated_gradient_never_passes_to_a_rows_next_id(sparse_gradients):
     sparse = managed(TINY)
     sparse.embedding_bags["a"].sparse = sparse_gradients
-    _plain(sparse)
+    optimizer = torch.optim.Adagrad(sparse.parameters())  # noqa: F841 (it is found)
     for id_ in range(1, 11):
         (id_ * sparse(ids_only(x=[id_])).values().sum()).backward()
     weight = sparse.embedding_bags["a"].weight
@@ -222,8 +148,7 @@ def test_an_accumulated_gradient_never_passes_to_a_rows_next_id(sparse_gradients
 @pytest.mark.parametrize("sequence", [False, True])
 def test_a_backward_after_its_rows_were_reused_raises(sequence):
     def three_forwards(**options):
-        sparse = managed(replace(TINY, sequence=sequence, options=options))
-        _plain(sparse)
+        sparse = managed(replace(TINY, sequence=sequence, options=ALWAYS | options))
         outputs = [sparse(ids_only(x=ids)) for ids in ([1, 2, 3], [4], [5, 6])]
         return sparse, (outputs[0]["x"] if sequence else outputs[0]).values().sum()
 

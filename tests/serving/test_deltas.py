@@ -61,6 +61,7 @@ def test_an_id_that_is_evicted_and_admitted_again(folder):
     snapshot = serving.load(folder)
     for ids, expected in (([8], False), ([7], True), ([8, 7], True), ([9, 8], False)):
         for id_ in ids:
+            sparse(ids_only(f=[id_]))  # a write evicts only what came before a step
             sparse.write_vectors("t", torch.tensor([id_]), torch.randn(1, 4))
         serving.export(sparse, folder, delta=True)
         snapshot.refresh()
@@ -72,7 +73,6 @@ def test_an_id_that_is_evicted_and_admitted_again(folder):
 def test_rows_that_an_optimizer_moves_without_a_lookup(folder, options):
     trainer = Trainer(MIXED)
     trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 0.1, **options)
-    trainer.sparse.attach_optimizer(trainer.optimizer)
     trainer.train(STEPS[:4])
     serving.export(trainer.model, folder)
     trainer.train([STEPS[4][:1]])

@@ -156,6 +156,7 @@ def traffic(bag, place, samples=512, dim=32):
     draws = torch.rand(samples * bag, generator=torch.Generator().manual_seed(rank))
     ids = (3000**draws).long()
     features = torchrec.KeyedJaggedTensor(["x"], ids, lengths=torch.full((samples,), bag))
+    trainer.sparse(features).wait()  # the ranks agree on how rows start in the first step
     with counting_bytes() as sent:
         trainer.sparse(features).wait().values().sum().backward()
     owners = partition_of(ids, 8) * size // 8 if place == "rows" else torch.full_like(ids, place)
@@ -230,7 +231,7 @@ def remapped(build, case):
 
 
 @BOTH_PATHS
-@pytest.mark.filterwarnings("ignore:.*is full", "ignore:.*attach_optimizer")
+@pytest.mark.filterwarnings("ignore:.*is full")
 @pytest.mark.parametrize("build", [paired, maps_alone])
 def test_remapped_features_have_rows_of_the_whole_tables(ranks, build, like_a_gpu):
     case = Case(MIXED[:4], like_a_gpu=like_a_gpu)

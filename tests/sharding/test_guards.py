@@ -15,6 +15,7 @@ from torchrec.distributed import TrainPipelineSparseDist
 import mc_modules as mc
 
 from ..models import (
+    ALWAYS,
     CPU,
     Case,
     Model,
@@ -61,11 +62,12 @@ def test_a_compiled_model_trains_alike(ranks):
 
 
 def misuse():
-    unsharded = managed(Case((Spec("a", ("x",), rows=20, partitions=2),)))
+    unsharded = managed(Case((Spec("a", ("x",), rows=20, partitions=2),), options=ALWAYS))
     sparse = Trainer(Case((Spec("a", ("x",), rows=20, partitions=2),)), unsharded).sparse
     maps, features = sparse.managed_collision_collection, ids_only(x=range(18))
-    with pytest.warns(RuntimeWarning, match="it is the sharded copy that trains"):
-        unsharded.stats()
+    for stale in (unsharded.stats, lambda: unsharded.remove("a", features.values())):
+        with pytest.raises(RuntimeError, match="it is the sharded copy that trains"):
+            stale()
     with pytest.raises(RuntimeError, match="holds a part of it"):
         maps.managed_collision_modules["a"](features.to_dict())
 

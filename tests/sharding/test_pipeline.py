@@ -110,7 +110,7 @@ def missing_private_names():
             (child, "_has_uninitialized_input_dist"),
             *((lookup, "_emb_modules") for lookup in getattr(child, "_lookups", ())),
             *((dist, "_dist") for dist in getattr(child, "_input_dists", ())),
-            *([] if sequence else [(plain, "_embedding_bag_configs")]),
+            (plain, "_embedding_configs" if sequence else "_embedding_bag_configs"),
         ]
         for owner, *names in wanted:
             missing += [f"{type(owner).__name__}.{n}" for n in names if not hasattr(owner, n)]

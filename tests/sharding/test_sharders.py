@@ -40,7 +40,7 @@ from ..models import (
     run,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is full", "ignore:.*attach_optimizer")
+pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
 
 TABLES = (Spec("a", ("x", "y"), partitions=3), Spec("b", ("z", "x"), rows=50, place=1))
 

@@ -41,9 +41,7 @@ def build(rows, folder, options):
 
 
 def optimizer_for(sparse):
-    optimizer = torch.optim.Adagrad(sparse.parameters(), LR, eps=EPS)
-    sparse.attach_optimizer(optimizer)
-    return optimizer
+    return torch.optim.Adagrad(sparse.parameters(), LR, eps=EPS)
 
 
 def forward(sparse, oracle, draw):
@@ -79,7 +77,7 @@ def train(sparse, optimizer, oracle, draw, batches):
 OPTIONS = st.fixed_dictionaries(
     {
         "eviction": st.sampled_from(["frequency", "lru", "lfu", "none", mc.TimeToLive(3)]),
-        "admission": st.sampled_from(["always", mc.AfterSightings(2), mc.WithProbability(0.6)]),
+        "admission": st.sampled_from(["auto", mc.AfterSightings(2), mc.WithProbability(0.6)]),
         "hold_steps": st.integers(1, 3),
         "read_only_features": st.sampled_from([[], ["y"]]),
     }
@@ -111,14 +109,13 @@ def test_any_run(tmp_path_factory, options, seed):
             pickled = pickle.dumps((sparse, optimizer))
             sparse.close()
             sparse, optimizer = pickle.loads(pickled)
-            sparse.attach_optimizer(optimizer)
         else:
             folder = draw.choice([folder, tmp_path_factory.mktemp("store")])
             target = build(draw.randint(2, 30), folder, options)
-            optimizer = optimizer_for(target)
+            its_optimizer = optimizer_for(target)
             assert mc.resize(sparse, target) == {"t": 0}
             sparse.close()
-            sparse = target
+            sparse, optimizer = target, its_optimizer
     vectors, found = sparse.read_vectors("t", torch.tensor(IDS))
     sparse.close()
     assert found.tolist() == [id_ in oracle.vectors for id_ in IDS]

@@ -14,7 +14,6 @@ def train(backend, device, rows, store):
     bags = collection_of(Case((Spec("a", ("x",), rows),))).to(device)
     sparse = mc.manage(bags, backend=backend, hold_steps=1, store=store)
     optimizer = torch.optim.Adagrad(sparse.parameters(), 0.1)
-    sparse.attach_optimizer(optimizer)
     for ids in ([0, 1, 1, 2], [3, 4, 5, 6], [0, 1, 3, 3], [2, 5, 0, 0]):
         optimizer.zero_grad()
         sparse(ids_only(x=ids).to(device)).values().square().sum().backward()

@@ -1,4 +1,4 @@
-"""What the private objects in a pickle of the first release become. `old_names` leads here."""
+"""What the private objects in a pickle of version 1 become. `names` leads here."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torchrec.modules.embedding_configs import EmbeddingConfig
 
-from .collection import ManagedCollisionCollection
-from .embedding import take_batch
-from .tables.table_set import TableSet
+from ..collection import ManagedCollisionCollection
+from ..embedding import take_batch
+from ..tables.table_set import TableSet
 
 
 class Remnant:

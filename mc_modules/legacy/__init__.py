@@ -1,0 +1,1 @@
+"""Reads what earlier releases stored. Nothing here is needed for data that this one writes."""

@@ -1,0 +1,64 @@
+"""Finds how a table's new rows start, from its map or from the weights of an untrained table.
+
+Sharded, every rank makes each call but `draw_sample`.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..core.state import STEP
+from .ranks import describe_failure, failure_from
+from .table import Table
+
+_SAMPLE_ROWS = 1024
+
+
+def start_tables(tables: Sequence[Table]) -> None:
+    """Prepare the initializers of tables that were built or loaded since their last step."""
+    if not (waiting := [table for table in tables if table.needs_start]):
+        return
+    gathered = waiting[0].ranks.gather([_verdict(table) for table in waiting])
+    for table, verdicts in zip(waiting, zip(*gathered, strict=True), strict=True):
+        word = next(verdict for verdict in verdicts if verdict is not None)
+        if isinstance(word, str):
+            raise failure_from(word, "")
+        table.initializer.follow(word)
+        table.managed_map.initial_weights = word
+        table.needs_start = False
+
+
+def draw_sample(table: Table) -> None:
+    """Initialise the rows that `start_tables` looks at, in weights that no user has set."""
+    if table.id_map is not None and table.rows and not table.weight.is_meta:
+        rows = _sample_rows(table)
+        table.initializer.follow(table.id_map.initial_weights)
+        table.id_map.kernels(rows).reset_rows([table.initializer.reset(table.weight, rows, rows)])
+
+
+def _verdict(table: Table) -> int | str | None:
+    """What this rank would have the table follow, or its error. None if it has no rows."""
+    id_map = table.managed_map
+    if not table.rows:
+        return None
+    if id_map.clock[:, STEP].any():
+        return id_map.initial_weights
+    try:
+        word = table.initializer.word_for(
+            table.weight[_sample_rows(table)].cpu(), id_map.initial_weights
+        )
+    except ValueError as error:
+        return describe_failure(error)
+    if word and not all(own.weights.is_same(table.weights) for own in table.sharers()):
+        return describe_failure(
+            ValueError(
+                f"Table '{table.name}' shares its map with other weights, so it can be initialised "
+                "only by its config's init_fn."
+            )
+        )
+    return word
+
+
+def _sample_rows(table: Table) -> torch.Tensor:
+    rows = torch.arange(min(len(table.rows), _SAMPLE_ROWS), device=table.weight.device)
+    return rows[~torch.isin(rows, table.managed_map.fallback_rows())]
