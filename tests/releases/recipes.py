@@ -1,7 +1,7 @@
-"""What the fixtures in `pickles_v1` hold, and what is done with each, in public names alone.
+"""What the fixtures in `pickles_v1` and `pickles_v2` hold, and what is done with each.
 
-Release cf84427 built, trained and pickled each module, then ran `carry_on` on it and recorded the
-results in `results.pt`. The fixtures are never made again.
+Releases cf84427 and 6698614 built, trained and pickled each module, then ran `carry_on` on it and
+recorded the results in `results.pt`. The fixtures are never made again.
 """
 
 import torch
@@ -23,7 +23,7 @@ def configs(kind=torchrec.EmbeddingBagConfig):
 
 
 def pooled(**options):
-    return mc.manage(torchrec.EmbeddingBagCollection(configs()), **options)
+    return mc.manage(torchrec.EmbeddingBagCollection(configs()), admission="always", **options)
 
 
 def sequence():
@@ -41,7 +41,7 @@ def mch():
     cpu, policy = torch.device("cpu"), mc.LFU_EvictionPolicy()
     modules = {
         c.name: mc.MCHManagedCollisionModule(
-            c.num_embeddings, cpu, policy, 1, input_hash_func=times_31
+            c.num_embeddings, cpu, policy, 1, input_hash_func=times_31, admission="always"
         )
         for c in configs()
     }
