@@ -31,7 +31,7 @@ def memory(rows: int = 1 << 24) -> None:
     mc.IdMap(4 * SIZE)(torch.arange(SIZE))  # loads the kernels
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident("VmRSS")
-    id_map = mc.IdMap(rows)
+    id_map = mc.IdMap(rows, admission="always")
     for first in range(0, rows * 5 // 4, SIZE):
         id_map(ids_of(torch.arange(first, first + SIZE)))
     id_map.stats()

@@ -83,7 +83,7 @@ def check_lookups(id_map: IdMap, ids: torch.Tensor) -> None:
 def cases(options: argparse.Namespace) -> Iterator[Case]:
     """Each case's name, function, batches and target. The map is ready when a case is yielded."""
     work = Workload(options)
-    id_map = IdMap(options.rows, backend="triton", device=work.device)
+    id_map = IdMap(options.rows, admission="always", backend="triton", device=work.device)
     work.feed(id_map, work.known)
     check_lookups(id_map, mix(work.indices()))
     loaded = {name: tensor.clone() for name, tensor in id_map.state_dict().items()}

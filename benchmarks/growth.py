@@ -63,7 +63,7 @@ def main() -> None:
     print(f"ns/id, 90% full\n  {'rows':>6}{'ids a call':>12}" + "".join(f"{n:>10}" for n in LINES))
     results = {}
     for power in POWERS:
-        id_map, known = mc.IdMap(1 << power), (1 << power) * 9 // 10
+        id_map, known = mc.IdMap(1 << power, admission="always"), (1 << power) * 9 // 10
         for first in range(0, known, 1 << 20):
             id_map(ids_of(torch.arange(first, min(first + (1 << 20), known))))
         for size in (SIZE, 10 * SIZE) if power in (23, 27) else (SIZE,):

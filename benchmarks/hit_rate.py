@@ -20,7 +20,7 @@ from .workloads import MCH_POLICIES, jagged, mch, zipf
 
 BATCH = 256
 SHARES = (0.01, 0.1, 0.5)
-ADMISSIONS = ("always", "contested")
+ADMISSIONS = ("always", "contested", "auto")
 COLUMNS = (*(f"MCH {policy}" for policy in MCH_POLICIES), *ADMISSIONS, "clairvoyant")
 AVERAGED = ("MovieTweetings items", "MovieTweetings users", "web07")
 
@@ -93,7 +93,7 @@ def plot(results: dict[str, dict[float, list[float]]], folder: Path) -> None:
     figure = Figure(figsize=(8, 5.6), layout="constrained")
     for axes, (name, rates) in zip(figure.subplots(2, 2).flat, results.items(), strict=False):
         for index, column in enumerate(COLUMNS):
-            style = {"contested": "ko-", "always": "ks--", "clairvoyant": "k:"}.get(column, ".-")
+            style = {"auto": "ko-", "always": "ks--", "clairvoyant": "k:"}.get(column, ".-")
             axes.plot(SHARES, [rates[share][index] for share in SHARES], style, label=column)
         axes.set(title=name, xscale="log")
         axes.set_xticks(SHARES, [f"{share:.0%}" for share in SHARES])

@@ -17,7 +17,7 @@ from .workloads import feeding, filled_mpzch, ids_of, jagged, keyed, mch, zipf
 ROWS, SIZE = 1 << 20, 1 << 16
 TURNS, CALLS = 7, 10
 # How many times faster than MCH each admission should train.
-BARS = {"always": 20, "contested": 25}
+BARS = {"auto": 20, "always": 20, "contested": 25}
 
 
 def with_threads(contestants: dict[str, Callable[[], Any]]) -> dict[str, Callable[[], Any]]:

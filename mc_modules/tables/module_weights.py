@@ -124,6 +124,10 @@ class ModuleWeights(Weights):
         if states and self._changed is not None and self.states():
             self._changed[rows] = 0
 
+    def copy_to_states(self, rows: torch.Tensor) -> None:
+        if any(None in own.values.values() for own in self._initial.values()):  # few optimizers do
+            super().copy_to_states(rows)
+
     def before_step(self, optimizer: Any) -> bool:
         """At this table's first step, reset the rows that changed hands. Says if that is past."""
         if self._changed is not None:
