@@ -25,6 +25,9 @@ ALWAYS = 1 << 32
 # Under "contested", an id evicts only once it has been seen this often, and if its frequency score
 # at age 0 is about 1.4 times the victim's: half a doubling, which is 2^23 in a float32's bits.
 CONTEST_SIGHTINGS, CONTEST_MARGIN = 2, 1 << 22
+# A flood of strangers overruns the history, so that a regular id is never seen twice. So under
+# "auto" one first sighting in LONG_SHOTS contests too, and wins with 64 times the victim's score.
+LONG_SHOTS, LONG_SHOT_MARGIN = 8, 6 << 23
 # Contenders are placed by falling strength: the floor of log2(min(count, MAX_REMEMBERED)).
 STRENGTHS = MAX_REMEMBERED.bit_length()
 # When an id must win a contest: never, always, or while its partition's balance is not positive.

@@ -1,5 +1,7 @@
 """Asks an optimizer what state it gives a new parameter, by running a twin of it on a few rows."""
 
+import contextlib
+import copy
 import inspect
 import warnings
 from collections.abc import Collection
@@ -10,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from .optimizers import Known, group_of, note_optimizer
+from .optimizers import Known, group_of, is_setting, known_optimizers, note_optimizer, tensors_in
 
 _ROWS = 131  # some optimizers keep less state for a parameter with a side under 128
 _MOST_STEPS = 32  # a wrapper may make its state only when it first acts
@@ -29,16 +31,45 @@ class _Seen(NamedTuple):
     weights: torch.Tensor  # at the same moment
 
 
+class _Trial(NamedTuple):
+    stepper: Known  # the holder, or a wrapper that puts state into it
+    holder: Known
+    parameter: torch.Tensor
+    sparse: bool
+    names: Collection[str]
+
+
 def initial_state(
-    known: Known, parameter: torch.Tensor, sparse: bool, names: Collection[str]
-) -> InitialState:
-    """Those of `names` whose start can be told. Raises what the optimizer's own code raises."""
-    lr = group_of(known.optimizer(), parameter).get("lr")
+    holder: Known, parameter: torch.Tensor, sparse: bool, names: Collection[str]
+) -> tuple[InitialState, Exception | None]:
+    """Those of `holder`'s states `names` whose start can be told, and what a twin raised."""
+    values: dict[str, float | None] = {}
+    lr, failure = None, None
+    for known in known_optimizers(parameter):
+        left = [name for name in names if name not in values]
+        if left and _writes_to(known, holder):
+            try:
+                found = _try(_Trial(known, holder, parameter, sparse, left))
+                values, lr = values | found.values, found.lr if lr is None else lr
+            except Exception as error:  # the optimizer's own code can raise anything
+                failure = error
+    return InitialState(values, lr), failure
+
+
+def _writes_to(known: Known, holder: Known) -> bool:
+    if vars(known.optimizer()).get("state") is holder.optimizer().state:
+        return True
+    return known.inner() is not None and _writes_to(note_optimizer(known.inner()), holder)
+
+
+def _try(trial: _Trial) -> InitialState:
+    parameter = trial.parameter
+    lr = group_of(trial.holder.optimizer(), parameter).get("lr")
     other_lr = {} if lr is None else {"lr": 2 * lr + 0.5}
     weights = torch.linspace(-1, 1, _ROWS * parameter.shape[1], device="cpu").view(_ROWS, -1)
     weights[0] = 0
     at_rest, pushed, faster = (
-        _first_values(known, parameter, weights, sparse, names, gradient, options)
+        _first_values(trial, weights, gradient, options)
         for gradient, options in ((0.0, {}), (0.25, {}), (0.0, other_lr))
     )
     values: dict[str, float | None] = {}
@@ -54,37 +85,57 @@ def initial_state(
     return InitialState(values, float(lr) if follows_lr and lr is not None else None)
 
 
-def _twin(known: Known, parameter: torch.Tensor, stand_in: torch.Tensor, options: Any) -> Any:
-    """An optimizer built as the known one was, but for `stand_in` alone."""
-    optimizer, inner = known.optimizer(), known.inner()
-    if inner is not None:
-        first = _twin(note_optimizer(inner), parameter, stand_in, options)
-    else:
-        group = {n: v for n, v in group_of(optimizer, parameter).items() if n != "param_names"}
-        first = [group | options | {"params": [stand_in]}]
-    # The defaults tell the arguments of an optimizer that was unpickled, or built before us.
-    left = list(inspect.signature(type(optimizer).__init__).parameters)[2 + len(known.args) :]
-    defaults = {n: v for n, v in getattr(optimizer, "defaults", {}).items() if n in left}
-    return type(optimizer)(first, *known.args, **defaults | known.kwargs)
+def _twins(
+    known: Known, parameter: torch.Tensor, stand_in: torch.Tensor, options: dict[str, Any]
+) -> dict[Known, Any]:
+    """Optimizers like the known one and those that it wraps, but for `stand_in` alone."""
+    if known.inner() is not None:
+        twins = _twins(inner := note_optimizer(known.inner()), parameter, stand_in, options)
+        return twins | {known: _build(known, type(known.optimizer()), twins[inner])}
+    group = group_of(known.optimizer(), parameter) | options | {"params": [stand_in]}
+    group.pop("param_names", None)
+    kinds = [kind for kind in type(known.optimizer()).__mro__[:-1] if "__init__" in vars(kind)]
+    # A constructor that takes a model is passed over for its base's, unless it sets state.
+    while len(kinds) > 1 and "state" not in vars(kinds[0])["__init__"].__code__.co_names:
+        with contextlib.suppress(Exception):
+            return {known: _build(known, kinds[0], [dict(group)])}
+        del kinds[0]
+    return {known: _build(known, kinds[0], [group])}
+
+
+def _build(known: Known, kind: Any, first: Any) -> Any:
+    """A twin, by the constructor of `kind`, which is the optimizer's class or a base of it."""
+    optimizer = known.optimizer()
+    twin, is_own = object.__new__(type(optimizer)), kind.__init__ is type(optimizer).__init__
+    settings = known.settings if is_own else None
+    held = {
+        name: value
+        for name, value in vars(optimizer).items()  # its `step` may be a scheduler's wrapper
+        if name != "step" and (inspect.isfunction(value) or (not settings and is_setting(value)))
+    }
+    if not is_own:
+        vars(twin).update(copy.deepcopy(held))
+    if known.inner() is None:  # a wrapper's are its inner optimizer's
+        held |= getattr(optimizer, "defaults", {})
+    args, kwargs = settings or ((), {})
+    left = list(inspect.signature(kind.__init__).parameters)[2 + len(args) :]
+    kind.__init__(twin, first, *args, **{n: held[n] for n in left if n in held} | kwargs)
+    return twin
 
 
 def _first_values(
-    known: Known,
-    parameter: torch.Tensor,
-    weights: torch.Tensor,
-    sparse: bool,
-    names: Collection[str],
-    gradient: float,
-    options: dict[str, Any],
+    trial: _Trial, weights: torch.Tensor, gradient: float, options: dict[str, Any]
 ) -> dict[str, _Seen]:
     """Each state as the twin made it, before a step changed it."""
+    stepper, holder, parameter, sparse, names = trial
     devices = [parameter.device] if parameter.device.type == "cuda" else []
     with torch.inference_mode(False), torch.random.fork_rng(devices), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the real optimizer has given its own
         stand_in = nn.Parameter(weights.to(parameter, copy=True))
-        twin = _twin(known, parameter, stand_in, options)
+        twins = _twins(stepper, parameter, stand_in, options)
+        twin = twins[stepper]
         getattr(twin, "train", lambda: None)()  # the schedule-free ones step only after this
-        watcher = _Watcher(twin, stand_in, names)
+        watcher = _Watcher(twins.get(holder, twin), stand_in, names)
         watcher.keep()
 
         def closure() -> torch.Tensor:
@@ -100,7 +151,7 @@ def _first_values(
             with watcher:
                 twin.step(**{"closure": closure} if takes_closure else {})
             watcher.keep()
-    return watcher.seen
+    return watcher.made | watcher.seen
 
 
 class _Watcher(TorchDispatchMode):
@@ -110,14 +161,16 @@ class _Watcher(TorchDispatchMode):
         super().__init__()
         self._optimizer, self._parameter, self._names = optimizer, parameter, names
         self.seen: dict[str, _Seen] = {}
+        self.made: dict[str, _Seen] = {}  # as they appeared; some are gone again by a step's end
 
     def keep(self, read: Collection[int] | None = None) -> None:
         """Copy the states that are new, or those of them whose memory is about to be `read`."""
-        for name, value in self._optimizer.state.get(self._parameter, {}).items():
-            is_new = name in self._names and name not in self.seen and torch.is_tensor(value)
-            if is_new and (read is None or _memory_of(value) in read):
+        for name, value in tensors_in(self._optimizer.state.get(self._parameter, {})):
+            if name in self._names and name not in self.seen:
                 copies = (t.detach().to_dense().cpu().clone() for t in (value, self._parameter))
-                self.seen[name] = _Seen(*copies)
+                self.made.setdefault(name, now := _Seen(*copies))
+                if read is None or _memory_of(value) in read:
+                    self.seen[name] = now
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not func.is_view:

@@ -7,10 +7,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from ..core.backends import Backend, RowReset
 from .initial_state import InitialState, initial_state
-from .optimizers import Known, call_before_steps, group_of, known_optimizers
+from .optimizers import (
+    Known,
+    call_before_steps,
+    group_of,
+    known_optimizers,
+    state_holders,
+    tensors_in,
+)
 from .row_access import fill_rows, start_fill
 from .weights import RowState, Weights
 
@@ -65,7 +73,7 @@ class ModuleWeights(Weights):
 
     def optimizers(self) -> list[Any]:
         """Those that train this table and hold their own state, the oldest first."""
-        return [sharing[0].optimizer() for sharing in self._by_state()]
+        return [known.optimizer() for known in state_holders(self.parameter)]
 
     def check(self, shape: tuple[int, int], device: torch.device) -> None:
         weight = self.parameter
@@ -87,12 +95,10 @@ class ModuleWeights(Weights):
     def states(self) -> dict[str, RowState]:
         weight = self.parameter
         states: dict[str, RowState] = {}
-        for index, sharing in enumerate(self._by_state()):
-            own = sharing[0].optimizer().state.get(weight, {})
-            if tensors := {
-                name: value for name, value in own.items() if _is_of_rows(value, weight)
-            }:
-                starts = self._starts(sharing, tensors)
+        for index, holder in enumerate(state_holders(weight)):
+            own = tensors_in(holder.optimizer().state.get(weight, {}))
+            if tensors := {name: value for name, value in own if _is_of_rows(value, weight)}:
+                starts = self._starts(holder, tensors)
                 for name, tensor in tensors.items():
                     key, start = f"{name}.{index}" if name in states else name, starts[name]
                     states[key] = RowState(tensor, weight.data if start is None else start)
@@ -179,38 +185,26 @@ class ModuleWeights(Weights):
     def adopt_state(self, source: Weights) -> None:
         if not isinstance(source, ModuleWeights) or not self.can_adopt_state(source):
             return
+
+        def adopted(value: Any) -> Any:
+            if _is_of_rows(value, source.parameter):
+                return self.tensor.new_zeros((len(self.tensor), *value.shape[1:]))
+            return copy.deepcopy(value)
+
         for theirs, ours in zip(source.optimizers(), self.optimizers(), strict=True):
-            for name, value in theirs.state.get(source.parameter, {}).items():
-                if _is_of_rows(value, source.parameter):
-                    value = self.tensor.new_zeros((len(self.tensor), *value.shape[1:]))
-                ours.state[self.parameter][name] = copy.deepcopy(value)
+            if state := theirs.state.get(source.parameter):
+                ours.state[self.parameter].update(tree_map(adopted, state))
 
-    def _by_state(self) -> list[list[Known]]:
-        """This table's optimizers, each followed by the wrappers that share its `state`."""
-        sharing: dict[int, list[Known]] = {}
-        for known in known_optimizers(self.parameter):
-            sharing.setdefault(id(known.optimizer().state), []).append(known)
-        return list(sharing.values())
-
-    def _starts(
-        self, sharing: list[Known], states: Mapping[str, torch.Tensor]
-    ) -> dict[str, float | None]:
+    def _starts(self, holder: Known, states: Mapping[str, torch.Tensor]) -> dict[str, float | None]:
         """What each of an optimizer's `states` starts from. Raises if that cannot be told."""
-        weight, optimizer = self.parameter, sharing[0].optimizer()
-        values, lr = self._initial.get(sharing[0]) or InitialState({})
+        weight, optimizer = self.parameter, holder.optimizer()
+        values, lr = self._initial.get(holder) or InitialState({})
         if states.keys() <= values.keys() and (
             lr is None or lr == group_of(optimizer, weight)["lr"]
         ):
             return values
-        values, lr, failure = {}, None, None
         by_row = [name for name, state in states.items() if state.shape[:1] == weight.shape[:1]]
-        for known in sharing:
-            if names := [name for name in by_row if name not in values]:
-                try:
-                    found = initial_state(known, weight, self.holder.sparse, names)
-                    values, lr = values | found.values, found.lr if lr is None else lr
-                except Exception as error:  # the optimizer's own code can raise anything
-                    failure = error
+        (values, lr), failure = initial_state(holder, weight, self.holder.sparse, by_row)
         if unknown := [name for name in states if name not in values]:
             raise RuntimeError(
                 f"Table '{self._name}' cannot give a new id the state {unknown} of "
@@ -219,14 +213,16 @@ class ModuleWeights(Weights):
                 "a copy of the weights. Train the table with such an optimizer, as Adagrad is."
             ) from failure
         self._initial = {k: v for k, v in self._initial.items() if k.optimizer() is not None}
-        self._initial[sharing[0]] = InitialState(values, lr)
+        self._initial[holder] = InitialState(values, lr)
         return values
 
 
 def _is_of_rows(value: Any, weight: torch.Tensor) -> bool:
     """Whether a value of an optimizer's state tells of single rows, in any layout."""
-    return isinstance(value, torch.Tensor) and (
-        value.shape[:1] == weight.shape[:1] or value.numel() >= weight.numel()
+    return (
+        isinstance(value, torch.Tensor)
+        and (value.shape[:1] == weight.shape[:1] or value.numel() >= weight.numel())
+        and (value.is_sparse or value.data_ptr() != weight.data_ptr())  # not the weights themselves
     )
 
 

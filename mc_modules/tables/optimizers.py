@@ -7,13 +7,17 @@ built before the import shows itself at its first step, which does have a hook.
 """
 
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum
+from itertools import takewhile
+from numbers import Number
 from typing import Any
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_leaves
 
 
 @dataclass(eq=False)
@@ -21,10 +25,10 @@ class Known:
     """An optimizer, which this does not keep alive, and what its constructor was given."""
 
     optimizer: Callable[[], Any]
-    inner: Callable[[], Any] = lambda: None  # the first argument, if that is an optimizer
-    args: tuple[Any, ...] = ()  # the others
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    size: int = 0  # its number of parameters, when they were last indexed
+    inner: Callable[[], Any] = lambda: None  # the optimizer that it was given to wrap
+    # Its other arguments, by position and by name; None if it was unpickled, or built before us.
+    settings: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    parameters: list[int] = field(default_factory=list)  # their ids, when last indexed
 
 
 _known: dict[int, Known] = {}  # by the optimizer's id, the oldest first
@@ -38,20 +42,50 @@ def note_optimizer(optimizer: Any) -> Known:
     key, known, _by_parameter = id(optimizer), _known, None
     if key not in known:
         known[key] = Known(weakref.ref(optimizer, lambda _: known.pop(key)))
+        for value in vars(optimizer).values():  # none yet, if it is being built
+            if isinstance(value, Optimizer):
+                known[key].inner = weakref.ref(value)
     return known[key]
 
 
 def known_optimizers(parameter: torch.Tensor) -> list[Known]:
-    """Those that train `parameter`, the oldest first. A wrapper may share another's `state`."""
+    """Those that train `parameter`, the oldest first, wrappers included."""
     global _by_parameter
     if (index := _by_parameter) is None:
         index = _by_parameter = defaultdict(list)
         for known in list(_known.values()):
-            parameters = _parameters_of(known.optimizer())
-            known.size = len(parameters)
-            for own in parameters:
-                index[id(own)].append(known)
+            known.parameters = _parameters_of(known.optimizer())
+            for own in known.parameters:
+                index[own].append(known)
     return [known for known in index.get(id(parameter), ()) if known.optimizer() is not None]
+
+
+def state_holders(parameter: torch.Tensor) -> list[Known]:
+    """One of `parameter`'s optimizers for each `state` that they have, the oldest first."""
+    holders: dict[int, Known] = {}
+    for known in known_optimizers(parameter):
+        state = vars(known.optimizer()).get("state")  # a property passes on another's
+        if state is not None and (known.inner() is None or state.get(parameter)):
+            holders.setdefault(id(state), known)
+    return list(holders.values())
+
+
+def tensors_in(state: Any, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in a parameter's state, by name. A nested one's name is its path."""
+    for key, value in state.items() if isinstance(state, dict) else enumerate(state):
+        if isinstance(value, torch.Tensor):
+            yield f"{prefix}{key}", value
+        elif isinstance(value, dict | list | tuple | deque):
+            yield from tensors_in(value, f"{prefix}{key}.")
+
+
+def is_setting(value: Any) -> bool:
+    """Whether a constructor's argument is one that leads to no model and no optimizer."""
+    return all(
+        isinstance(leaf, str | Number | Enum | type | torch.dtype | None)
+        or (type(leaf) is torch.Tensor and leaf.numel() == 1)
+        for leaf in tree_leaves(value)
+    )
 
 
 def group_of(optimizer: Any, parameter: torch.Tensor) -> dict[str, Any]:
@@ -76,29 +110,29 @@ def nested_optimizers(optimizer: Any) -> Iterator[Any]:
     yield optimizer
 
 
-def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    """No parameters for a trainer's wrapper, which passes `state` on, or for TorchRec's."""
-    own = getattr(optimizer, "__dict__", {})
-    if "state" not in own or isinstance(own.get("params"), Mapping):
+def _parameters_of(optimizer: Any) -> list[int]:
+    """Their ids; none for TorchRec's wrappers, whose `state` is a view by name."""
+    if hasattr(optimizer, "save_param_groups"):
         return []
-    return [p for group in own.get("param_groups", ()) for p in group["params"]]
+    return [id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
 
 
 def _new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     optimizer = super(Optimizer, cls).__new__(cls)  # type: ignore[misc]
     known = note_optimizer(optimizer)
-    first = args[0] if args else next(iter(kwargs.values()), None)
-    known.args = args[1:]
-    known.kwargs = {name: value for name, value in kwargs.items() if value is not first}
-    if isinstance(first, Optimizer):
-        known.inner = weakref.ref(first)
+    if args or kwargs:
+        named = {name: value for name, value in kwargs.items() if is_setting(value)}
+        known.settings = tuple(takewhile(is_setting, args[1:])), named
+    for value in args[:1] or kwargs.values():
+        if isinstance(value, Optimizer):
+            known.inner = weakref.ref(value)
     return optimizer
 
 
 @torch.compiler.disable
 def _before_step(optimizer: Any, *_: Any) -> None:
     known = _known.get(id(optimizer))
-    if known is None or known.size != len(_parameters_of(optimizer)):
+    if known is None or known.parameters != _parameters_of(optimizer):
         note_optimizer(optimizer)
     for listener in list(_listeners):
         if listener.before_step(optimizer):

@@ -42,6 +42,18 @@ def test_a_flood_of_strangers_alone_evicts_nobody():
     assert (id_map.find(regulars) >= 0).all()
 
 
+@pytest.mark.parametrize("sightings", [1, 3])
+def test_regular_ids_win_rows_from_dead_ones_in_a_flood_that_overruns_the_history(sightings):
+    id_map, regulars = mc.IdMap(500), torch.arange(200)
+    for _ in range(sightings):
+        id_map(-1 - torch.arange(2000))
+    before = id_map.stats()
+    for step in range(1500):  # ten tables' worth of strangers pass between an id's sightings
+        id_map(torch.cat([regulars[step % 10 :: 10], torch.arange(480) + 1000 * (step + 1)]))
+    assert (id_map.find(regulars) >= 0).sum() > 170
+    assert (id_map.stats() - before).overflows == 0
+
+
 def test_where_new_ids_come_back_each_gets_a_row_in_its_first_batch():
     hit_rates = {}
     for admission in ("auto", "always", "contested"):
@@ -59,7 +71,8 @@ def test_it_changes_sides_with_the_stream():
             before = id_map.stats()
             id_map(torch.arange(40) + stride * step + 10**6 * phase)
         fallbacks.append((id_map.stats() - before).fallback_reads)
-    assert fallbacks == [0, 40, 0]
+    assert fallbacks[0] == fallbacks[2] == 0
+    assert fallbacks[1] > 35
 
 
 @settings(max_examples=25)

@@ -1,9 +1,13 @@
 """Optimizers are found, and a new id starts in each as a new parameter would."""
 
 import copy
+import gc
 import pickle
 import sys
+import weakref
+from collections import defaultdict
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -67,7 +71,7 @@ class Lookahead(Optimizer):
 
     def __init__(self, inner):
         self.inner, self.state, self.param_groups = inner, inner.state, inner.param_groups
-        self.defaults, self.steps = inner.defaults, 0
+        self.defaults, self.steps, self.slow = inner.defaults, 0, inner.state
 
     def zero_grad(self):
         self.inner.zero_grad()
@@ -77,8 +81,23 @@ class Lookahead(Optimizer):
         self.inner.step()
         self.steps += 1
         for weight in self.param_groups[0]["params"] * (self.steps % 3 == 0):
-            slow = self.state[weight].setdefault("slow", weight.detach().clone())
+            slow = self.slow[weight].setdefault("slow", weight.detach().clone())
             weight.copy_(slow.lerp_(weight, 0.5))
+
+
+class Nested(SGD):
+    """Adagrad, with its sum in a list."""
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            (total,) = self.state[weight].setdefault("sums", [torch.full_like(weight, 0.7)])
+            weight.sub_(0.1 * weight.grad / total.add_(weight.grad.square()).sqrt())
+
+
+class OfModel(Own):
+    def __init__(self, model):
+        super().__init__(model.tables, start=4.0)
 
 
 # Optimizers in which a row's update does not depend on the number of steps taken.
@@ -92,6 +111,9 @@ KINDS = {
     "adadelta": torch.optim.Adadelta,
     "own": Own,
     "own, positional": lambda params: Own(params, 0.1, 2.0),
+    "by keyword": lambda params: Own(start=2.0, params=params),
+    "of a model": lambda params: OfModel(SimpleNamespace(tables=params)),
+    "nested": Nested,
     "own, eager": partial(Own, start=3.0, eager=True),
 }
 
@@ -141,14 +163,70 @@ def test_a_start_that_is_the_learning_rate_follows_a_schedule():
         torch.testing.assert_close(vector(sparse, 11), table()(ids_only(x=[11])).values() + rate)
 
 
-def test_a_wrappers_copy_of_the_weights_is_the_new_ids():
+class WithUnusedState(Lookahead):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.state, self.slow = {}, inner.state
+
+
+class WithOwnState(Lookahead):
+    param_groups = property(lambda self: self.inner.param_groups)
+
+    def __init__(self, inner):
+        self.inner, self.steps = inner, 0
+        self.state = self.slow = defaultdict(dict)
+
+
+class WithProperties(WithOwnState):
+    state = slow = property(lambda self: self.inner.state)
+
+    def __init__(self, inner):
+        self.inner, self.steps = inner, 0
+
+
+@pytest.mark.parametrize("kind", [Lookahead, WithUnusedState, WithOwnState, WithProperties])
+def test_a_wrappers_copy_of_the_weights_is_the_new_ids(kind):
     sparse = table()
-    optimizer = Lookahead(Adagrad(sparse.parameters(), 0.1))
+    optimizer = kind(Adagrad(sparse.parameters(), 0.1))
     for id_ in range(20):
         train(sparse, optimizer, [id_])
     fresh = sparse(ids_only(x=[99])).values()
     (row,), weight = sparse.last_changes()["a"].evicted_rows, next(sparse.parameters())
-    assert torch.equal(optimizer.state[weight]["slow"][row], fresh[0])
+    assert torch.equal(optimizer.slow[weight]["slow"][row], fresh[0])
+    assert sparse.table_set["a"].weights.state_widths() == {"slow": 4, "sum": 4}
+
+
+class SharpnessAware(SGD):
+    """Takes its gradient a little uphill. Its copy of the weights is dropped, or becomes them."""
+
+    def __init__(self, params, drops):
+        super().__init__(params, lr=0.1)
+        self.drops = drops
+
+    def step(self, closure):
+        (weight,) = self.param_groups[0]["params"]
+        closure()
+        (state := self.state[weight])["before"] = weight.detach().clone()
+        weight.data.add_(weight.grad, alpha=0.05)
+        closure()
+        weight.data = state.pop("before") if self.drops else state["before"]
+        super().step()
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_a_copy_of_the_weights_that_lasts_for_one_step_does_no_harm(drops):
+    sparse = table()
+    optimizer = SharpnessAware(sparse.parameters(), drops)
+
+    def closure():
+        optimizer.zero_grad()
+        sparse(ids_only(x=[id_])).values().sum().backward()
+
+    for id_ in range(20):
+        optimizer.step(closure)
+        with torch.no_grad():
+            wanted = table()(ids_only(x=[id_])).values() - 0.1
+        torch.testing.assert_close(vector(sparse, id_), wanted)
 
 
 class Forwarding:
@@ -328,6 +406,16 @@ def test_state_whose_start_cannot_be_told_is_refused_before_the_map_changes(kind
     with pytest.raises(RuntimeError, match=f"cannot give a new id the state .* of {kind.__name__}"):
         train(sparse, optimizer, [2])
     assert sparse.steps("a") == 1
+
+
+def test_an_optimizers_arguments_are_not_kept_alive():
+    sparse = table()
+    sparse.optimizer = Own(lr=0.1, params=[{"params": sparse.parameters(), "owner": sparse}])
+    train(sparse, sparse.optimizer, [1])
+    alive = weakref.ref(sparse)
+    del sparse
+    gc.collect()
+    assert alive() is None
 
 
 def test_asking_an_optimizer_draws_no_random_number_and_keeps_it_no_longer():

@@ -10,6 +10,7 @@ from ..policies import (
     CONTEST_SIGHTINGS,
     CONTESTS,
     FREQUENCY,
+    LONG_SHOTS,
     MAX_TURNOVER,
 )
 from ..state import CLOCK_FIELDS, COUNT_BITS, MAX_COUNT, OCCUPIED, RATE, RATE_SHIFT
@@ -32,6 +33,11 @@ def _admissible(map_: Pointer, h: int, count: int, step: int) -> bool:
         return True
     draw = probe.mix(wrapping_add(probe.mix(h ^ map_[probe.KEY]), step))
     return shift_right(draw, 32) < map_[probe.THRESHOLD]
+
+
+@inlined
+def _is_long_shot(h: int, step: int) -> bool:
+    return probe.mix(h ^ step) & (LONG_SHOTS - 1) == 0
 
 
 @inlined
@@ -92,17 +98,18 @@ def place_misses(
                 contests == BY_BALANCE and uses[starts[parts[i] + 1] - 1] <= 0
             )
             ranks = not contested or count >= CONTEST_SIGHTINGS
-            if (ranks or free) and _admissible(map_, h, count, step):
+            tries = ranks or (contests == BY_BALANCE and _is_long_shot(h, step))
+            if (tries or free) and _admissible(map_, h, count, step):
                 first, second, width = firsts[i], seconds[i], min(size - 1, BUCKET_ROWS)
                 row = free_row(tags, first, second, width) if free else -1
                 if row >= 0:
                     clock[OCCUPIED] += 1
-                elif ranks:
+                elif tries:
                     if parts[i] != current:
                         current, turnover = parts[i], turnover_of(clock, size)
                     row = weakest_row(map_, first, second, width, step, turnover)
                     if row < 0:
-                        overflows += 1
+                        overflows += ranks
                     elif contested and not beats(count, uses[row], step, turnover):
                         row = -1
                     else:

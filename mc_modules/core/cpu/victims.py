@@ -7,9 +7,11 @@ from ..layout import BUCKET_ROWS
 from ..policies import (
     AGE_SHIFT,
     CONTEST_MARGIN,
+    CONTEST_SIGHTINGS,
     FAR_TURNOVERS,
     FREQUENCY,
     LFU,
+    LONG_SHOT_MARGIN,
     LRU,
     MAX_AGE,
     NEAR_TURNOVERS,
@@ -52,7 +54,8 @@ def beats(count: int, victims_use: int, step: int, turnover: int) -> bool:
     victims = _frequency_score(
         victims_use & MAX_COUNT, step - (victims_use >> COUNT_BITS), turnover
     )
-    return _frequency_score(count, 0, turnover) > victims + CONTEST_MARGIN
+    margin = CONTEST_MARGIN if count >= CONTEST_SIGHTINGS else LONG_SHOT_MARGIN
+    return _frequency_score(count, 0, turnover) > victims + margin
 
 
 @compiled

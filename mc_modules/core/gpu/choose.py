@@ -7,17 +7,21 @@ from .blocks import first_lane
 from .constants import (
     AGE_SHIFT,
     BUCKET_ROWS,
+    BY_BALANCE,
     CONTEST_MARGIN,
+    CONTEST_SIGHTINGS,
     COUNT_BITS,
     FAR_TURNOVERS,
     FREQUENCY,
     LFU,
+    LONG_SHOT_MARGIN,
+    LONG_SHOTS,
     MAX_AGE,
     MAX_COUNT,
     MAX_REMEMBERED,
     NEAR_TURNOVERS,
 )
-from .job import HOLD, KEY, RANKING, SIGHTINGS, THRESHOLD
+from .job import CONTESTS, HOLD, KEY, RANKING, SIGHTINGS, THRESHOLD
 from .probe import mix
 
 _HELD = tl.constexpr(2**63 - 1)
@@ -28,6 +32,12 @@ def admissible(map_: tl.tensor, h: tl.tensor, count: tl.tensor, step: tl.tensor)
     draw = mix(mix(h ^ tl.load(map_ + KEY).to(tl.uint64)) + step.to(tl.uint64))
     drawn = (draw >> 32).to(tl.int64) < tl.load(map_ + THRESHOLD)
     return drawn & (count >= tl.load(map_ + SIGHTINGS))
+
+
+@triton.jit
+def is_long_shot(map_: tl.tensor, h: tl.tensor, step: tl.tensor) -> tl.tensor:
+    draw = mix(h ^ step.to(tl.uint64)).to(tl.int32) & (LONG_SHOTS - 1)
+    return (draw == 0) & (tl.load(map_ + CONTESTS) == BY_BALANCE)
 
 
 @triton.jit
@@ -76,7 +86,8 @@ def beats(
     """Whether an id seen `count` times wins a contest for a row whose `uses` are `victims_use`."""
     age = tl.minimum(step - (victims_use >> COUNT_BITS), MAX_AGE).to(tl.int32)
     victims = _frequency_score(victims_use & MAX_COUNT, age, turnover)
-    return _frequency_score(count, tl.zeros_like(age), turnover) > victims + CONTEST_MARGIN
+    margin = tl.where(count >= CONTEST_SIGHTINGS, CONTEST_MARGIN, LONG_SHOT_MARGIN)
+    return _frequency_score(count, tl.zeros_like(age), turnover) > victims + margin
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .balance import ARRIVALS, next_balance, tally_of
 from .blocks import any_of, count_of
-from .choose import admissible, beats, free_row, victim
+from .choose import admissible, beats, free_row, is_long_shot, victim
 from .constants import (
     ADMISSIONS,
     AGE_SHIFT,
@@ -117,11 +117,12 @@ def _place_wave(
     entries, remembered = take(old_entries, h)
     count += remembered
     asks = counted & admissible(map_, h, count, step)
-    full = asks & (row < 0) & (~contested | (count >= CONTEST_SIGHTINGS))
+    ranks = ~contested | (count >= CONTEST_SIGHTINGS)
+    full = asks & (row < 0) & (ranks | is_long_shot(map_, h, step))
     row = tl.where(asks, row, -1)
     if any_of(full):
         row = tl.where(full, victim(map_, uses, first, second, size - 1, step, turnover, full), row)
-    reuses, overflows = full & (row >= 0), full & (row < 0)
+    reuses, overflows = full & (row >= 0), full & ranks & (row < 0)
     old_id, old_use = tl.load(ids + row, reuses, other=0), tl.load(uses + row, reuses, other=0)
     loses = reuses & contested & ~beats(count, old_use, step, turnover)
     row, reuses = tl.where(loses, -1, row), reuses & ~loses
