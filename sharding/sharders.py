@@ -106,7 +106,7 @@ class _EmbeddingsSharder(_Sharder):
         device: torch.device | None = None,
         module_fqn: str | None = None,
     ) -> nn.Module:
-        refuse_splitting(module.table_set, module_fqn)
+        refuse_splitting(module, module_fqn)
         sharders, place = (self._embedding_sharder, self._mc_sharder), _device_for(env, device)
         return self._sharded_type(module, params, *sharders, env, place, self._step_in_backward)
 

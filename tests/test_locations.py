@@ -99,10 +99,12 @@ TYPOS = [
     *(f"{scheme}cache:6379/0?password=hunter2" for scheme in SCHEMES),
     *(f"redis://cache:6379{mark}password=hunter2" for mark in (",", "/0&", "/0;", " ")),
     *(":hunter2@cache", "me:hunter2@cache", "me:hun/ter2@cache", "hunter2@cache:6379"),
+    *("hunter2@localhost", "redis/hunter2@localhost/0", "localhost:1:hunter2"),
     *("redis://:hunter2", "redis://me:hunter2cache:6379", "redis//me:hunter2@cache"),
     *("cache:6379,password=hunter2", "cache:6379/0?db=1", "redis//cache:6379/0", "redis:cache"),
     *("localhost:6379", "10.0.0.12:80/0", "[::1]:6379", "s3.invalid:9000/bucket", "s3:bucket"),
-    *("s3:/bucket", "s3://key:hunter2@bucket", "s3://key:hun/ter2@bucket", "me@cache:/folder"),
+    *("/data/s3:/bucket", "s3:/bucket"),
+    *("s3://key:hunter2@bucket", "s3://key:hun/ter2@bucket", "me@cache:/folder"),
     *("$REDIS_URL", "${REDIS_URL}", "$HOME/store", "%REDIS_URL%", "rdis://:hunter2@cache"),
 ]
 
@@ -141,7 +143,7 @@ def test_a_servers_address_is_no_store_unless_it_is_given_as_a_folder(name):
         *("/home/jo@corp/store", "/home/jo@corp/12:00/a@b", "model@v2", "run:1/model@v2", "12:30"),
         *("model@2026-01-01T12:00", "runs/ndcg:0.5@10", "runs/step:1000", "runs//store", "run:1"),
         *("redis", "redis/store", "redis-store", "s3/bucket", "lr=0.1,dim=8", "my store", "a$b"),
-        *("a:b/c", "./s3:/x", "/data/s3:/x", "what?", "./$REDIS_URL", "//data/x", "model.pt"),
+        *("a:b/c", "./s3:/x", "what?", "./$REDIS_URL", "//data/x", "model.pt"),
     ],
 )
 def test_an_ordinary_name_is_a_folder(name):

@@ -18,8 +18,8 @@ from urllib.parse import urlsplit
 Location = str | os.PathLike[str]
 
 FOLDER_HINT = (
-    "If it is a folder, give its absolute path or a string that starts with ./, and keep any "
-    "password out of its name."
+    "If it is a folder, give it as a string that starts with ./, and keep any password out of its "
+    "name."
 )
 
 _FLAGS = re.IGNORECASE | re.DOTALL | re.VERBOSE
@@ -32,7 +32,7 @@ _URL_LIKE = re.compile(
     rf"""
     # Anywhere in a path, since pathlib turns // into / and may have put a folder in front:
       :// | {_PASSWORD_OPTION}
-    | /{_SCHEME}:/                               # /home/s3:/bucket
+    | ^(?!\./).*/{_SCHEME}:/                     # /home/s3:/bucket
     | /:.*@ | /{_SCHEME}[:;]/?(?:.*@|{_SERVER})  # /home/redis:/me:pw@host
     | :.*@(?:{_SERVER}|{_IP})                    # /home/me:pw@host:6379
     # At the start of a relative path:
@@ -41,8 +41,9 @@ _URL_LIKE = re.compile(
         | [^/]{{2,}}[:;][/\\]                         # any:/host
         | {_SCHEME} (?:\s*[:;\\]|\W*//|/{_SERVER})    # s3:bucket, s3//bucket
         | (?:{_SCHEME}/|\w*//)? (?:
-              [^/]*:(?!\d+/).*@ | [^/]*@{_SERVER}                # me:pw@host, pw@host:6379
-            | (?:{_IP}|[\w.-]+\.[a-z]{{2,}}):\d+(?![^/?])        # localhost:6379
+              [^/]*:(?!\d+/).*@                                  # me:pw@host
+            | [^/]*@(?:{_SERVER}|{_IP}(?![^/?]))                 # pw@host:6379
+            | (?:{_IP}|[\w.-]+\.[a-z]{{2,}}):\d+(?![^/?:])       # localhost:6379
             | [\w.-]+(?::\d+)?(?:/\d*)?\?\w+=                    # host/0?db=1
         )
     )""",

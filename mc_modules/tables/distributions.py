@@ -44,9 +44,14 @@ def is_like(sample: torch.Tensor, reference: torch.Tensor) -> bool:
     sample, reference = sample.float(), reference.to(sample.dtype).float()
     if not sample.isfinite().all():
         return False
-    if reference.shape[1] == 1 and not _agree(sample.view(1, -1), reference.view(1, -1)):
-        return False
-    return _agree(sample.t(), reference.t().expand(sample.shape[1], -1))
+    if reference.shape[1] == 1:
+        ours, theirs = sample, reference
+    else:  # its columns may depend on each other, so a row counts once: by its spread, rounded
+        spreads = ((rows - reference.mean(0)).abs().mean(1) for rows in (sample, reference))
+        ours, theirs = (spread.bfloat16().float() for spread in spreads)
+    return _agree(ours.view(1, -1), theirs.view(1, -1)) and _agree(
+        sample.t(), reference.t().expand(sample.shape[1], -1)
+    )
 
 
 def _agree(ours: torch.Tensor, theirs: torch.Tensor) -> bool:

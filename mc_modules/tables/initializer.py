@@ -5,12 +5,15 @@ has initialised the weights in another way. That way is found once, before the f
 map keeps it, since nothing else is left of it in a resumed job.
 """
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core.backends import Pool, RowReset, Uniform
 from ..core.hashing import derive_key
@@ -34,6 +37,50 @@ def _uniform_of(init_fn: Callable[..., Any]) -> Distribution | None:
 def _float32_at_most(value: float) -> float:
     nearest = np.float32(value)
     return float(nearest if float(nearest) <= value else np.nextafter(nearest, np.float32("-inf")))
+
+
+@contextmanager
+def _seeded(key: int) -> Iterator[None]:
+    """Seed each generator that an `init_fn` may use, and put its state back afterwards."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(key)
+            random.seed(key)
+            np.random.seed(key % 2**32)
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+class _Recording(TorchDispatchMode):
+    """What an `init_fn` does in place to a table of some height. A call does it to any other."""
+
+    def __init__(self, shape: tuple[int, int]) -> None:
+        super().__init__()
+        self._shape = shape
+        self._calls: list[Callable[[torch.Tensor], object]] = []
+
+    @classmethod
+    def of(cls, init_fn: Callable[..., Any], height: int, dim: int) -> "_Recording":
+        table = torch.empty(height, dim, device="meta")
+        with cls((height, dim)) as recording:
+            init_fn(table)
+        if not recording._calls:
+            raise NotImplementedError("it leaves a meta tensor alone")
+        return recording
+
+    def __call__(self, table: torch.Tensor) -> None:
+        for call in self._calls:
+            call(table)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view:
+            if not func._schema.is_mutable or args[0].shape != self._shape:
+                raise NotImplementedError(func)
+            self._calls.append(lambda table: func(table, *args[1:], **(kwargs or {})))
+        return func(*args, **(kwargs or {}))
 
 
 class Initializer:
@@ -107,6 +154,10 @@ class Initializer:
             return own[torch.arange(_POOL_ROWS, device="cpu") * len(own) // _POOL_ROWS]
         if is_like(tried[:_POOL_ROWS], pool):
             return pool
+        with suppress(Exception):  # the user's code can raise anything on a tensor with no memory
+            return self._draw(
+                _Recording.of(init_fn, height, self._config.embedding_dim), _POOL_ROWS
+            )
         raise ValueError(
             f"Table '{self._config.name}': its init_fn depends on the table's height, and "
             f"{height:,} rows are too many to call it on. Give it the scale as a number, as in "
@@ -117,8 +168,7 @@ class Initializer:
         """The rows of as many tables of this `height` as it takes to have `least`."""
         shape = (-(-least // height), height, self._config.embedding_dim)
         tables = torch.zeros(shape, dtype=torch.float32, device="cpu")
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(self._key)
+        with _seeded(self._key), torch.no_grad():
             for table in tables:
                 if getattr(result := init_fn(table), "shape", None) == table.shape:
                     table.copy_(result)

@@ -45,7 +45,8 @@ def remove(tables: TableSet, name: str, ids: torch.Tensor) -> torch.Tensor:
             found[Fetch(keeper.store, asked).stored_places()] = True
         keeper.store.delete(asked[found])
     _take_out(table, asked, lifecycle.distinct_rows(rows))
-    table.shared.has_removed |= bool(found.any())
+    if found.any():
+        table.shared.dry_steps = -1
     return delivery.reply(found).view(ids.shape)
 
 
@@ -63,7 +64,7 @@ def expire(tables: TableSet, name: str, before: int) -> int:
                 keeper.store.delete(ids)
             _take_out(table, ids, rows)
             removed += len(ids)
-            table.shared.has_removed = True
+            table.shared.dry_steps = -1
     return table.ranks.sum(removed)
 
 

@@ -208,9 +208,9 @@ class ModuleWeights(Weights):
         if unknown := [name for name in states if name not in values]:
             raise RuntimeError(
                 f"Table '{self._name}' cannot give a new id the state {unknown} of "
-                f"{type(optimizer).__name__}. It can if the constructor takes parameter groups "
-                "first, and each state has a line for each row, which starts as one number or as "
-                "a copy of the weights. Train the table with such an optimizer, as Adagrad is."
+                f"{type(optimizer).__name__}. It can if it can build another such optimizer, and "
+                "each state has a line for each row, which starts as one number or as a copy of "
+                "the weights. Train the table with such an optimizer, as Adagrad is."
             ) from failure
         self._initial = {k: v for k, v in self._initial.items() if k.optimizer() is not None}
         self._initial[holder] = InitialState(values, lr)

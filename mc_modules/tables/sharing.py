@@ -37,7 +37,8 @@ class SharedMap:
         self.unfinished: Handover | None = None  # a step whose rows have not been refreshed
         self.resets = 0  # the map's, as far as these tables have seen
         self.writing_since: int | None = None  # the first of the latest calls, if all were writes
-        self.has_removed = False  # any id, since the map was built, loaded or reset
+        # The steps since the map was built, loaded or reset; -1 after a gradient, write or removal.
+        self.dry_steps = 0
         self.reused: weakref.WeakSet[ReusedRows] = weakref.WeakSet()  # of the map's modules
 
     def tables(self) -> list["Table"]:

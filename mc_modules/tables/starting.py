@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
-from ..core.state import STEP
+from ..core.lifecycle import steps_of
 from .ranks import describe_failure, failure_from
 from .table import Table
 
 _SAMPLE_ROWS = 1024
+# A model with lazy layers is initialised after a dry run, so an unsharded table looks again.
+_MOST_DRY_STEPS = 4
 
 
 def start_tables(tables: Sequence[Table]) -> None:
@@ -23,9 +25,13 @@ def start_tables(tables: Sequence[Table]) -> None:
         word = next(verdict for verdict in verdicts if verdict is not None)
         if isinstance(word, str):
             raise failure_from(word, "")
+        if table.shared.dry_steps > 0 and word != table.managed_map.initial_weights:
+            table.weight[table.managed_map.fallback_rows()] = 0
         table.initializer.follow(word)
         table.managed_map.initial_weights = word
-        table.needs_start = False
+        table.needs_start = (
+            not table.ranks and table.shared.dry_steps < _MOST_DRY_STEPS and table.is_untrained
+        )
 
 
 def draw_sample(table: Table) -> None:
@@ -41,12 +47,12 @@ def _verdict(table: Table) -> int | str | None:
     id_map = table.managed_map
     if not table.rows:
         return None
-    if id_map.clock[:, STEP].any():
+    rows = _sample_rows(table)
+    rows = rows[id_map.tags[rows] == 0]  # the free ones
+    if steps_of(id_map) > max(table.shared.dry_steps, 0) or not len(rows):
         return id_map.initial_weights
     try:
-        word = table.initializer.word_for(
-            table.weight[_sample_rows(table)].cpu(), id_map.initial_weights
-        )
+        word = table.initializer.word_for(table.weight[rows].cpu(), id_map.initial_weights)
     except ValueError as error:
         return describe_failure(error)
     if word and not all(own.weights.is_same(table.weights) for own in table.sharers()):

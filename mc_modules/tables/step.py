@@ -60,6 +60,7 @@ class Guard:
             # Evaluation leaves no mark on the rows that it reads, so then it could be any row.
             step = self._seen[name][0] if name in self._stepped else -MAX_STEP
             self._tables[name].weights.note_backward(step)
+            self._tables[name].shared.dry_steps = -1
 
     def removed_rows(self, name: str) -> torch.Tensor | None:
         """The rows of table `name` whose ids have been removed since the step, if any."""

@@ -11,6 +11,7 @@ import torch
 from ..core.backends import Backend, RowReset
 from ..core.hashing import partition_of
 from ..core.id_map import IdMap
+from ..core.lifecycle import steps_of
 from ..core.policies import Rules
 from ..core.state import MAX_STEP, STEP, Admissions
 from ..store.paging import Found
@@ -139,6 +140,11 @@ class Table:
             raise ValueError(f"Table '{self.name}' is not managed: its values are rows already.")
         return self.id_map
 
+    @property
+    def is_untrained(self) -> bool:
+        """Whether it has had only forwards with no backward, if any, and no load of others."""
+        return steps_of(self.managed_map) <= self.shared.dry_steps
+
     def hashed(self, ids: torch.Tensor) -> torch.Tensor:
         """int64 `ids` after the table's `input_hash_func`, if it has one."""
         if self.mapping is None or self.mapping.input_hash is None:
@@ -198,7 +204,7 @@ class Table:
         """Drop pending gradients and tell the stores, if the map's contents have been replaced."""
         if self.id_map is None or self.id_map.resets == self.shared.resets:
             return
-        self.shared.resets, self.shared.has_removed = self.id_map.resets, False
+        self.shared.resets, self.shared.dry_steps = self.id_map.resets, 0
         self.shared.writing_since = None
         for table in self.shared.around(self):
             if table._weights is not None:
@@ -221,14 +227,15 @@ class Table:
     def rules(self, sharers: list["Table"], is_write: bool) -> Rules:
         """The map's rules for its next step, under which rows with a pending gradient are held.
 
-        A write admits every id, and holds the rows of the writes since the last training step.
+        A write admits every id. Writes in a row hold each other's rows, and what one call would.
         """
         id_map = self.managed_map
         rules = id_map.rules if sharers[0].store is None else id_map.rules.with_store()
         held = [table._weights.pending_since() for table in sharers if table._weights is not None]
         if is_write:
             rules = rules.admitting_all()
-            held.append(self.shared.writing_since)
+            earlier = id_map.calls + 1 - (self.shared.writing_since or id_map.calls + 1)
+            rules = rules._replace(hold=min(rules.hold + earlier, MAX_STEP))
         for step in held:
             if step is not None:
                 hold = min(id_map.calls - step + 2, MAX_STEP)
@@ -250,6 +257,8 @@ class Table:
         self.shared.writing_since = (
             (self.shared.writing_since or id_map.calls + 1) if is_write else None
         )
+        if self.shared.dry_steps >= 0:
+            self.shared.dry_steps = -1 if is_write else self.shared.dry_steps + 1
         return handover
 
     def finish_step(self) -> None:

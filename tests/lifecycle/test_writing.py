@@ -44,6 +44,17 @@ def test_an_id_that_is_reported_written_is_there(ranks, size, options):
     )
 
 
+@pytest.mark.parametrize("size", [1, 8])
+def test_chunks_do_not_age_the_trained_ids_past_their_time_to_live(size):
+    options = {"eviction": mc.TimeToLive(4)}
+    sparse = Trainer(Case((Spec("a", ("x",), rows=9, partitions=1),), options=options)).sparse
+    with torch.no_grad():
+        sparse(ids_only(x=(trained := torch.arange(8))))
+    for ids in (100 + trained).split(size):
+        assert not sparse.write_vectors("a", ids, torch.ones(len(ids), 4)).any()
+    assert sparse.read_vectors("a", trained)[1].all()
+
+
 def test_training_makes_written_ids_ordinary_ones():
     sparse = Trainer(Case((Spec("a", ("x",), rows=9, partitions=1),))).sparse
     for ids in torch.arange(24).split(8):

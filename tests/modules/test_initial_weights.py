@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torchrec
@@ -78,12 +79,38 @@ def test_an_init_fn_sees_the_tables_own_height(init_fn, rows):
     assert_alike(fresh(sparse), init_fn(torch.empty(rows, 8)))
 
 
-def test_a_table_too_tall_to_call_it_on_is_refused_only_if_the_height_matters(monkeypatch):
+def test_a_table_too_tall_to_call_it_on_gets_its_scale_or_a_refusal(monkeypatch):
     monkeypatch.setattr("mc_modules.tables.initializer._MOST_VALUES", 0)
+    tall = mc.manage(plain(400_000, init_fn=nn.init.xavier_normal_))
+    assert_alike(fresh(tall), nn.init.xavier_normal_(torch.empty(400_000, 8)))
     with pytest.raises(ValueError, match=r"depends on the table's height.*std="):
-        fresh(mc.manage(plain(100_000, init_fn=nn.init.xavier_normal_)))
+        fresh(mc.manage(plain(400_000, init_fn=nn.init.orthogonal_)))
     clipped = partial(nn.init.trunc_normal_, std=0.5, a=-0.5, b=0.5)
     assert_alike(fresh(mc.manage(plain(100_000, init_fn=clipped))), clipped(torch.empty(9999, 8)))
+
+
+def test_an_init_fn_that_draws_with_numpy_gives_the_same_weights_in_every_run():
+    def init_fn(weight):
+        weight.data.copy_(torch.from_numpy(np.random.uniform(-1, 1, weight.shape)))
+
+    first, second = (mc.manage(plain(init_fn=init_fn)) for _ in range(2))
+    wanted, state = fresh(first), np.random.get_state()[1].copy()
+    assert (state == np.random.get_state()[1]).all()
+    np.random.rand(1000)
+    assert torch.equal(fresh(second), wanted)
+
+
+def test_a_small_table_tells_a_new_scale_from_its_init_fns():
+    sparse = mc.manage(plain(64, 16, init_fn=partial(nn.init.normal_, std=0.02)))
+    nn.init.normal_(weight_of(sparse), std=0.01)
+    assert fresh(sparse).std().item() == pytest.approx(0.01, rel=0.1)
+
+
+def test_weights_that_are_initialised_after_a_dry_run_are_followed():
+    (sparse := mc.manage(plain()))(ids_only(x=[-1, -2]))
+    nn.init.normal_(weight_of(sparse), std=0.5)
+    assert_alike(fresh(sparse), 0.5 * torch.randn(5000, 8))
+    assert not sparse.eval()(ids_only(x=[-3])).values().any()
 
 
 INITS = {

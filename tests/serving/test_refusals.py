@@ -39,6 +39,17 @@ def test_an_untrained_table_is_refused_also_among_trained_ones(folder, delta):
             serving.export(nn.Sequential(model[0], untrained), folder, delta=delta)
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_dry_run_is_no_training(folder, grad):
+    serving.export(filled(20)[0], folder)
+    with torch.set_grad_enabled(grad):
+        (fresh := one_table())(ids_only(f=[1, 2]))
+    with refused(folder, "have not been trained or loaded"):
+        serving.export(fresh, folder)
+    fresh(ids_only(f=[1, 2])).values().sum().backward()
+    assert serving.export(fresh, folder) == 2
+
+
 def test_a_new_table_can_begin_empty_unless_it_replaces_one(folder):
     serving.export(one_table(), folder)
     serving.export(one_table(), folder, delta=True)

@@ -41,6 +41,8 @@ def refusals():
         lambda: map(behind, [module(96)] * 2),
         lambda: tied(managed(ONE), managed(ONE)),
         lambda: tied(managed(ONE), nn.Linear(4, 96)),
+        lambda: (sparse := managed(ONE), sparse.embedding_bags["a"]),
+        lambda: (mc.manage(bags := collection_of(ONE)), nn.Sequential(bags)),
     ):
         with pytest.raises(ValueError, match=r"\['a'\] share their maps or their weights"):
             shard(*build())
@@ -57,6 +59,18 @@ def refusals():
     assert torch.equal(model[0](features).values(), twin(features).values())
     sparse.load_state_dict(twin.state_dict())  # it is a model of its own again
     assert sparse.steps("a") == 1
+
+
+def shard_beside_other_references():
+    baseline = nn.Sequential(bags := collection_of(ONE))  # a model that is not being sharded
+    named = {"emb": bags.embedding_bags["a"].weight}
+    model = shard(mc.manage(bags)).module
+    model(ids_only(x=[1])).values()
+    return len(baseline), len(named), model[0].steps("a")
+
+
+def test_a_reference_from_outside_the_model_is_no_sharing(ranks):
+    assert ranks(2, shard_beside_other_references) == [(1, 1, 1)] * 2
 
 
 def test_a_table_that_modules_share_is_refused(ranks):

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from ...core.lifecycle import steps_of
 from ...files import Folder, Location, folder_at
 from ...tables.ranks import Ranks
 from ...tables.table import Table
@@ -131,7 +130,7 @@ class _Result(NamedTuple):
 
     tables: Written
     num_ids: dict[str, int]  # by table: the ids that it holds, changed or not
-    used: set[str]  # the tables that have taken a step, or have had ids removed
+    used: set[str]  # the tables that have been trained, loaded or written
 
 
 def _write(
@@ -150,11 +149,7 @@ def _write(
             source = Source(table, encoding, disk.path)
             changes[name] = Changes(name, spec, encoding, source, published.get(name))
     written = write_file(disk, draft.file_name(rank), [table.share() for table in changes.values()])
-    used = {
-        name
-        for name, table in tables.items()
-        if table.id_map is not None and (table.shared.has_removed or steps_of(table.id_map))
-    }
+    used = {name for name, own in tables.items() if own.id_map is None or not own.is_untrained}
     return _Result(written, {name: table.num_ids for name, table in changes.items()}, used)
 
 
@@ -172,15 +167,16 @@ def _completed(outline: Manifest, draft: Draft, delta: bool, results: list[_Resu
 def _check_trained(served: Manifest, new: Manifest, results: list[_Result]) -> None:
     """Refuse a table that was never trained or loaded, if it would take ids from the servers."""
     used = set().union(*(rank.used for rank in results))
-    managed = [name for name, table in new.tables.items() if table.managed]
-    untrained = [name for name in managed if name not in used and not new.num_ids[name]]
     # A new table can begin empty beside trained ones, unless it replaces one of another name.
-    gone = any(count for name, count in served.num_ids.items() if name not in new.tables)
-    if names := [name for name in untrained if gone or served.num_ids.get(name)]:
+    gone = max((n for name, n in served.num_ids.items() if name not in new.tables), default=0)
+    if names := [
+        name
+        for name, count in new.num_ids.items()  # a dry run has given it a few
+        if name not in used and 2 * count < served.num_ids.get(name, gone)
+    ]:
         raise SnapshotError(
             f"The tables {names} have not been trained or loaded, and would replace the ids of "
-            f"version {served.version} with none. Load a checkpoint first, or export to another "
-            "folder."
+            f"version {served.version}. Load a checkpoint first, or export to another folder."
         )
 
 
