@@ -32,7 +32,6 @@ class Learner:
         )
         self.sparse = mc.manage(torchrec.EmbeddingBagCollection([config]), store=store)
         self.optimizer = torch.optim.Adagrad(self.sparse.parameters(), lr=0.5)
-        self.sparse.attach_optimizer(self.optimizer)
 
     def loss(self, ids: torch.Tensor) -> torch.Tensor:
         lengths = torch.ones(len(ids), dtype=torch.int32)
