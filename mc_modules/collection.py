@@ -48,7 +48,8 @@ class HasTables(nn.Module):
                 if isinstance(child, IdMap):
                     child.check_format(state_dict, f"{prefix}{name}.")
             with set_aside(self._tables.stores.values()):
-                check_entries(state_dict, prefix, self.state_dict(), type(self).__name__)
+                own = self.state_dict(keep_vars=True)
+                check_entries(state_dict, prefix, own, type(self).__name__)
             self._tables.refuse_rivals()
             self._check_maps(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -71,6 +71,11 @@ def check_sharding(maps: Any, embeddings: Any, tables: TableSet) -> None:
                 f"Table '{name}' cannot be sharded with data_type={table.config.data_type.name}. "
                 "Train it as FP32 or FP16, and pass a dtype to mc_modules.serving.export."
             )
+        if getattr(table.config, "num_embeddings_post_pruning", None) is not None:
+            raise ValueError(
+                f"Table '{name}' cannot be sharded with num_embeddings_post_pruning, which "
+                "TorchRec would take for its size. Set it to None."
+            )
 
 
 def _fault_of(holder: Any, name: str, tables: TableSet, sharded: bool) -> str | None:

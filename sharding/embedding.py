@@ -65,7 +65,7 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         whole.finish_step()
         if device.type != "meta":
             with ranks.together():  # judged whole, so that no plan changes the result
-                start_tables([table for table in whole.tables.values() if not table.weight.is_meta])
+                start_tables([table for table in whole.tables.values() if not table.is_meta])
         stores = carry_over_stores(whole, ranks)
         hidden = options.NOT_FOR_FBGEMM
         managed = module.managed_collision_collection.managed_collision_modules

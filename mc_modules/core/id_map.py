@@ -386,7 +386,8 @@ class IdMap(leaves.Leaf):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self.count_overwrites()
+        if not keep_vars:  # a load asks for these, and must be able to mend the map
+            self.count_overwrites()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # Made afresh, since whoever materialises meta buffers fills them with zeros.
         record = checkpoint.format_record(self.layout)

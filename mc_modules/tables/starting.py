@@ -18,7 +18,7 @@ _MOST_DRY_STEPS = 4
 
 def start_tables(tables: Sequence[Table]) -> None:
     """Prepare the initializers of tables that were built or loaded since their last step."""
-    if not (waiting := [table for table in tables if table.needs_start]):
+    if not (waiting := [table for table in tables if table.needs_start or _had_dry_run(table)]):
         return
     gathered = waiting[0].ranks.gather([_verdict(table) for table in waiting])
     for table, verdicts in zip(waiting, zip(*gathered, strict=True), strict=True):
@@ -29,17 +29,19 @@ def start_tables(tables: Sequence[Table]) -> None:
             table.weight[table.managed_map.fallback_rows()] = 0
         table.initializer.follow(word)
         table.managed_map.initial_weights = word
-        table.needs_start = (
-            not table.ranks and table.shared.dry_steps < _MOST_DRY_STEPS and table.is_untrained
-        )
+        table.needs_start = False
 
 
 def draw_sample(table: Table) -> None:
     """Initialise the rows that `start_tables` looks at, in weights that no user has set."""
     if table.id_map is not None and table.rows and not table.weight.is_meta:
-        rows = _sample_rows(table)
+        rows = _sample_rows(table).to(table.weight.device)
         table.initializer.follow(table.id_map.initial_weights)
         table.id_map.kernels(rows).reset_rows([table.initializer.reset(table.weight, rows, rows)])
+
+
+def _had_dry_run(table: Table) -> bool:
+    return 0 < table.shared.dry_steps <= _MOST_DRY_STEPS and table.has_weights and not table.ranks
 
 
 def _verdict(table: Table) -> int | str | None:
@@ -48,7 +50,7 @@ def _verdict(table: Table) -> int | str | None:
     if not table.rows:
         return None
     rows = _sample_rows(table)
-    rows = rows[id_map.tags[rows] == 0]  # the free ones
+    rows = rows[id_map.tags[rows].cpu() == 0]  # the free ones
     if steps_of(id_map) > max(table.shared.dry_steps, 0) or not len(rows):
         return id_map.initial_weights
     try:
@@ -66,5 +68,5 @@ def _verdict(table: Table) -> int | str | None:
 
 
 def _sample_rows(table: Table) -> torch.Tensor:
-    rows = torch.arange(min(len(table.rows), _SAMPLE_ROWS), device=table.weight.device)
-    return rows[~torch.isin(rows, table.managed_map.fallback_rows())]
+    rows = torch.arange(min(len(table.rows), _SAMPLE_ROWS), device="cpu")
+    return rows[~torch.isin(rows, table.managed_map.fallback_rows().cpu())]

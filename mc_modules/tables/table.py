@@ -108,7 +108,7 @@ class Table:
         self.shared = SharedMap() if id_map is None else shared(id_map)
         self._has_warned, self._overwrites = False, 0
         # Users initialise weights after building a model, so the first write zeroes them again.
-        self._needs_zeros, self._is_meta = True, False
+        self._needs_zeros, self._was_meta = True, False
         self.initializer = Initializer(config, 0 if id_map is None else id_map.seed)
         self.needs_start = id_map is not None and self.has_weights  # see `starting.py`
 
@@ -141,6 +141,10 @@ class Table:
         return self.id_map
 
     @property
+    def is_meta(self) -> bool:
+        return self.weight.is_meta or (self.id_map is not None and self.id_map.ids.is_meta)
+
+    @property
     def is_untrained(self) -> bool:
         """Whether it has had only forwards with no backward, if any, and no load of others."""
         return steps_of(self.managed_map) <= self.shared.dry_steps
@@ -170,7 +174,7 @@ class Table:
             if writes:
                 self._weights.states()  # refuses an optimizer whose state could not be reset
         claim_weights(self, writes)
-        if self._is_meta or (self._needs_zeros and writes):
+        if self._was_meta or (self._needs_zeros and writes):
             self.zero_fallback_rows()
             self._needs_zeros = not writes
 
@@ -179,8 +183,8 @@ class Table:
         self._needs_zeros, id_map = True, self.id_map
         if id_map is None or not self.rows:
             return
-        self._is_meta = self.weight.is_meta or id_map.ids.is_meta
-        if not (self._is_meta or id_map.clock[:, STEP].any() or rival_of(self)):
+        self._was_meta = self.is_meta
+        if not (self._was_meta or id_map.clock[:, STEP].any() or rival_of(self)):
             self.weight[id_map.fallback_rows().to(self.weight.device)] = 0
 
     def set_frozen(self, frozen: bool) -> None:

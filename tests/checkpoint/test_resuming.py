@@ -99,7 +99,7 @@ def test_without_a_store_or_an_optimizer_the_table_loads_for_evaluation(tmp_path
     job.sparse.write_vectors("a", torch.arange(300), torch.randn(300, 4))
     job.save(tmp_path)
     plain = Job(case_of())
-    plain.sparse.table_set["a"].weights.attached.clear()
+    del plain.optimizer
     with pytest.warns(RuntimeWarning, match="'a': 207"):
         assert checkpoint.load(tmp_path, plain.model) == {"steps": 30}
     assert len(plain.vectors()) == 93 and plain.vectors().items() <= job.vectors().items()

@@ -267,7 +267,8 @@ def test_any_history_is_served_as_the_model_was_at_its_last_export(tmp_path_fact
             tables_of(sparse)["t"].weight[ids[0] % 14] += 1  # perhaps a fallback row
         elif action == "reset":
             sparse.reset_parameters()
-            sparse(ids_only(f=asked[:0]))  # an untrained model would be refused
+            sparse(ids_only(f=asked[:1])).values().sum().backward()  # or it would be refused
+            sparse.zero_grad()
         elif action == "fold":
             serving.compact(folder)
         else:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import mc_modules as mc
 
-from ..models import Case, Spec, Trainer, assert_same_run, draw_samples, run
+from ..models import ALWAYS, Case, Spec, Trainer, assert_same_run, draw_samples, run
 from ..ranks import device
 
 MIXED = (
@@ -40,7 +40,7 @@ def check(ranks, world_size, case, steps, shares=None, tolerance=1e-4):
 @pytest.mark.parametrize("sequence", [False, True])
 def test_training_with_evictions(ranks, world_size, pipelined, sequence, like_a_gpu):
     case = Case(sequence=sequence, pipelined=pipelined, meta=pipelined, like_a_gpu=like_a_gpu)
-    stats = check(ranks, world_size, case, draw_samples(case, 12))
+    stats = check(ranks, world_size, replace(case, options=ALWAYS), draw_samples(case, 12))
     assert all(table.evictions > 20 for table in stats.values())
 
 

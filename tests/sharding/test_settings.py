@@ -66,6 +66,19 @@ def refused_settings():
         Trainer(
             replace(case, tables=case.tables[:1]), mc.manage(torchrec.EmbeddingCollection([config]))
         )
+    config = torchrec.EmbeddingBagConfig(96, 4, "a", num_embeddings_post_pruning=10)
+    with pytest.raises(ValueError, match=r"Table 'a'.*num_embeddings_post_pruning"):
+        Trainer(Case(case.tables[:1]), mc.manage(torchrec.EmbeddingBagCollection([config])))
+
+
+def test_maps_on_meta_are_sharded_with_weights_that_are_not(ranks):
+    steps = draw_samples(Case(), 4)
+    assert_same_run(ranks(2, train_with_meta_maps, Case(), steps), run(Case(), steps))
+
+
+def train_with_meta_maps(case, steps):
+    trainer = Trainer(case, mc.manage(collection_of(case), num_partitions=4, device="meta"))
+    return trainer.train(steps), trainer.contents(), None
 
 
 def test_settings_that_sharding_would_drop_are_refused(ranks):
@@ -75,7 +88,7 @@ def test_settings_that_sharding_would_drop_are_refused(ranks):
 def train_with_fields(case, steps):
     bags = collection_of(case)
     for config in bags.embedding_bag_configs():
-        vars(config).update(num_embeddings_post_pruning=10, total_num_buckets=7, need_pos=True)
+        vars(config).update(total_num_buckets=7, need_pos=True)
         vars(config).update(input_dim=3, stash_weights=True)
     trainer = Trainer(case, mc.manage(bags, num_partitions=4))
     return trainer.train(steps), trainer.contents(), None

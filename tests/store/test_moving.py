@@ -61,7 +61,8 @@ def test_stored_rows_move_between_sharded_and_unsharded_collections(ranks, tmp_p
 def test_a_target_without_a_store_keeps_the_tables_ids_first_and_counts_the_rest(monkeypatch):
     monkeypatch.setattr("mc_modules.tables.moving._CHUNK_BYTES", 1)
     pair = Pair(DictStore()).train(*range(40))
-    target = Trainer(replace(ONE, tables=(replace(ONE.tables[0], rows=41),))).sparse
+    trainer = Trainer(replace(ONE, tables=(replace(ONE.tables[0], rows=41),)))
+    target = trainer.sparse
     with pytest.warns(RuntimeWarning, match="360 ids were left out"):
         assert mc.resize(pair.sparse, target) == {"a": 360}
     vectors, found = target.read_vectors("a", torch.arange(400))
@@ -72,10 +73,10 @@ def test_a_target_without_a_store_keeps_the_tables_ids_first_and_counts_the_rest
 def test_a_store_that_does_not_fit_is_refused_before_the_target_changes():
     store = DictStore()
     Pair(store, replace(ONE, optimizer="rowwise")).train(0)
-    target = Trainer(with_store(ONE, store)).sparse
+    source, target = Pair(DictStore()).train(0, 1), Trainer(with_store(ONE, store))
     with pytest.raises(StoreError, match="optimizer state"):
-        mc.resize(Pair(DictStore()).train(0, 1).sparse, target)
-    assert target.stats()["a"].occupancy == 0
+        mc.resize(source.sparse, target.sparse)
+    assert target.sparse.stats()["a"].occupancy == 0
 
 
 def test_convert_stores_the_ids_that_do_not_fit():

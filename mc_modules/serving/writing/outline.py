@@ -44,7 +44,7 @@ def _collection_spec(module: Any) -> CollectionSpec:
 
 def _table_spec(table: Table, pooled: bool) -> TableSpec:
     name, config, id_map, input_hash = table.name, table.config, table.id_map, None
-    if table.weight.is_meta or (id_map is not None and id_map.tags.is_meta):
+    if table.is_meta:
         raise ValueError(
             f"Table '{name}' is on the meta device. Shard it or call to_empty() first."
         )
