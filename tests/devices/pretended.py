@@ -26,6 +26,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torch.overrides import TorchFunctionMode
 
 from mc_modules.core import cpu as kernels
+from mc_modules.core.layout import local_starts
 from mc_modules.core.state import Admissions
 
 HOST, DEVICE = torch.device("cpu"), torch.device("cpu", 1)
@@ -293,6 +294,7 @@ def _replacements(gpu):
 @contextmanager
 def pretending():
     """While it lasts, `DEVICE` acts as a GPU."""
+    local_starts.cache_clear()  # what was cached before has no note of being on the host
     with ExitStack() as stack:
         gpu = PretendedGpu()
         stack.enter_context(mock.patch.object(PretendedGpu, "current", gpu))
