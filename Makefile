@@ -42,8 +42,9 @@ PIP = $(PY) -m pip install --quiet --no-warn-conflicts
 demo: $(VENV)/.base-$(STACK)
 	$(PY) examples/demo.py $(ARGS)
 
+# Idle OpenMP threads would spin on the core that the other worker needs.
 test: $(VENV)/.dev-$(STACK)
-	$(PY) -m pytest -n 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(PY) -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev-$(STACK)
 	$(PY) -m ruff check .

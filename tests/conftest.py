@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 
@@ -32,6 +33,11 @@ def ranks():
 
 def pytest_configure(config):
     config.stash[STDERR] = os.dup(2)  # while pytest is not capturing it
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or every full collection walks all that the imports made
 
 
 def pytest_timeout_set_timer(item, settings):

@@ -1,5 +1,6 @@
 """Runs a function on several ranks, in processes that are reused from test to test."""
 
+import gc
 import io
 import multiprocessing
 import os
@@ -63,6 +64,7 @@ def _serve(connection):
     from torchrec.distributed import collective_utils
 
     torch.set_num_threads(1)
+    gc.freeze()  # or every full collection walks all that the imports made
     while True:
         try:
             task = connection.recv()  # no deadline: it idles until the pool is closed
