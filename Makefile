@@ -21,6 +21,7 @@ TORCH = 2.9.1
 FBGEMM = 1.4.2
 FBGEMM_CUDA = 1.4.0
 TORCHREC = 1.4.0
+TORCHREC_NEEDS = iopath
 TRITON = triton==3.5.1
 else
 $(error STACK must be 2.9, 2.13 or 2.14)
@@ -31,7 +32,7 @@ FBGEMM_CUDA ?= $(FBGEMM)
 ifeq ($(shell nvidia-smi -L >/dev/null 2>&1 && echo driver),driver)
 BUILD = fbgemm-gpu==$(FBGEMM_CUDA) torchrec==$(TORCHREC) -e ".[cuda]"
 else
-BUILD = fbgemm-gpu-cpu==$(FBGEMM) torchmetrics==1.0.3 -e ".[cpu]"
+BUILD = fbgemm-gpu-cpu==$(FBGEMM) torchmetrics==1.0.3 $(TORCHREC_NEEDS) -e ".[cpu]"
 endif
 
 PY = $(VENV)/bin/python

@@ -7,6 +7,7 @@ import torch
 import torchrec
 from torchrec.distributed import mc_embedding, mc_embeddingbag
 from torchrec.distributed import mc_modules as their_sharding
+from torchrec.models.dlrm import DLRM
 from torchrec.modules import hash_mc_evictions, hash_mc_modules, mc_embedding_modules
 from torchrec.modules import mc_modules as theirs
 
@@ -109,8 +110,7 @@ def test_remapped_features_are_the_rows_that_were_read():
 
 
 def test_torchrecs_dlrm_takes_a_managed_collection():
-    dlrm = pytest.importorskip("torchrec.models.dlrm")  # TorchRec 1.4's needs iopath
-    model = dlrm.DLRM(mc.manage(collection_of(Case())), 3, [8, 4], [8, 1])
+    model = DLRM(mc.manage(collection_of(Case())), 3, [8, 4], [8, 1])
     logits = model(torch.ones(2, 3), ids_only(x=[2**62, -1], y=[0, 1], z=[7, 7]))
     logits.sum().backward()
     assert logits.shape == (2, 1)
