@@ -14,14 +14,15 @@ from .batch.features import Outline
 from .batch.outputs import remapped_features
 from .batch.select import select
 from .core.checkpoint import check_entries, check_steps
-from .core.id_map import IdMap
 from .core.stats import Changes, Stats, numbers_of, stats_from
 from .legacy.states import collection_state
 from .module import ManagedCollisionModule
 from .settings import check_configs, check_map_class
 from .store.base import Store
 from .store.table_store import set_aside
+from .tables.module_stack import ModuleStack
 from .tables.module_weights import ModuleWeights
+from .tables.ranks import Ranks
 from .tables.table import Table
 from .tables.table_set import TableSet
 from .tracing import eager_or_traced
@@ -44,13 +45,14 @@ class HasTables(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # A state dict with none of the module's keys is left to `strict`, as for any module.
         if any(key.startswith(prefix) for key in state_dict):
-            for name, child in self.named_modules():
-                if isinstance(child, IdMap):
-                    child.check_format(state_dict, f"{prefix}{name}.")
-            with set_aside(self._tables.stores.values()):
-                own = self.state_dict(keep_vars=True)
-                check_entries(state_dict, prefix, own, type(self).__name__)
-            self._tables.refuse_rivals()
+            with self._tables.ranks.call("load_state_dict", list(self._tables.tables)):
+                for name, child in self.named_modules():
+                    if isinstance(child, ManagedCollisionModule):
+                        child.id_map.check_format(state_dict, f"{prefix}{name}.id_map.")
+                with set_aside(self._tables.stores.values()):
+                    own = self.state_dict(keep_vars=True)
+                    check_entries(state_dict, prefix, own, type(self).__name__)
+                self._tables.refuse_rivals()
             self._check_maps(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
@@ -97,10 +99,11 @@ class MapsByTable(HasTables):
 
     def stats(self, *, all_ranks: bool = False) -> dict[str, Stats]:
         """Each table's stats. Sharded, `all_ranks` sums them, and every rank must call it."""
-        stats = {name: module.stats() for name, module in self.managed_collision_modules.items()}
-        if not all_ranks or not stats:
-            return stats
-        sums = self._tables.ranks.sum([numbers_of(own) for own in stats.values()])
+        modules = self.managed_collision_modules
+        ranks = self._tables.ranks if all_ranks and modules else Ranks()
+        with ranks.call("stats", list(modules)):
+            stats = {name: module.stats() for name, module in modules.items()}
+        sums = ranks.sum([numbers_of(own) for own in stats.values()])
         return {name: stats_from(own) for name, own in zip(stats, sums, strict=True)}
 
     def last_changes(self) -> dict[str, Changes]:
@@ -178,11 +181,12 @@ class ManagedCollisionCollection(MapsByTable):
         else:
             holders, configs = embeddings.embeddings, embeddings.embedding_configs()
             outline = Outline.of(configs, pooled=False, need_indices=embeddings.need_indices())
+        stack = None if holders is None else ModuleStack(holders, outline)
         tables = [
             Table(
                 config,
                 modules[config.name].table_map(hashes) if config.name in modules else None,
-                None if holders is None else ModuleWeights(config.name, holders),
+                None if stack is None else ModuleWeights(stack, config.name),
             )
             for config in configs
         ]
@@ -203,7 +207,9 @@ def _remap_features(
 @eager_or_traced
 def _remap(tables: TableSet, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
     batch = select(features, tables.outline)
-    step = tables.remap(tables.preprocess(batch))
+    if torch.compiler.is_compiling():
+        return remapped_features(batch, tables.traced_rows(tables.hashed(batch)))
+    step = tables.remap(tables.hashed(batch))
     tables.refresh(step)
     return remapped_features(batch, step.rows)
 

@@ -1,7 +1,8 @@
 """Unsharded embedding collections that take raw ids."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -25,6 +26,7 @@ from .legacy.states import embeddings_state
 from .settings import check_configs, check_map_class, check_modules
 from .store.locations import StoreOption, stores_by_table
 from .tables.lookup import look_up
+from .tables.module_stack import ModuleStack
 from .tables.optimizers import group_of, nested_optimizers, note_optimizer
 from .tables.starting import draw_sample
 from .tables.table_set import TableSet, stage
@@ -38,15 +40,21 @@ def take_batch(
     """The path of a batch in one process: the output, and the remapped features if asked for."""
     with stage("route"):
         batch = select(features, tables.outline)
-    with stage("remap"):
-        step = tables.remap(tables.preprocess(batch))
-    with stage("refresh"):
-        tables.refresh(step)
-    with stage("look_up"):
-        vectors = look_up(tables, step)
+        tables.refuse_bad_rows(batch)
+        reads = tables.hashed(batch)
+    if torch.compiler.is_compiling():
+        rows = tables.traced_rows(reads)
+        vectors = cast(ModuleStack, tables.weights).read(replace(reads, ids=rows), None)
+    else:
+        with stage("remap"):
+            step = tables.remap(reads)
+        with stage("refresh"):
+            tables.refresh(step)
+        with stage("look_up"):
+            rows, vectors = step.rows, look_up(step, reads, tables.outline.pooled)
     with stage("return"):
         output = assemble(tables.outline, batch, vectors)
-    return output, remapped_features(batch, step.rows) if with_remapped else None
+    return output, remapped_features(batch, rows) if with_remapped else None
 
 
 @torch.fx.wrap

@@ -110,12 +110,12 @@ class ManagedEmbeddings(HasTables):
         A gradient that has not been applied is dropped. Sharded, every rank must call it.
         """
         self._tables.refuse_if_sharded()
-        self._tables[table].set_frozen(True)
+        lifecycle.set_frozen(self._tables, table, True)
 
     def unfreeze(self, table: str) -> None:
         """Let a table learn and admit ids again. Sharded, every rank must call it."""
         self._tables.refuse_if_sharded()
-        self._tables[table].set_frozen(False)
+        lifecycle.set_frozen(self._tables, table, False)
 
     def flush(self) -> None:
         """Return once the stores have every row that this rank evicted. `state_dict()` calls it."""

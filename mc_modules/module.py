@@ -9,8 +9,9 @@ from torchrec.sparse.jagged_tensor import JaggedTensor
 
 from .core.checks import as_ids
 from .core.guards import is_exporting
-from .core.id_map import IdMap, map_ids
+from .core.id_map import IdMap
 from .core.leaves import Leaf, proxy_in, record
+from .core.stack import map_ids
 from .core.stats import Changes, Stats
 from .legacy.states import module_state
 from .tables.reused import ReusedRows
@@ -183,12 +184,14 @@ class ManagedCollisionModule(Leaf):
         counts, signs = None, [-1 if self.is_read_only(name) else 1 for name in features]
         if -1 in signs:
             counts = torch.cat([p.new_full(p.shape, s) for p, s in zip(parts, signs, strict=True)])
-        rows, admissions = map_ids(
-            [id_map], ids, (0, len(ids)), None if counts is None else counts.int()
+            counts = counts.int()
+        rows, _ = map_ids(
+            [id_map],
+            ids,
+            (0, len(ids)),
+            counts,
+            after=lambda log: self._reused.add(log.of(0), len(id_map.rows)),
         )
-        for admitted in admissions:
-            self._reused.add(admitted, len(id_map.rows))
-        id_map.warn_of_overflow()
         pieces = zip(features.items(), rows.split(sizes), strict=True)
         return {name: _with_values(feature, piece) for (name, feature), piece in pieces}
 

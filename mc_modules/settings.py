@@ -4,8 +4,11 @@ A managed collection uses the maps and the weights of the modules inside it, and
 """
 
 from collections.abc import Iterable
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import nn
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig, DataType
 
@@ -18,6 +21,8 @@ _CONFIG_FIELDS = {
     "enable_embedding_update": "Set vectors with write_vectors().",
 }
 _MAP_METHODS = "forward", "preprocess", "profile", "remap"
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_SETTINGS = "__class__", "max_norm", "scale_grad_by_freq", "padding_idx"
 _OUTSIDE = "on the managed collection, or in a module around it"
 
 
@@ -44,10 +49,23 @@ def check_map_class(module: nn.Module, owner: str) -> None:
             )
 
 
-def check_modules(maps: Any, embeddings: Any, tables: TableSet, sharded: bool = False) -> None:
+def check_modules(maps: Any, embeddings: Any, tables: TableSet) -> None:
+    """`check_settings`, unless nothing that it reads has changed since it last passed."""
+    if torch.compiler.is_compiling():
+        return check_settings(maps, embeddings, tables)
+    pooled = tables.outline.pooled
+    holders = (embeddings.embedding_bags if pooled else embeddings.embeddings).values()
+    inside = tables, embeddings, maps, *holders, *maps.managed_collision_modules.values()
+    hooks = chain.from_iterable(map(attrgetter(*_HOOKS), inside))
+    settings = [*map(attrgetter(*_SETTINGS, *["mode"] * pooled), holders), *map(bool, hooks)]
+    if settings != tables.checked_settings:
+        check_settings(maps, embeddings, tables)
+        tables.checked_settings = settings
+
+
+def check_settings(maps: Any, embeddings: Any, tables: TableSet, sharded: bool = False) -> None:
     """Raise for a setting or a hook inside a collection that its lookup would not follow."""
-    outline = tables.outline
-    holders = embeddings.embedding_bags if outline.pooled else embeddings.embeddings
+    holders = embeddings.embedding_bags if tables.outline.pooled else embeddings.embeddings
     for name, holder in holders.items():
         if (fault := _fault_of(holder, name, tables, sharded)) is not None:
             raise ValueError(f"Table '{name}': its {type(holder).__name__} {fault}")
@@ -64,7 +82,7 @@ def check_modules(maps: Any, embeddings: Any, tables: TableSet, sharded: bool = 
 
 def check_sharding(maps: Any, embeddings: Any, tables: TableSet) -> None:
     """Raise for what works in one process, and would not in FBGEMM's tables."""
-    check_modules(maps, embeddings, tables, sharded=True)
+    check_settings(maps, embeddings, tables, sharded=True)
     for name, table in tables.tables.items():
         if table.config.data_type not in (DataType.FP32, DataType.FP16):
             raise ValueError(
@@ -101,9 +119,4 @@ def _fault_of(holder: Any, name: str, tables: TableSet, sharded: bool) -> str | 
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
+    return any(getattr(module, name) for name in _HOOKS)

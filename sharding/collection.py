@@ -16,12 +16,12 @@ from mc_modules.batch.features import Outline
 from mc_modules.collection import ManagedCollisionCollection, MapsByTable
 from mc_modules.store.paging import Fetch
 from mc_modules.tables.ranks import Ranks
-from mc_modules.tables.step import Step
+from mc_modules.tables.stack import Step
 from mc_modules.tables.table import Table
 from mc_modules.tables.table_set import TableSet
 
 from .deferred import Deferred
-from .exchange.exchange import Exchange, Received, Sent
+from .exchange import Exchange, Received, Sent
 from .gathering import mend_gathering
 from .placement import align_plan, owners
 from .state import ShardedMapState
@@ -121,7 +121,7 @@ class ShardedManagedCollisionCollection(OwnsItsState, MapsByTable):
     def compute(self, ctx: Context, dist_input: KJTList) -> torch.Tensor:
         """Remap the ids that this rank owns, to its local rows."""
         ctx.received = self._exchange.receive(ctx.sent, dist_input[0])
-        ctx.step = self._tables.remap(ctx.received.batch)
+        ctx.step = self._tables.remap(ctx.received.reads)
         self._tables.refresh(ctx.step)
         return ctx.step.rows
 

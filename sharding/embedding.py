@@ -20,18 +20,19 @@ import mc_modules as mc
 from mc_modules.interface import ManagedEmbeddings
 from mc_modules.settings import check_sharding
 from mc_modules.store import StoreError
-from mc_modules.tables.ranks import Ranks
+from mc_modules.tables.lookup import look_up
+from mc_modules.tables.ranks import Ranks, numbers_in
 from mc_modules.tables.starting import start_tables
 from mc_modules.tables.table_set import stage
 
 from . import torchrec_internals as internals
 from .collection import Context, OwnsItsState, ShardedManagedCollisionCollection
 from .deferred import Deferred
-from .exchange.exchange import Exchange
-from .exchange.parcel import Parcel
+from .exchange import Exchange
 from .fused import options
 from .fused.building import fused_tables
 from .fused.optimizer import fused_optimizer
+from .parcel import Parcel
 from .placement import ROW_WISE, TABLE_WISE, align_plan
 from .stores import Arrival, carry_over_stores
 
@@ -60,9 +61,14 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         embedding_sharder, mc_sharder = sharders
         super().__init__(embedding_sharder.qcomm_codecs_registry)
         whole, ranks = module.table_set, Ranks(env.process_group, device)
-        check_sharding(module.managed_collision_collection, module.embedding_module, whole)
-        align_plan(module.managed_collision_collection, plan, env, device)
-        whole.finish_step()
+        with ranks.call("shard", list(whole.tables), step_in_backward) as arguments:
+            check_sharding(module.managed_collision_collection, module.embedding_module, whole)
+            align_plan(module.managed_collision_collection, plan, env, device)
+            whole.finish_step()
+            arguments += [
+                (table.config.num_embeddings, plan[name].ranks)
+                for name, table in whole.tables.items()
+            ]
         if device.type != "meta":
             with ranks.together():  # judged whole, so that no plan changes the result
                 start_tables([table for table in whole.tables.values() if not table.is_meta])
@@ -78,10 +84,11 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         maps = mc_sharder.shard(module.managed_collision_collection, plan, env=env, device=device)
         internals.offer_for_fusion(maps, [])
         self._managed_collision_collection, self._embedding_module = maps, child
-        self._tables, self._look_up = fused_tables(
+        self._tables, self._weights = fused_tables(
             whole, maps.table_set, child, stores, options.accumulators(by_table), step_in_backward
         )
-        self._optimizer = fused_optimizer(child, self._look_up, ranks)
+        self._optimizer = fused_optimizer(child, self._weights, ranks)
+        self._waiting = self._weights.waiting
 
         self._return_remapped_features = module.returns_remapped_features
         self._exchange = Exchange(
@@ -104,26 +111,26 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
 
     def compute(self, ctx: Context, dist_input: KJTList) -> list[torch.Tensor]:
         with stage("remap"):
+            self._weights.wait_for_update()
             ctx.received = self._exchange.receive(ctx.sent, dist_input[0])
-            ctx.step, ctx.fetches = self._tables.remap(ctx.received.batch, ctx.fetches), {}
+            ctx.step, ctx.fetches = self._tables.remap(ctx.received.reads, ctx.fetches), {}
         with stage("refresh"):
             self._tables.refresh(ctx.step)
         with stage("look_up"):
-            return self._look_up(ctx.step, ctx.received)
+            return look_up(ctx.step, ctx.received.reads, pooled=True)
 
     def output_dist(self, ctx: Context, output: list[torch.Tensor]) -> Any:
         with stage("return"):
-            result = Deferred(self._exchange.reply(ctx.sent, ctx.received, output))
+            result = Deferred(self._exchange.reply(ctx.sent, ctx.received, output[0]))
             if not self._return_remapped_features:
                 return (result, NoWait(None)) if self.returns_pair else result
             features = self._exchange.reply_with_rows(ctx.sent, ctx.received, ctx.step.rows)
         return result, Deferred(lambda: features)
 
     def _fetch_early(self, ctx: Context, parcel: Parcel) -> None:
-        if not parcel.contents.failures:
+        if numbers_in(parcel.headers, self._tables.ranks.size) is not None:
             with suppress(StoreError):  # the step asks again, and then raises on every rank
-                batch = self._exchange.receive(None, parcel).batch
-                ctx.fetches = self._tables.fetch(batch, early=True)
+                ctx.fetches = self._tables.fetch(self._exchange.receive(None, parcel).reads)
 
     def attach_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Does nothing: sharded tables are trained by their fused optimizer, which is known."""

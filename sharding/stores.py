@@ -10,7 +10,7 @@ from mc_modules.store.drivers import place_of
 from mc_modules.tables.ranks import Ranks
 from mc_modules.tables.table_set import TableSet
 
-from .exchange.parcel import Parcel
+from .parcel import Parcel
 from .torchrec_internals import mark_as_waited
 
 

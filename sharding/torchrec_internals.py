@@ -1,4 +1,4 @@
-"""Every use of TorchRec's private names in this package. A test fails if one of them moves."""
+"""This package's uses of TorchRec's and FBGEMM's private names. A test fails if one moves."""
 
 import copy
 import sys
@@ -7,10 +7,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
+from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from torch import nn
+from torch.utils import _foreach_utils
 from torchrec.distributed.dist_data import KJTAllToAll
 from torchrec.modules.embedding_configs import PoolingType
+
+from mc_modules.core.bags import edges_of
+from mc_modules.core.memory import upload
 
 
 class InputDist(nn.Module):
@@ -131,6 +138,55 @@ def without_a_step(module: Any) -> Iterator[None]:
     if int(getattr(module, "iter_cpu", 0)) != before:
         module.iter_cpu.sub_(1)
         module.iter.sub_(1)
+
+
+class Slots:
+    """Gives a module's features, which are its slots, other tables from call to call.
+
+    FBGEMM's kernels know a feature only by its entry in some tensors, which `feature_table_map`
+    picks from the tables' when the module is built. This picks them anew. It also has the module
+    give float32 sums, whatever it was built for.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        module.pooling_mode, module.is_nobag = PoolingMode.SUM, False
+        module.output_dtype = SparseType.FP32.as_int()
+        count = len(module.feature_table_map)
+        features = np.unique(module.feature_table_map, return_index=True)[1]
+        self._dims = np.diff(module.D_offsets.tolist())[features]
+        self._all_rows, self._values = module.hash_size_cumsum.tolist()[-1], {}
+        for name, own in module._buffers.items():
+            is_listed = name.endswith(("_offsets", "_placements")) or name == "rows_per_table"
+            if (is_listed and len(own) == count) or name == "hash_size_cumsum":
+                self._values[name] = own.cpu().numpy()[features]
+
+    def assign(self, tables: np.ndarray, device: torch.device) -> None:
+        """Have slot `s` look up in table `tables[s]`. These ascend."""
+        values = {name: own[tables] for name, own in self._values.items()}
+        values["hash_size_cumsum"] = np.append(values["hash_size_cumsum"], self._all_rows)
+        values["D_offsets"] = edges_of(self._dims[tables]).astype(np.int32)
+        words = np.zeros((len(values), 2 * len(tables) + 2 + -(2 * len(tables) + 2) % 4), np.int32)
+        for line, own in zip(words, values.values(), strict=True):
+            line[: own.nbytes // 4] = own.view(np.int32)
+        buffers = self._module._buffers
+        for line, (name, own) in zip(upload(words, device), values.items(), strict=True):
+            buffers[name] = line[: own.nbytes // 4].view(buffers[name].dtype)
+        # A backward packs a bag's number and its slot's into 32 bits.
+        bits, total = 32 - max(len(tables).bit_length(), 6), int(values["D_offsets"][-1])
+        vars(self._module).update(total_D=total, info_B_num_bits=bits, info_B_mask=(1 << bits) - 1)
+
+
+def mark_as_fused(parameter: nn.Parameter) -> nn.Parameter:
+    """Have `in_backward_optimizer_filter` keep it from a dense optimizer."""
+    vars(parameter).update(_in_backward_optimizers=[], is_stand_in=True)
+    return parameter
+
+
+def allow_foreach(kind: type[torch.Tensor]) -> Any:
+    """Or one gradient of this `kind` would have clipping take all the others one at a time."""
+    _foreach_utils._foreach_supported_types.append(kind)
+    return kind
 
 
 def _optimizer_states(tbe: Any) -> list[dict[str, torch.Tensor]]:

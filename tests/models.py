@@ -3,6 +3,7 @@
 import random
 import warnings
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -58,7 +59,8 @@ class Case:
     meta: bool = False
     planned: bool = True  # False leaves the plan to TorchRec's planner
     pipelined: bool = False
-    like_a_gpu: bool = False  # sharded, it takes PyTorch's and FBGEMM's ops rather than Numba's
+    like_a_gpu: bool = False  # sharded, it takes FBGEMM's kernels for its rows, as a GPU does
+    backend: str = "auto"  # of a sharded model. "triton" runs all that a GPU runs, but slowly.
     fused: dict = field(default_factory=dict)  # more fused_params
     step_in_backward: bool = True
 
@@ -87,15 +89,27 @@ def collection_of(case, device=CPU):
     return torchrec.EmbeddingBagCollection(configs, is_weighted=case.weighted, device=device)
 
 
+def backend_of(case):
+    """The option for it, once this rank can run it."""
+    if case.backend == "triton" and dist.is_initialized() and ranks.device().type == "cpu":
+        from .backends.interpreter import interpreting
+
+        ranks.this_call.enter_context(interpreting())
+        return {"backend": "triton"}
+    return {}
+
+
 def managed(case, device=CPU):
     partitions = {s.name: s.partitions for s in case.tables if s.partitions is not None}
     collection = collection_of(case, device)
-    return mc.manage(collection, tables=partitions, num_partitions=partitions, **case.options)
+    options = backend_of(case) | case.options
+    return mc.manage(collection, tables=partitions, num_partitions=partitions, **options)
 
 
 def maps_alone(case):
     modules = {
-        s.name: mc.ManagedCollisionModule(s.rows, num_partitions=s.partitions) for s in case.tables
+        s.name: mc.ManagedCollisionModule(s.rows, num_partitions=s.partitions, **backend_of(case))
+        for s in case.tables
     }
     inner = collection_of(case)
     configs = inner.embedding_configs() if case.sequence else inner.embedding_bag_configs()
@@ -193,7 +207,9 @@ class Model(nn.Module):
 
 def sharders_for(case):
     fused = {"optimizer": OPTIMIZERS[case.optimizer][1], "learning_rate": LR, "eps": EPS}
-    sharding.cpu.ENABLED = not case.like_a_gpu and ranks.device() == CPU
+    if dist.is_initialized():
+        is_own = not case.like_a_gpu and ranks.device() == CPU
+        ranks.this_call.enter_context(mock.patch("mc_modules.core.cpu.STEPS_ROWS", is_own))
     return sharding.default_sharders(
         fused_params={**fused, "stochastic_rounding": False, **case.fused},
         step_in_backward=case.step_in_backward,

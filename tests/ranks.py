@@ -8,7 +8,7 @@ import pickle
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -20,6 +20,7 @@ from benchmarks import waiting
 TIMEOUT = int(os.environ.get("RANKS_TIMEOUT", 120))
 
 _devices = [torch.device("cpu")]
+this_call = ExitStack()  # on a rank, what is to last until its function returns
 
 
 def device():
@@ -76,7 +77,7 @@ def _serve(connection):
         # TorchRec runs one broadcast once a process, and a new rank would wait for the old ones.
         collective_utils._INITIALIZED = False
         try:
-            with using(kind, rank):
+            with using(kind, rank), this_call:
                 dist.init_process_group(
                     "nccl" if kind == "cuda" else "gloo",
                     init_method=f"file://{path}",

@@ -2,15 +2,19 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from ..core.bags import Bags, edges_of
+
 if TYPE_CHECKING:
     from torchrec.modules.embedding_configs import BaseEmbeddingConfig
+
+T = TypeVar("T")
 
 
 class Lookup(NamedTuple):
@@ -50,57 +54,64 @@ class Outline(NamedTuple):
 
 
 @dataclass
-class Batch:
+class Reads:
     """Bags of ids, one lookup's after the other. Further along, `ids` holds their rows."""
 
     lookups: Sequence[Lookup]
     ids: torch.Tensor  # int64[n]
     sizes: list[int]  # each lookup's number of ids
-    lengths: torch.Tensor  # int32[bags]
+    offsets: torch.Tensor  # int64: where each bag starts, then where the last ends
     bags: list[int]  # each lookup's number of bags
     scales: torch.Tensor | None = None  # float32[n]: each id's factor in its bag's sum
-    counts: torch.Tensor | None = None  # int32[n]: how many of a sender's ids each stands for
-    # The rest of what the user gave, for outputs:
+    # Of a rank's requests: where each bag's sum starts among the replies, the floats that those
+    # take, and how many of a sender's ids each id stands for, as int32.
+    places: torch.Tensor | None = None
+    extent: int = 0
+    counts: torch.Tensor | None = None
+
+    def for_kernels(self) -> Bags:
+        return Bags(self.ids, self.offsets, self.scales, self.places)
+
+    def bags_of(self, places: torch.Tensor) -> torch.Tensor:
+        """The bag, counted over all lookups, of the ids at `places`."""
+        return torch.searchsorted(self.offsets[1:], places, right=True)
+
+    def pick(self, positions: np.ndarray) -> "Reads":
+        """The bags of the lookups at some ascending positions."""
+        listed, first = positions.tolist(), int(edges_of(self.bags)[positions[0]])
+        bags = picked(self.bags, listed)
+        if listed[-1] - listed[0] < len(listed):
+            offsets = self.offsets[first : first + sum(bags) + 1]
+            offsets = offsets - offsets[0] if first else offsets
+        else:
+            offsets = bag_offsets(pick(self.offsets.diff(), self.bags, listed))
+        return Reads(
+            picked(self.lookups, listed),
+            pick(self.ids, self.sizes, listed),
+            picked(self.sizes, listed),
+            offsets,
+            bags,
+            None if self.scales is None else pick(self.scales, self.sizes, listed),
+            None if self.places is None else pick(self.places, self.bags, listed),
+        )
+
+    def only(self, keep: torch.Tensor) -> "Reads":
+        """The same bags, with just the ids for which `keep` is true. It waits for the device."""
+        before, scales = bag_offsets(keep), None if self.scales is None else self.scales[keep]
+        sizes, offsets = before[edges_of(self.sizes).tolist()].diff().tolist(), before[self.offsets]
+        ids, places = self.ids[keep], self.places
+        return Reads(self.lookups, ids, sizes, offsets, self.bags, scales, places, self.extent)
+
+
+@dataclass
+class Batch(Reads):
+    """With the rest of what the user gave, for outputs."""
+
+    lengths: torch.Tensor = field(kw_only=True)  # int32[bags]
     weights: torch.Tensor | None = None
     variable: bool = False  # whether the batch size was given for each feature
     inverse: torch.Tensor | None = None  # [lookups, samples]: each sample's bag
     written_out: list[int] | None = None  # each lookup's ids in all samples' bags, if known
-
-    def spans(self) -> dict[str, slice]:
-        """Where each table's ids are."""
-        stops = {x.table: stop for x, stop in zip(self.lookups, self.offsets()[1:], strict=True)}
-        starts = [0, *stops.values()]
-        return {table: slice(starts[i], starts[i + 1]) for i, table in enumerate(stops)}
-
-    def offsets(self) -> list[int]:
-        """Where each lookup's ids start, then where the last one's end."""
-        return [0, *accumulate(self.sizes)]
-
-    def bags_of(self, places: torch.Tensor) -> torch.Tensor:
-        """The bag, counted over all lookups, of the ids at `places`."""
-        return torch.searchsorted(self.lengths.cumsum(0), places, right=True)
-
-    def pick(self, positions: Sequence[int]) -> "Batch":
-        """The bags of the lookups at these positions, without what only outputs need."""
-        return Batch(
-            [self.lookups[i] for i in positions],
-            pick(self.ids, self.sizes, positions),
-            [self.sizes[i] for i in positions],
-            pick(self.lengths, self.bags, positions),
-            [self.bags[i] for i in positions],
-            None if self.scales is None else pick(self.scales, self.sizes, positions),
-        )
-
-    def only(self, keep: torch.Tensor) -> "Batch":
-        """The same bags, with just the ids for which `keep` is true. It waits for the device."""
-        before = pad(keep.cumsum(0), (1, 0))
-        return replace(
-            self,
-            ids=self.ids[keep],
-            sizes=before[self.offsets()].diff().tolist(),
-            lengths=before[bag_offsets(self.lengths)].diff().int(),
-            scales=None if self.scales is None else self.scales[keep],
-        )
 
     def record_stream(self, stream: torch.Stream) -> None:
         for value in vars(self).values():
@@ -115,12 +126,18 @@ class Stored(NamedTuple):
     vectors: torch.Tensor  # float32[n, dim]
 
 
-def pick(values: torch.Tensor, sizes: Sequence[int], positions: Sequence[int]) -> torch.Tensor:
+def picked(values: Sequence[T], positions: Sequence[int]) -> list[T]:
+    return list(map(values.__getitem__, positions))
+
+
+def pick(values: torch.Tensor, sizes: list[int], positions: list[int]) -> torch.Tensor:
     """Of the pieces of `values` that have these sizes, those at `positions`, joined."""
-    if list(positions) == list(range(len(sizes))):
+    first, count = positions[0], len(positions)
+    if positions == list(range(len(sizes))):
         return values
-    pieces = values.split(list(sizes))
-    return torch.cat([pieces[position] for position in positions])
+    if positions == list(range(first, first + count)) and not torch.compiler.is_compiling():
+        return values.narrow(0, sum(sizes[:first]), sum(sizes[first : first + count]))
+    return torch.cat(picked(values.split(sizes), positions))
 
 
 def bag_offsets(lengths: torch.Tensor) -> torch.Tensor:

@@ -1,37 +1,82 @@
 """Builds a collection's outputs, the same way eager, exported, sharded and served."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 
+import numpy as np
 import torch
+from torch.nn.functional import pad
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
-from .features import Batch, Outline
+from ..core.bags import edges_of
+from ..core.memory import upload
+from .features import Batch, Outline, bag_offsets
 
 
 def assemble(
     outline: Outline, batch: Batch, vectors: Sequence[torch.Tensor]
 ) -> KeyedTensor | dict[str, JaggedTensor]:
     """The output for `batch`, from each lookup's [bags, dim] sums or [ids, dim] vectors."""
+    if not outline.pooled and batch.inverse is not None:
+        return sequences(outline, batch, torch.cat(list(vectors)))
     if not outline.pooled:
-        return _sequences(outline, batch, vectors)
-    columns = list(vectors)
-    for i, lengths in enumerate(batch.lengths.split(batch.bags)) if outline.means else ():
-        if batch.lookups[i].table in outline.means:
-            columns[i] = columns[i] / lengths.clamp(min=1)[:, None]
+        ids = batch.ids.split(batch.sizes) if outline.need_indices else [None] * len(vectors)
+        return _jagged(batch, vectors, ids, batch.lengths.split(batch.bags))
     if batch.inverse is not None:
-        pairs = zip(columns, batch.inverse, strict=True)
-        columns = [sums.index_select(0, bags) for sums, bags in pairs]
-    return keyed(batch, [column.shape[1] for column in columns], torch.cat(columns, dim=1))
+        most = max(batch.bags)
+        vectors = [pad(sums, (0, 0, 0, most - len(sums))) for sums in vectors]
+    dims = list(map(torch.Tensor.size, vectors, [1] * len(vectors)))
+    return keyed(outline, batch, dims, torch.cat(list(vectors), dim=1))
 
 
-def keyed(batch: Batch, dims: list[int], values: torch.Tensor) -> KeyedTensor:
-    """A pooled output, from each sample's vectors side by side."""
-    return KeyedTensor([lookup.name for lookup in batch.lookups], dims, values)
+def keyed(
+    outline: Outline,
+    batch: Batch,
+    dims: list[int],
+    sums: torch.Tensor,
+    dtype: torch.dtype = torch.float32,
+) -> KeyedTensor:
+    """A pooled output, from each lookup's `sums` side by side, padded to the most bags of any."""
+    if outline.means or batch.inverse is not None:
+        lookup_of_column = upload(_repeated(dims), sums.device)
+    if batch.inverse is not None:
+        sums = sums.gather(0, batch.inverse.T[:, lookup_of_column])
+    if outline.means:
+        tables, means = map(itemgetter(0), batch.lookups), set(outline.means)
+        is_mean = upload([*map(means.__contains__, tables)], sums.device)
+        divisors = (_lengths_by_sample(batch).T * is_mean).clamp(min=1).to(sums.dtype)
+        sums = sums / divisors.index_select(1, lookup_of_column)
+    return KeyedTensor(_names(batch), dims, sums.to(dtype))
+
+
+def sequences(
+    outline: Outline, batch: Batch, vectors: torch.Tensor, dtype: torch.dtype = torch.float32
+) -> dict[str, JaggedTensor]:
+    """The output of a collection that does not pool, from the `vectors` of all ids."""
+    ids, lengths, sizes = batch.ids, batch.lengths.split(batch.bags), batch.sizes
+    if batch.inverse is not None:
+        repeated, starts = _lengths_by_sample(batch), batch.offsets[_bags_by_sample(batch)]
+        lengths, sizes = repeated.unbind(), batch.written_out or written_out(batch)
+        shifts = starts.view(-1) - bag_offsets(repeated.view(-1))[:-1]
+        places = shifts.repeat_interleave(repeated.view(-1), output_size=sum(sizes))
+        places += torch.arange(len(places), device=places.device)
+        vectors, ids = vectors[places], ids[places] if outline.need_indices else ids
+    weights = ids.split(sizes) if outline.need_indices else [None] * len(sizes)
+    return _jagged(batch, vectors.to(dtype).split(sizes), weights, lengths)
+
+
+def _jagged(batch: Batch, *columns: Sequence[torch.Tensor | None]) -> dict[str, JaggedTensor]:
+    return dict(zip(_names(batch), map(JaggedTensor, *columns), strict=True))
+
+
+def written_out(batch: Batch) -> list[int]:
+    """Each lookup's number of ids in all samples' bags. It waits for the device."""
+    return _lengths_by_sample(batch).sum(1).tolist()
 
 
 def remapped_features(batch: Batch, rows: torch.Tensor) -> KeyedJaggedTensor:
     """The features of `batch` with `rows` in place of its ids."""
-    names = [lookup.name for lookup in batch.lookups]
+    names = _names(batch)
     return KeyedJaggedTensor(
         names,
         rows,
@@ -44,27 +89,24 @@ def remapped_features(batch: Batch, rows: torch.Tensor) -> KeyedJaggedTensor:
     )
 
 
-def _sequences(
-    outline: Outline, batch: Batch, all_vectors: Sequence[torch.Tensor]
-) -> dict[str, JaggedTensor]:
-    sequences = {}
-    all_ids = batch.ids.split(batch.sizes) if outline.need_indices else None
-    for i, lengths in enumerate(batch.lengths.split(batch.bags)):
-        vectors, ids = all_vectors[i], None if all_ids is None else all_ids[i]
-        if batch.inverse is not None:
-            total = None if batch.written_out is None else batch.written_out[i]
-            lengths, places = _repeat_bags(lengths, batch.inverse[i], total)
-            vectors, ids = vectors[places], None if ids is None else ids[places]
-        sequences[batch.lookups[i].name] = JaggedTensor(vectors, weights=ids, lengths=lengths)
-    return sequences
+def _names(batch: Batch) -> list[str]:
+    return list(map(itemgetter(2), batch.lookups))
 
 
-def _repeat_bags(
-    lengths: torch.Tensor, bags: torch.Tensor, total: int | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The lengths of `bags`, and the places of their ids. Without their `total`, it waits."""
-    starts, repeated = (lengths.cumsum(0) - lengths)[bags], lengths[bags]
-    shifts = (starts - (repeated.cumsum(0) - repeated)).repeat_interleave(
-        repeated, output_size=total
-    )
-    return repeated, shifts + torch.arange(len(shifts), device=shifts.device)
+def _repeated(dims: list[int]) -> np.ndarray | list[int]:
+    """Each lookup's number, as often as it has columns."""
+    if torch.compiler.is_compiling():
+        return [lookup for lookup, dim in enumerate(dims) for _ in range(dim)]
+    return np.arange(len(dims)).repeat(dims)
+
+
+def _bags_by_sample(batch: Batch) -> torch.Tensor:
+    assert batch.inverse is not None
+    return batch.inverse + upload(edges_of(batch.bags)[:-1, None], batch.inverse.device)
+
+
+def _lengths_by_sample(batch: Batch) -> torch.Tensor:
+    """[lookups, samples]."""
+    if batch.inverse is None:
+        return torch.stack(batch.lengths.split(batch.bags))
+    return batch.lengths[_bags_by_sample(batch)]

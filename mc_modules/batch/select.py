@@ -6,15 +6,17 @@ says of itself is compared here, before any state changes.
 
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import itemgetter, sub
 from typing import Any
 
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from ..core.bags import edges_of
 from ..core.checks import as_ids, require
 from ..core.memory import upload
-from .features import Batch, Lookup, Outline, bag_offsets, pick
+from .features import Batch, Lookup, Outline, bag_offsets, pick, picked
 
 
 def select(features: KeyedJaggedTensor, outline: Outline, wait: bool = False) -> Batch:
@@ -31,15 +33,17 @@ def select(features: KeyedJaggedTensor, outline: Outline, wait: bool = False) ->
     ids, lengths = as_ids(features.values(), owner), features.lengths().reshape(-1)
     if ids.dim() != 1 or ids.device != lengths.device:
         raise ValueError(f"{owner}: the batch's values must be flat, and on its lengths' device.")
-    require((lengths >= 0).all(), f"{owner}: the batch has a negative length.", wait)
+    offsets = bag_offsets(lengths)
     measure = _traced_sizes if torch.compiler.is_compiling() else _checked_sizes
-    sizes, bags = measure(features, lengths, owner, wait)
+    sizes, bags = measure(features, lengths, offsets, owner, wait)
+    own_lengths = _take(lengths, bags, positions)
     batch = Batch(
         lookups,
         _take(ids, sizes, positions),
-        [sizes[position] for position in positions],
-        _take(lengths, bags, positions).to(torch.int32).contiguous(),
-        [bags[position] for position in positions],
+        picked(sizes, positions),
+        offsets if own_lengths is lengths else bag_offsets(own_lengths),
+        picked(bags, positions),
+        lengths=own_lengths.to(torch.int32).contiguous(),
         variable=features.variable_stride_per_key(),
     )
     weights = features.weights_or_none()
@@ -68,8 +72,12 @@ def is_traceable(features: Any) -> bool:
 
 def _positions(keys: Sequence[str], lookups: Sequence[Lookup]) -> list[int]:
     """Where each lookup's feature is among `keys`."""
-    position = {key: index for index, key in enumerate(keys)}
-    for table, feature, _ in lookups:
+    position, wanted = (
+        dict(zip(keys, range(len(keys)), strict=True)),
+        [*map(itemgetter(1), lookups)],
+    )
+    is_sound = len(position) == len(keys) and all(map(position.__contains__, wanted))
+    for table, feature, _ in () if is_sound else lookups:
         if feature not in position:
             raise KeyError(
                 f"Table '{table}' needs the feature '{feature}', and the batch has only "
@@ -77,7 +85,7 @@ def _positions(keys: Sequence[str], lookups: Sequence[Lookup]) -> list[int]:
             )
         if len(position) < len(keys) and keys.count(feature) > 1:
             raise ValueError(f"Table '{table}': the batch has '{feature}' twice. Drop one.")
-    return [position[lookup.feature] for lookup in lookups]
+    return list(map(position.__getitem__, wanted))
 
 
 def _take(values: torch.Tensor, sizes: list[int], positions: list[int]) -> torch.Tensor:
@@ -96,11 +104,12 @@ def _resized(values: torch.Tensor, sizes: list[int]) -> torch.Tensor:
 
 
 def _traced_sizes(
-    features: KeyedJaggedTensor, lengths: torch.Tensor, owner: str, wait: bool
+    features: KeyedJaggedTensor, lengths: torch.Tensor, _: torch.Tensor, owner: str, wait: bool
 ) -> tuple[list[int], list[int]]:
     """Each key's numbers of ids and of bags, as symbols that may be 0 or 1."""
     if not is_traceable(features):
         raise ValueError("An exported program takes one batch size for all features.")
+    require((lengths >= 0).all(), f"{owner}: the batch has a negative length.", wait)
     keys = len(features.keys())
     # Through a tensor, since torch.export assumes that a size taken from a shape is not 0 or 1.
     total = torch.full((), lengths.shape[0], device="cpu")
@@ -115,43 +124,56 @@ def _traced_sizes(
 
 
 def _checked_sizes(
-    features: KeyedJaggedTensor, lengths: torch.Tensor, owner: str, wait: bool
+    features: KeyedJaggedTensor,
+    lengths: torch.Tensor,
+    offsets: torch.Tensor,
+    owner: str,
+    wait: bool,
 ) -> tuple[list[int], list[int]]:
-    """Each key's numbers of ids and of bags."""
+    """Each key's numbers of ids and of bags. It waits for the device at most once."""
     keys, bags = len(features.keys()), features.stride_per_key()
     if len(bags) != keys or min(bags) < 0 or sum(bags) != len(lengths):
         raise ValueError(
             f"{owner}: the batch has {len(lengths)} lengths, and its stride gives its {keys} keys "
             f"{bags} bags. Give it one length for each bag of each key."
         )
-    if min(bags) == max(bags):
-        totals = lengths.view(keys, bags[0]).sum(dim=1)
+    if min(bags) == max(bags) > 0:
+        edges = offsets[:: bags[0]]
     else:
-        totals = torch.stack([each.sum() for each in lengths.split(bags)])
+        edges = offsets[upload(edges_of(bags), offsets.device)]
     stale = "Build a new KeyedJaggedTensor rather than edit one, or leave out what it can derive."
+    # Each of these is a number that is negative if its message is true.
+    checks = {f"{owner}: the batch has a negative length.": lengths.min()} if len(lengths) else {}
+    if (given := features.offsets_or_none()) is not None and len(lengths):
+        message = f"{owner}: the batch's offsets are not the running sum of its lengths. {stale}"
+        if given.numel() != len(offsets):
+            raise ValueError(message)
+        checks[message] = -(given.reshape(-1) != offsets).sum()
     cached = features.length_per_key_or_none()
-    if cached is None or totals.is_cpu or wait:
-        sizes = totals.tolist()
+    if cached is None or len(cached) != keys or offsets.is_cpu or wait:
+        numbers = torch.cat([edges, *(own.view(1) for own in checks.values())]).tolist()
+        for message, number in zip(checks, numbers[keys + 1 :], strict=True):
+            if number < 0:
+                raise ValueError(message)
+        sizes = list(map(sub, numbers[1 : keys + 1], numbers))
     else:
-        sizes, claimed = list(cached), upload(cached, totals.device)
-        if len(sizes) == keys:
-            require((totals == claimed).all(), f"{owner}: length_per_key is wrong. {stale}", wait)
+        sizes, differs = list(cached), edges != upload(edges_of(cached), edges.device)
+        checks[f"{owner}: length_per_key is wrong. {stale}"] = -differs.sum()
+        for message, number in checks.items():
+            require(number >= 0, message)
     if sum(sizes) != len(features.values()):
         raise ValueError(
             f"{owner}: the batch's lengths add up to {sum(sizes)}, but its values have the "
             f"shape {list(features.values().shape)}."
         )
-    for name, given, right in [
+    for name, claimed, right in [
         ("length_per_key", cached, sizes),
         ("offset_per_key", features.offset_per_key_or_none(), [0, *accumulate(sizes)]),
     ]:
-        if given is not None and (list(given) != right or len(sizes) != keys or min(sizes) < 0):
-            raise ValueError(f"{owner}: the batch's {name}, {given}, is not its lengths'. {stale}")
-    if (offsets := features.offsets_or_none()) is not None and len(lengths):
-        message = f"{owner}: the batch's offsets are not the running sum of its lengths. {stale}"
-        if offsets.numel() != len(lengths) + 1:
-            raise ValueError(message)
-        require((offsets.reshape(-1) == bag_offsets(lengths)).all(), message, wait)
+        if claimed is not None and (list(claimed) != right or min(sizes) < 0):
+            raise ValueError(
+                f"{owner}: the batch's {name}, {claimed}, is not its lengths'. {stale}"
+            )
     return sizes, bags
 
 
@@ -171,7 +193,7 @@ def _checked_inverse(
     if inverse.dim() != 2 or len(inverse) != len(keys) or inverse.device != batch.ids.device:
         raise ValueError(f"{what} need a line for each of their keys, on the values' device.")
     inverse = as_ids(inverse, what)
-    inverse = torch.stack([inverse[position] for position in _positions(keys, batch.lookups)])
+    inverse = inverse[upload(_positions(keys, batch.lookups), inverse.device)]
     bags = upload(batch.bags, inverse.device)
     fits = (inverse >= 0) & (inverse < bags[:, None])
     require(fits.all(), f"{what} name a bag that is not among its {batch.bags}.", wait)

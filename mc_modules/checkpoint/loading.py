@@ -39,7 +39,7 @@ def load(folder: Location, model: nn.Module, optimizer: Any = None) -> Any:
     whole = Model(model)
     ranks = whole.ranks
     with ExitStack() as stack:
-        with ranks.together():
+        with ranks.call("checkpoint.load"):
             whole.refuse_meta()
             saved = Saved(folder_at(folder), [plain_key(key) for key in whole.state])
             stack.callback(saved.tensors.close)

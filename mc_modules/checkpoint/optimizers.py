@@ -103,6 +103,8 @@ def slots_of(model: Model, given: list[Any]) -> list[Slot]:
     held: set[int] = set()
     for node, is_given in nodes.values():
         for index, (parameter, group) in enumerate(_parameters(node, held)):
+            if hasattr(parameter, "is_stand_in"):  # for waiting gradients, and has no state
+                continue
             key = names.get(id(parameter)) or f"#{aliases.get(id(parameter), index)}"
             is_fused = hasattr(node, "params") and not hasattr(node, "_optimizer")
             if key in sharded and not is_fused and not is_sharded(parameter):

@@ -40,12 +40,14 @@ def save(folder: Location, model: nn.Module, optimizer: Any = None, *, extra: An
         extra: Anything that can be pickled, which `load` returns. Each rank can have its own.
     """
     whole = Model(model)
-    ranks, buffers = whole.ranks, rank_state.differing_buffers(whole)
+    with (ranks := whole.ranks).call("checkpoint.save") as arguments:
+        place = folder_at(folder)
+        whole.refuse_meta()
+        arguments.append(f"{len(given := given_optimizers(optimizer))} optimizers")
+        slots = slots_of(whole, given)
+    buffers = rank_state.differing_buffers(whole)
     with ExitStack() as stack:
         with ranks.together():
-            place = folder_at(folder)
-            whole.refuse_meta()
-            slots = slots_of(whole, given_optimizers(optimizer))
             own = rank_state.serialized(extra, buffers)
             for store in whole.stores:
                 store.flush()

@@ -1,99 +1,87 @@
 """The interface that kernels offer, and the choice between them."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Literal, NamedTuple, Protocol, cast
+from typing import Literal, Protocol, cast
 
+import numpy as np
 import torch
 
-from .state import Admissions, MapState
+from .bags import Bags
+from .jobs import Pool, RowReset, Uniform
+from .requests import Counted, Form, Unpacked
+
+__all__ = ["Backend", "BackendName", "Pool", "RowReset", "Uniform", "backend_for"]
 
 BackendName = Literal["auto", "numba", "triton"]
-
-
-class Uniform(NamedTuple):
-    """An id's column `j` is `low + span * (mix(mix(id ^ key) + j * GOLDEN) >> 40) / 2^24`.
-
-    `low` and `span` are float32 values, so that in float64 the product is exact, and a fused
-    multiply-add changes nothing. The sum is rounded to float32, then to the tensor's dtype.
-    """
-
-    key: int
-    low: float
-    span: float
-
-
-class Pool(NamedTuple):
-    """An id's row is `rows[mix(id ^ key) % len(rows)]`."""
-
-    key: int
-    rows: torch.Tensor  # a power of two of them, with the width and dtype of those that they set
-
-
-class RowReset(NamedTuple):
-    """Sets `tensor[rows]` to a constant, or to what `source` gives for each of `ids`."""
-
-    tensor: torch.Tensor
-    rows: torch.Tensor  # int64[n]
-    source: float | Uniform | Pool
-    ids: torch.Tensor | None = None  # int64[n]
 
 
 class Backend(Protocol):
     """Every back end gives the same results and leaves the same state.
 
-    All tensors are contiguous and on one device. `ids` is int64[n], and `maps[t]` takes
-    `ids[bounds[t]:bounds[t + 1]]`. Rows are counted from a map's own first row. The row kernels
-    skip negative rows, and those that write need distinct ones. To gather and scatter, `rows` may
-    be int32.
+    All tensors are contiguous and on one device. `maps` has the lines of `jobs.describe_maps`, and
+    each map takes its own span of the int64 `ids`, whose results it writes to that of `rows`. Rows
+    are counted from a map's own first row. The row kernels skip negative rows, and those that
+    write need distinct ones. To gather and scatter, `rows` may be int32.
 
     `counts` is int32[n] with no zeros, or None for all ones. An entry of k > 0 stands for k
     sightings of its id, and -k for k lookups by a read-only feature, which hold the id's row but
     neither count nor admit it. State and counters are as if the entry had come k times.
     """
 
-    def find(
-        self, maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]
-    ) -> torch.Tensor:
-        """Each id's row, or -1. Writes nothing."""
+    # Whether it has `step_sgd` and `step_adagrad`. Otherwise FBGEMM reads and updates sharded rows.
+    STEPS_ROWS: bool
+
+    def find(self, maps: np.ndarray, ids: torch.Tensor, rows: torch.Tensor) -> None:
+        """Each id's row, or -1. Changes no map."""
 
     def read(
-        self,
-        maps: Sequence[MapState],
-        ids: torch.Tensor,
-        bounds: Sequence[int],
-        counts: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Each id's row, or its fallback row. Writes the counters only."""
+        self, maps: np.ndarray, ids: torch.Tensor, counts: torch.Tensor | None, rows: torch.Tensor
+    ) -> None:
+        """Each id's row, or its fallback row. Changes the counters only."""
 
     def remap(
         self,
-        maps: Sequence[MapState],
+        maps: np.ndarray,
         ids: torch.Tensor,
-        bounds: Sequence[int],
         counts: torch.Tensor | None,
-        log: torch.Tensor | None = None,
-    ) -> tuple[torch.Tensor, list[Admissions], list[int]]:
-        """One training step: each id's row, and each map's admissions and overflow.
+        rows: torch.Tensor,
+        log: torch.Tensor,
+    ) -> Callable[[], np.ndarray | None]:
+        """One training step. `log` is the int64[4, n] of `Admissions`.
 
-        A map's overflow is positive if it turned an id away for want of a row. A back end that
-        would need a host sync to know may report it in a later call.
-
-        A caller that must survive an interrupt passes the int64[4, n] `log` of `Admissions`, with
-        line 0 filled with -1. Wherever the call ends, the columns from `bounds[t]` to
-        `bounds[t + 1]` whose row is not -1 are exactly the rows of `maps[t]` that changed hands.
-        The other columns hold arbitrary values in lines 1 to 3.
+        Wherever the call ends, the LOGGED columns of `log` from a map's BEGIN on list exactly its
+        rows that changed hands. The result gives how many ids each map turned away for want of a
+        row, or None while that is not known without waiting for the device.
         """
 
+    def launch_resets(self, resets: np.ndarray, device: torch.device) -> None:
+        """Do those of `jobs.describe_resets` in one launch. Two that share a row must agree."""
+
     def reset_rows(self, resets: Sequence[RowReset]) -> None:
-        """Do all `resets`, of any widths and dtypes, in one launch. No two may share a row."""
+        """Describe and launch them."""
 
     def gather_rows(self, table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         """`table[rows]`, with zeros for negative rows."""
 
     def scatter_rows(self, table: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
         """`table[rows] = values`, which have the table's dtype."""
+
+    def count_requests(self, lookups: np.ndarray, bags: Bags, form: Form) -> Counted:
+        """Work out the requests for `bags` of ids, on the lines that `requests` describes."""
+
+    def unpack_requests(self, segments: np.ndarray, words: torch.Tensor, scaled: bool) -> Unpacked:
+        """The requests in `words`, in the order of their `segments`."""
+
+    def sum_rows(self, parts: np.ndarray, bags: Bags, device: torch.device) -> None:
+        """Write each bag's sum."""
+
+    def spread_sums(self, parts: np.ndarray, bags: Bags, device: torch.device) -> None:
+        """Add each bag's sum to its rows, which start at zero. `Counted.write` made the `bags`."""
+
+    def dot_rows(self, parts: np.ndarray, bags: Bags, dots: torch.Tensor) -> None:
+        """Write the product of each term's row with its bag's sum."""
 
 
 def check_backend_name(name: str) -> None:

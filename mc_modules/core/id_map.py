@@ -1,26 +1,28 @@
 """The id map: gives raw ids rows of a table of fixed size."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
+from ..legacy.names import old_names_of
 from ..legacy.states import id_map_state
 from . import checkpoint, guards, leaves, lifecycle, memory, ops  # noqa: F401  (registers the ops)
 from .backends import Backend, BackendName, backend_for, check_backend_name
 from .chances import ByCount
 from .checks import as_ids, check_tensor
 from .hashing import mix
+from .jobs import describe_maps
 from .layout import Layout, local_starts
 from .policies import Admission, AfterSightings, Eviction, Rules
+from .stack import Activity, Log, Owner, map_ids
 from .state import (
     NUM_COUNTERS,
     OCCUPIED,
     ROW_BUFFERS,
     STEP,
-    Admissions,
     MapState,
     buffer_outlines,
 )
@@ -71,8 +73,8 @@ class IdMap(leaves.Leaf):
         self.seed, self.backend = int(seed), backend
         self.label = "IdMap"  # how messages name this map
         self.frozen = False  # if so, it acts as in evaluation whatever its mode
-        self._is_shard = False
-        self._activity = _Activity()
+        self.is_shard = False
+        self.activity = Activity()
         device = torch.get_default_device() if device is None else torch.device(device)
         self._allocate(range(self.layout.num_partitions), device)
 
@@ -84,7 +86,7 @@ class IdMap(leaves.Leaf):
         self.register_buffer(
             checkpoint.FORMAT_KEY, checkpoint.format_record(self.layout).to(device)
         )
-        self.counters, self._activity.version = Counters(device), self._version_of_ids()
+        self.counters, self.activity.version = Counters(device), self._version_of_ids()
 
     @property
     def num_rows(self) -> int:
@@ -112,12 +114,12 @@ class IdMap(leaves.Leaf):
     @property
     def calls(self) -> int:
         """The training steps that this object has begun. Equal on all ranks of a sharded map."""
-        return self._activity.calls
+        return self.activity.calls
 
     @property
     def resets(self) -> int:
         """How often all of the contents have been replaced, as by a load. Equal on all ranks."""
-        return self._activity.resets
+        return self.activity.resets
 
     @property
     def hold_steps(self) -> int:
@@ -150,7 +152,9 @@ class IdMap(leaves.Leaf):
             return self._traced_find(flat, fall_back=False).view(ids.shape)
         if not self.partitions:
             return torch.full_like(ids, -1, dtype=torch.int64)
-        return self.kernels(flat).find([self.state()], flat, (0, len(flat))).view(ids.shape)
+        kernels, rows = self.kernels(flat), torch.empty_like(flat)
+        kernels.find(describe_maps([self.state()], (0, len(flat))), flat, rows)
+        return rows.view(ids.shape)
 
     def items(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Every id that has a row, and those rows, in ascending order of rows."""
@@ -183,14 +187,14 @@ class IdMap(leaves.Leaf):
     def _remove(self, ids: torch.Tensor, rows: torch.Tensor) -> None:
         self.refuse_part()
         self.kernels(ids)  # refuses a map on the meta device
-        if self._activity.owner is not None:
-            self._activity.owner.before_removal(rows)
+        if self.activity.owner is not None:
+            self.activity.owner.before_removal(rows)
         lifecycle.forget_counts(self, ids)
         lifecycle.free_rows(self, rows)
 
-    def ask_before_changes(self, owner: "Owner") -> None:
+    def ask_before_changes(self, owner: Owner) -> None:
         """Have the calls that change this map alone ask `owner` first, which may refuse."""
-        self._activity.owner = owner
+        self.activity.owner = owner
 
     def stats(self) -> Stats:
         """The counters and the occupancy."""
@@ -201,9 +205,8 @@ class IdMap(leaves.Leaf):
 
     def last_changes(self) -> Changes:
         """The ids that the latest training call admitted and evicted."""
-        latest = self._activity.admissions
-        if latest is None:
-            latest = Admissions(self.ids.new_empty((4, 0)), 0, 0)
+        if not (latest := self.activity.log.of(self.activity.index)):
+            return Changes(*self.ids.new_empty((4, 0)))
         order = latest.rows.argsort()
         order = order[latest.rows[order] >= 0]
         reused = order[latest.reused[order] != 0]
@@ -218,7 +221,7 @@ class IdMap(leaves.Leaf):
 
     def clear(self, device: torch.device | None = None) -> None:
         """Return to the untrained state."""
-        self._activity.note_reset()
+        self.activity.note_reset()
         self._allocate(self.partitions, device or self.device)
 
     def fallback_rows(self) -> torch.Tensor:
@@ -231,18 +234,24 @@ class IdMap(leaves.Leaf):
         if not len(flat):
             return flat.view(ids.shape)
         state = self.state()._replace(counters=flat.new_zeros(NUM_COUNTERS))
-        return self.kernels(flat).read([state], flat, (0, len(flat))).view(ids.shape)
+        kernels, rows = self.kernels(flat), torch.empty_like(flat)
+        kernels.read(describe_maps([state], (0, len(flat))), flat, None, rows)
+        return rows.view(ids.shape)
 
-    def withhold(self, ids: torch.Tensor, counts: torch.Tensor) -> None:
-        """Under a `ByCount` admission, negate the `counts` of the ids that this step turns away."""
-        if isinstance(rule := self._admission, ByCount):
-            salt = mix((self.clock[0, STEP] // rule.period) ^ self.rules.key)
-            rule.withhold(ids, counts, self.find(ids) < 0, salt)
+    @property
+    def screens_ids(self) -> bool:
+        """Whether its admission has a part that the kernels do not know."""
+        rule = self._admission
+        return isinstance(rule, ByCount) or (
+            isinstance(rule, AfterSightings) and bool(rule.interval)
+        )
 
-    def _restart_counts(self) -> None:
-        """Forget the ids that have no row, if the next step starts an interval of admission."""
-        interval = self._admission.interval if isinstance(self._admission, AfterSightings) else None
-        if interval and self.partitions and int(self.clock[0, STEP]) % interval == 0:
+    def screen(self, ids: torch.Tensor, counts: torch.Tensor, rules: Rules) -> None:
+        """Do that part before a step under `rules`. An id is turned away by a negative count."""
+        rule, step = self._admission, self.clock[0, STEP]
+        if isinstance(rule, ByCount) and not rules.sightings:
+            rule.withhold(ids, counts, self.find(ids) < 0, mix((step // rule.period) ^ rules.key))
+        elif isinstance(rule, AfterSightings) and rule.interval and int(step) % rule.interval == 0:
             self.history.zero_()
 
     def _flatten(self, ids: torch.Tensor) -> torch.Tensor:
@@ -250,23 +259,26 @@ class IdMap(leaves.Leaf):
 
     def kernels(self, ids: torch.Tensor) -> Backend:
         """The back end for `ids`, which are refused unless they are on the map's device."""
-        device = self.device
-        kernels = backend_for(self.backend, device)
+        kernels = backend_for(self.backend, self.device)
         if not self.partitions:
             self.refuse_part()
+        self.refuse_call(ids)
+        return kernels
+
+    def refuse_call(self, ids: torch.Tensor) -> None:
+        """Raise unless the kernels can take `ids` now."""
         if torch.jit.is_tracing():
             raise RuntimeError(f"{self.label}: torch.jit cannot record it. Use torch.export.")
-        if ids.device != device:
+        if ids.device != (device := self.device):
             raise ValueError(
                 f"{self.label}: the ids are on {ids.device} and the map is on {device}. "
                 "Move one of them with .to()."
             )
-        return kernels
 
     def state(self, rules: Rules | None = None) -> MapState:
         """What a kernel needs of this map. It is kept until something replaces a buffer."""
         buffers: Any = self._buffers  # nn.Module's attribute lookup is slow
-        state = self._activity.state
+        state = self.activity.state
         self.count_overwrites()
         if (
             state is None
@@ -281,7 +293,7 @@ class IdMap(leaves.Leaf):
             for name, outline in buffer_outlines(len(self.rows), len(self.partitions)).items():
                 check_tensor(f"{self.label}: '{name}'", buffers[name], *outline, self.ids)
             self.counters.move_to(self.device)
-            state = self._activity.state = MapState(
+            state = self.activity.state = MapState(
                 self.tags,
                 self.ids,
                 self.uses,
@@ -297,7 +309,7 @@ class IdMap(leaves.Leaf):
 
     def count_overwrites(self) -> int:
         """How often others have written into the buffers. Raises if they left no valid map."""
-        activity = self._activity
+        activity = self.activity
         if (version := self._version_of_ids()) != activity.version:
             try:
                 self.check_contents(self._buffers, "")
@@ -322,22 +334,18 @@ class IdMap(leaves.Leaf):
 
     def _eager_forward(self, ids: torch.Tensor) -> torch.Tensor:
         self.refuse_part()
-        rows, _ = map_ids([self], ids, (0, len(ids)))
-        self.warn_of_overflow()
-        return rows
+        return map_ids([self], ids, (0, len(ids)))[0]
 
     def warn_of_overflow(self) -> None:
-        """Warn once that the map is full. Call it last in a step: a warning can be an error."""
-        if self._activity.overflowed and not self._activity.warned:
-            self._activity.warned = True
-            warnings.warn(
-                f"{self.label} is full: some ids found every row they could take in use, and read "
-                "a fallback row. Give it more rows, or let it evict sooner. A row is also in use "
-                "while its gradient waits for the optimizer's step() or zero_grad(). "
-                "stats().overflows counts them; this warning comes once.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        self.activity.warned = True
+        warnings.warn(
+            f"{self.label} is full: some ids found every row they could take in use, and read "
+            "a fallback row. Give it more rows, or let it evict sooner. A row is also in use "
+            "while its gradient waits for the optimizer's step() or zero_grad(). "
+            "stats().overflows counts them; this warning comes once.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
     def _traced_find(self, ids: torch.Tensor, fall_back: bool) -> torch.Tensor:
         self.refuse_part()
@@ -362,8 +370,8 @@ class IdMap(leaves.Leaf):
     def shard(self, partitions: range, device: torch.device, empty: bool = False) -> "IdMap":
         """A copy that holds only `partitions`, and counts rows from the first of them."""
         shard = object.__new__(type(self))
-        vars(shard).update(vars(self) | vars(nn.Module()), training=self.training, _is_shard=True)
-        shard._activity = _Activity()
+        vars(shard).update(vars(self) | vars(nn.Module()), training=self.training, is_shard=True)
+        shard.activity = Activity()
         shard._allocate(partitions, device)
         if not empty and not self.ids.is_meta:
             rows = shard.rows
@@ -372,14 +380,18 @@ class IdMap(leaves.Leaf):
             shard.clock.copy_(self.clock[partitions.start : partitions.stop])
         return shard
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """A shard is left out of a model's `buffers()`, which wrappers copy from rank to rank."""
+        return iter(()) if self.is_shard else super().named_modules(*args, **kwargs)
+
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "IdMap":
-        self._activity.state = None
-        if any(fn(buffer[:0]).dtype != buffer.dtype for buffer in self.buffers()):
+        self.activity.state = None
+        if any(fn(buffer[:0]).dtype != buffer.dtype for buffer in self._buffers.values()):
             raise TypeError(f"{self.label}: its integers cannot be cast. Use .to(dtype) instead.")
         if guards.keeps_values(fn, self.device):
             self.count_overwrites()
             super()._apply(fn, recurse)
-            self._activity.version = self._version_of_ids()
+            self.activity.version = self._version_of_ids()
             self.counters.move_to(self.device)
         else:  # to_empty() would leave arbitrary bytes
             self.clear(fn(self.ids[:0]).device)
@@ -408,9 +420,9 @@ class IdMap(leaves.Leaf):
             self.check_contents(state_dict, prefix)
             for name in self._buffers:  # assign=True hands these very tensors to the kernels
                 state_dict[prefix + name] = state_dict[prefix + name].contiguous()
-            self._activity.note_reset()
+            self.activity.note_reset()
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self._activity.version = self._version_of_ids()
+        self.activity.version = self._version_of_ids()
         self.counters.move_to(self.device)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -420,7 +432,7 @@ class IdMap(leaves.Leaf):
         """
         self.count_overwrites()
         state = super().__getstate__()
-        del state["rules"], state["_activity"]
+        del state["rules"], state["activity"], state["is_shard"]
         state["counters"] = dict(vars(self.counters))
         state["layout"] = self.num_rows, self.num_partitions
         if isinstance(self._admission, ByCount):
@@ -433,75 +445,13 @@ class IdMap(leaves.Leaf):
         if isinstance(state["_admission"], dict):
             state["_admission"] = ByCount(**state["_admission"])
         super().__setstate__(state)
-        self.layout, self._activity = Layout(*state["layout"]), _Activity()
-        self._activity.version = self._version_of_ids()
+        self.layout, self.activity = Layout(*state["layout"]), Activity()
+        self.is_shard = len(self.partitions) < self.num_partitions
+        self.activity.version = self._version_of_ids()
         self.counters = Counters.from_values(state["counters"])
         self.rules = Rules.of(self._eviction, self._admission, self._hold_steps, self.seed)
         if isinstance(latest, torch.Tensor):
-            self._activity.admissions = Admissions(latest, 0, latest.shape[1])
+            self.activity.log = Log.whole(latest)
 
 
-class Owner(Protocol):
-    """Keeps the vectors of a map's ids, which a call of the map alone would leave behind."""
-
-    def before_removal(self, rows: torch.Tensor) -> None: ...
-
-    def before_step(self) -> None: ...
-
-
-class _Activity:
-    """What changes with every call. Assigning to an nn.Module's attributes is slow."""
-
-    def __init__(self) -> None:
-        self.calls = self.resets = 0
-        self.admissions: Admissions | None = None
-        self.overflowed = self.warned = False
-        self.state: MapState | None = None
-        self.owner: Owner | None = None
-        self.version = self.overwrites = 0  # see `IdMap.count_overwrites`
-
-    def note_reset(self) -> None:
-        self.resets += 1
-        self.admissions = self.state = None
-
-
-def map_ids(
-    maps: Sequence[IdMap],
-    ids: torch.Tensor,
-    bounds: Sequence[int],
-    counts: torch.Tensor | None = None,
-    rules: Sequence[Rules] | None = None,
-    log: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, list[Admissions]]:
-    """The rows of `ids[bounds[t]:bounds[t + 1]]` in `maps[t]`, and each map's admissions if any.
-
-    Every step of every map comes through here, in one launch for maps that share a mode and a back
-    end. Giving `rules` makes it a training step under those. `Backend.remap` explains the rest.
-    """
-    held = [t for t, id_map in enumerate(maps) if id_map.partitions]  # a rank may hold none
-    backends, edges = [maps[t].kernels(ids) for t in held], [*(bounds[t] for t in held), len(ids)]
-    states = [maps[t].state(rules[t] if rules else None) for t in held]
-    if rules is None and not maps[0].is_learning:
-        counters = [maps[t].counters.evaluation for t in held]
-        states = [state._replace(counters=c) for state, c in zip(states, counters, strict=True)]
-        return backends[0].read(states, ids, edges, counts) if held else ids, []
-    guards.refuse_recomputation(maps[0].label)
-    if rules is None and (owner := maps[0]._activity.owner) is not None:
-        owner.before_step()
-    if not maps[0]._is_shard:
-        guards.refuse_replicas(maps[0], maps[0].label)
-    if filtered := [t for t, own in zip(held, states, strict=True) if not own.rules.sightings]:
-        counts = torch.ones_like(ids, dtype=torch.int32) if counts is None else counts.clone()
-        for t in filtered:
-            maps[t].withhold(ids[bounds[t] : bounds[t + 1]], counts[bounds[t] : bounds[t + 1]])
-    for id_map in maps:
-        id_map._restart_counts()
-        id_map._activity.calls += 1
-    if not held:
-        return ids, [Admissions(ids.new_empty((4, 0)), 0, 0)] * len(maps)
-    rows, admitted, overflows = backends[0].remap(states, ids, edges, counts, log)
-    admissions = [Admissions(admitted[0].log, 0, 0)] * len(maps)
-    for t, own, overflow in zip(held, admitted, overflows, strict=True):
-        maps[t]._activity.admissions = admissions[t] = own
-        maps[t]._activity.overflowed |= overflow > 0
-    return rows, admissions
+__getattr__ = old_names_of(__name__)

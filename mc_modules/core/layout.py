@@ -1,7 +1,7 @@
 """How a table's rows are cut into partitions."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 
 import torch
 
@@ -52,7 +52,7 @@ class Layout:
         return [range(i * total // parts, (i + 1) * total // parts) for i in range(parts)]
 
 
-@lru_cache(maxsize=4096)
+@cache  # never dropped, since a launch on any stream may still read one
 def local_starts(layout: Layout, partitions: range, device: torch.device) -> torch.Tensor:
     """int64[len(partitions) + 1]: the partitions' boundaries, counted from their first row."""
     first = layout.start(partitions.start)

@@ -5,10 +5,14 @@ import ctypes
 import math
 import mmap
 from collections.abc import Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
 
 _HUGE_PAGE = 2 << 20
+_MADV_COLLAPSE = 25  # Linux 6.1. An older kernel refuses it, and collapses pages in its own time.
+_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -28,12 +32,31 @@ def zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> to
     return torch.frombuffer(pages, dtype=dtype, count=count, offset=offset).zero_().view(size).data
 
 
-def upload(values: torch.Tensor | Sequence[int], device: torch.device) -> torch.Tensor:
-    """A CPU tensor, or some numbers as int64, on `device`.
+def upload(values: np.ndarray | Sequence[int], device: torch.device) -> torch.Tensor:
+    """An array, or some numbers as int64, on `device`. On a CPU it shares the array's memory.
 
     CUDA may wait for the stream before it copies from memory that is not pinned. PyTorch keeps the
     pinned copy until the stream has read it.
     """
-    if not isinstance(values, torch.Tensor):
-        values = torch.tensor(values, dtype=torch.int64, device="cpu")
-    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
+    if torch.compiler.is_compiling():
+        return torch.tensor(values, device=device)
+    dtype = values.dtype if isinstance(values, np.ndarray) else np.int64
+    host = torch.from_numpy(np.ascontiguousarray(values, dtype))
+    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+
+def repeat(
+    values: np.ndarray, sizes: Sequence[int] | np.ndarray, device: torch.device
+) -> torch.Tensor:
+    """Each of `values` on `device`, as often as its size says."""
+    times = upload(sizes, device)
+    return upload(values, device).repeat_interleave(times, output_size=int(np.sum(sizes)))
+
+
+def use_huge_pages(tensor: torch.Tensor) -> None:
+    """Move a contiguous CPU tensor that exists already onto huge pages, unless those are off."""
+    start = tensor.data_ptr() + -tensor.data_ptr() % _HUGE_PAGE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    if size > 0 and _SETTING.exists() and "[never]" not in _SETTING.read_text():
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .backends import backend_for
 from .checks import as_ids, check_tensor
+from .jobs import describe_maps
 from .layout import Layout, local_starts
 from .policies import LRU, Rules
 from .state import NUM_COUNTERS, MapState
@@ -28,7 +29,7 @@ _library.define(
 
 
 def _look_up(
-    method: str,
+    fall_back: bool,
     batch: Tensor,
     tags: Tensor,
     ids: Tensor,
@@ -45,21 +46,26 @@ def _look_up(
     # Lookups read neither a map's other tensors nor its rules.
     rules = Rules(LRU, 1, 1, 0, 0)
     state = MapState(tags, ids, ids, ids, ids, counters, starts, num_partitions, 0, rules)
-    kernel = getattr(backend_for(backend, tags.device), method)
-    return kernel([state], flat, (0, len(flat))).view(batch.shape)
+    kernels, rows = backend_for(backend, tags.device), torch.empty_like(flat)
+    line = describe_maps([state], (0, len(flat)))
+    if fall_back:
+        kernels.read(line, flat, None, rows)
+    else:
+        kernels.find(line, flat, rows)
+    return rows.view(batch.shape)
 
 
 def _read(
     batch: Tensor, tags: Tensor, ids: Tensor, counters: Tensor, num_partitions: int, backend: str
 ) -> Tensor:
-    return _look_up("read", batch, tags, ids, counters, num_partitions, backend)
+    return _look_up(True, batch, tags, ids, counters, num_partitions, backend)
 
 
 def _find(
     batch: Tensor, tags: Tensor, ids: Tensor, num_partitions: int, fall_back: bool, backend: str
 ) -> Tensor:
-    method, counters = "read" if fall_back else "find", ids.new_zeros(NUM_COUNTERS)
-    return _look_up(method, batch, tags, ids, counters, num_partitions, backend)
+    counters = ids.new_zeros(NUM_COUNTERS)
+    return _look_up(fall_back, batch, tags, ids, counters, num_partitions, backend)
 
 
 def _fake_rows(batch: Tensor, *_: object) -> Tensor:

@@ -116,7 +116,7 @@ class Rules(NamedTuple):
         elif isinstance(admission, WithProbability):
             threshold = round(admission.probability * ALWAYS)
         elif isinstance(admission, ByCount):
-            sightings = 0  # the kernels admit all that `map_ids` lets through
+            sightings = 0  # the kernels admit all that `IdMap.screen` lets through
         elif admission == "contested":
             contests = CONTESTS
         elif admission == "auto":  # an eviction by age alone has said when a row is to be given up

@@ -19,6 +19,7 @@ _GONE_MODULES = {
     "table": {"UnshardedTable": "legacy.objects.Remnant"},
 }
 _GONE_NAMES = {
+    "core.id_map": {"_Activity": "core.stack.Activity"},
     "mch": {"_call_with_size": "legacy.states.call_with_size"},
     "serving.module": {
         "PooledStandIn": "serving.module.ServedEmbeddingBagCollection",

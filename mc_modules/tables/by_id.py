@@ -2,52 +2,52 @@
 
 import warnings
 
+import numpy as np
 import torch
 
-from ..batch.features import Batch, Lookup
 from ..core.checks import as_ids
 from ..store.paging import Fetch, Found
 from ..store.records import Records
 from ..store.table_store import TableStore
 from .ranks import Delivery
+from .stack import Stack
 from .table import Table
 from .table_set import TableSet
 
 
-def table_of_call(tables: TableSet, name: str, *arguments: str) -> Table:
-    """A managed table, which all ranks must have named, with the same other `arguments`."""
-    calls = tables.ranks.gather(", ".join([repr(name), *arguments]))
-    if len(set(calls)) > 1:
-        raise ValueError(f"Every rank must make the same call, but they passed, in order: {calls}.")
-    tables[name].managed_map  # noqa: B018  (raises unless there is one)
-    return tables[name]
-
-
 def deliver(
-    tables: TableSet,
-    name: str,
-    ids: torch.Tensor,
-    writes: bool,
-    vectors: torch.Tensor | None = None,
+    tables: TableSet, call: str, name: str, ids: torch.Tensor, writes: bool
 ) -> tuple[Table, Delivery, torch.Tensor]:
-    """A table, the way to the owners of a user's `ids`, and the ids that this rank owns.
+    """Open a `call`. Gives a table, the way to the owners of `ids`, and this rank's own."""
+    with tables.ranks.call(call, name):
+        table, flat = _checked(tables, name, ids, writes)
+    return _delivered(table, flat)
 
-    Bad arguments on any rank raise on all.
-    """
-    with tables.ranks.together():
-        table = tables[name]
-        id_map = table.managed_map
-        flat = table.hashed(as_ids(ids, id_map.label).view(-1).to(id_map.device))
-        shape = (*ids.shape, table.config.embedding_dim)
-        if vectors is not None and vectors.shape != shape:
-            raise ValueError(
-                f"Table '{name}': these ids need vectors of shape {list(shape)}, "
-                f"not {list(vectors.shape)}."
-            )
-        table.prepare(writes)
-    table_of_call(tables, name)
-    delivery = Delivery(table.ranks, table.owner_ranks(flat) if table.ranks else flat)
-    return table, delivery, delivery.send(flat)
+
+def _checked(
+    tables: TableSet, name: str, ids: torch.Tensor, writes: bool
+) -> tuple[Table, torch.Tensor]:
+    table = tables[name]
+    id_map = table.managed_map
+    flat = table.hashed(as_ids(ids, id_map.label).view(-1).to(id_map.device))
+    table.prepare(writes)
+    return table, flat
+
+
+def _delivered(table: Table, ids: torch.Tensor) -> tuple[Table, Delivery, torch.Tensor]:
+    delivery = Delivery(table.ranks, table.owner_ranks(ids) if table.ranks else ids)
+    return table, delivery, delivery.send(ids)
+
+
+def _checked_vectors(table: Table, ids: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
+    shape, owner = (*ids.shape, table.config.embedding_dim), f"Table '{table.name}'"
+    if not isinstance(vectors, torch.Tensor):
+        raise TypeError(f"{owner}: vectors must be a tensor, not {type(vectors).__name__}.")
+    if vectors.shape != shape:
+        raise ValueError(
+            f"{owner}: these ids need vectors of shape {list(shape)}, not {list(vectors.shape)}."
+        )
+    return vectors.to_dense().reshape(-1, shape[-1]).to(table.weight)
 
 
 def fetch(table: Table, ids: torch.Tensor, to_write: bool = False) -> Found | None:
@@ -65,7 +65,7 @@ def read_vectors(
     tables: TableSet, name: str, ids: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The vector that each id reads in evaluation, and whether it is the id's own."""
-    table, delivery, asked = deliver(tables, name, ids, writes=False)
+    table, delivery, asked = deliver(tables, "read_vectors", name, ids, writes=False)
     found = table.managed_map.find(asked) >= 0
     vectors = table.weight[table.managed_map.peek(asked)].float()
     if (stored := fetch(table, asked)) is not None:
@@ -82,16 +82,18 @@ def write_vectors(
     tables: TableSet, name: str, ids: torch.Tensor, vectors: torch.Tensor
 ) -> torch.Tensor:
     """Set the vectors of `ids`, in the table or its store. Returns which were written."""
-    table, delivery, asked = deliver(tables, name, ids, writes=True, vectors=vectors)
+    with tables.ranks.call("write_vectors", name):
+        table, flat = _checked(tables, name, ids, writes=True)
+        given = _checked_vectors(table, ids, vectors)
+    table, delivery, asked = _delivered(table, flat)
     distinct, copies = asked.unique(return_inverse=True)
-    given = delivery.send(vectors.reshape(-1, vectors.shape[-1]).to(table.weight))
+    given = delivery.send(given)
     places = torch.arange(len(copies), device=copies.device)
     given = given[torch.zeros_like(distinct).scatter_reduce_(0, copies, places, "amax")]
     stored = fetch(table, distinct, to_write=True)
     if table.store is None:  # a store takes new ids itself, so that no load leaves every row held
-        bag = Batch([Lookup(name, "", "")], distinct, [len(distinct)], distinct[:0], [0])
-        step = tables.step(bag, [name], is_write=True)
-        Table.refresh([handover for _, handover in step.handovers])
+        stack = Stack([table], [name], is_write=True)
+        stack.refresh(stack.remap(distinct, np.array([[0, len(distinct)]])))
     rows = table.managed_map.find(distinct)
     table.weight[rows[rows >= 0]] = given[rows >= 0]
     table.weights.copy_to_states(rows)

@@ -23,7 +23,7 @@ from .moving import (
 )
 from .ranks import Ranks
 from .table import Table
-from .table_set import tables_of
+from .table_set import ranks_of, tables_of
 
 _MAPS = "_managed_collision_collection._managed_collision_modules"
 _MCH_FREE, _HASH_ZCH_FREE = 2**63 - 1, -1
@@ -41,19 +41,21 @@ def convert(source: nn.Module | Mapping[str, Any], target: nn.Module) -> dict[st
 
     Returns the number of ids left out of each table, and warns if there are any.
     """
-    for module in source.modules() if isinstance(source, nn.Module) else ():
-        if getattr(module, "_inference_dispatch_div_train_world_size", False):
-            raise ValueError(
-                "With inference_dispatch_div_train_world_size, HashZch stores a part of each id. "
-                "Look the ids up in the source, and pass their vectors to write_vectors()."
-            )
     state = source.state_dict() if isinstance(source, nn.Module) else source
-    tables = tables_of(target)
-    contents = {name: _read_table(state, table) for name, table in tables.items()}
+    with ranks_of(target).call("convert") as arguments:
+        for module in source.modules() if isinstance(source, nn.Module) else ():
+            if getattr(module, "_inference_dispatch_div_train_world_size", False):
+                raise ValueError(
+                    "With inference_dispatch_div_train_world_size, HashZch stores a part of each "
+                    "id. Look the ids up in the source, and pass their vectors to write_vectors()."
+                )
+        arguments += (tables := tables_of(target))
+        contents = {name: _read_table(state, table) for name, table in tables.items()}
+        for table in tables.values():
+            if isinstance(source, nn.Module):
+                _refuse_other_hash(source, table)
+            table.prepare(writes=True)
     for name, table in tables.items():
-        if isinstance(source, nn.Module):
-            _refuse_other_hash(source, table)
-        table.prepare(writes=True)
         prepare_store(table, contents[name].ranks)
     left_out = {name: fill(table, contents[name]) for name, table in tables.items()}
     if any(left_out.values()):

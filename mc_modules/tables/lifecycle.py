@@ -9,9 +9,10 @@ from collections.abc import Iterator
 import torch
 
 from ..core import lifecycle
+from ..core.checks import whole_number
 from ..core.lifecycle import CHUNK
 from ..store.paging import Fetch
-from .by_id import deliver, fetch, table_of_call
+from .by_id import deliver, fetch
 from .table import Table
 from .table_set import TableSet
 
@@ -20,14 +21,27 @@ _SCAN_BYTES = 4 << 20
 
 def steps(tables: TableSet, name: str) -> int:
     """The table's training steps so far."""
-    table = table_of_call(tables, name)
+    with tables.ranks.call("steps", name):
+        own = _own_steps(tables[name])
+    return tables.ranks.sum(own)
+
+
+def _own_steps(table: Table) -> int:
     id_map = table.managed_map
-    return table.ranks.sum(lifecycle.steps_of(id_map) if 0 in id_map.partitions else 0)
+    return lifecycle.steps_of(id_map) if 0 in id_map.partitions else 0
+
+
+def set_frozen(tables: TableSet, name: str, frozen: bool) -> None:
+    """Stop or restart both a table's learning and its admission."""
+    with tables.ranks.call("freeze" if frozen else "unfreeze", name):
+        table = tables[name]
+    table.set_frozen(frozen)
+    table.weights.stack.recount()
 
 
 def usage(tables: TableSet, name: str, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each id's count and the step of its last use, from its row or else from the store."""
-    table, delivery, asked = deliver(tables, name, ids, writes=False)
+    table, delivery, asked = deliver(tables, "usage", name, ids, writes=False)
     uses = lifecycle.uses_of(table.managed_map, asked)
     if (stored := fetch(table.keeper(), asked)) is not None:
         uses[stored.places] = stored.records.uses[stored.picks].to(uses.device)
@@ -36,7 +50,7 @@ def usage(tables: TableSet, name: str, ids: torch.Tensor) -> tuple[torch.Tensor,
 
 def remove(tables: TableSet, name: str, ids: torch.Tensor) -> torch.Tensor:
     """Remove `ids`. Returns which had a row or were stored. All that can fail comes first."""
-    table, delivery, asked = deliver(tables, name, ids, writes=True)
+    table, delivery, asked = deliver(tables, "remove", name, ids, writes=True)
     keeper = _prepare_to_remove(table)
     rows = table.managed_map.find(asked)
     found = rows >= 0
@@ -46,16 +60,18 @@ def remove(tables: TableSet, name: str, ids: torch.Tensor) -> torch.Tensor:
         keeper.store.delete(asked[found])
     _take_out(table, asked, lifecycle.distinct_rows(rows))
     if found.any():
-        table.shared.dry_steps = -1
+        table.shared.dry_since = None
+    table.weights.stack.recount()
     return delivery.reply(found).view(ids.shape)
 
 
 def expire(tables: TableSet, name: str, before: int) -> int:
     """Remove the ids that were last used before a step. Returns their number over all ranks."""
-    taken = steps(tables, name)
-    with tables.ranks.together():
-        newest = lifecycle.newest_expired(before, taken, f"Table '{name}'")
-    table, removed = table_of_call(tables, name, f"before={int(before)}"), 0
+    with tables.ranks.call("expire", name) as arguments:
+        table, owner = tables[name], f"Table '{name}'"
+        own = _own_steps(table)
+        arguments.append(whole_number(f"{owner}: the step `before`", before, -(2**63), 2**63 - 1))
+    newest, removed = lifecycle.newest_expired(before, table.ranks.sum(own), owner), 0
     keeper = _prepare_to_remove(table)
     with table.ranks.together():
         for ids, rows in _expired(keeper, newest):
@@ -64,7 +80,8 @@ def expire(tables: TableSet, name: str, before: int) -> int:
                 keeper.store.delete(ids)
             _take_out(table, ids, rows)
             removed += len(ids)
-            table.shared.dry_steps = -1
+            table.shared.dry_since = None
+    table.weights.stack.recount()
     return table.ranks.sum(removed)
 
 
@@ -136,5 +153,6 @@ def _take_out(table: Table, ids: torch.Tensor, rows: torch.Tensor) -> None:
     """The rows are freed last, so that a call that was interrupted can be repeated."""
     lifecycle.forget_counts(table.managed_map, ids)
     if len(rows):
-        table.forget(rows)
+        for sharer in table.sharers():
+            sharer.weights.wipe(rows)
         lifecycle.free_rows(table.managed_map, rows)

@@ -1,7 +1,6 @@
 """An unsharded table's weights, with the state that its optimizers keep for each row."""
 
 import copy
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +8,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from ..core.backends import Backend, RowReset
+from ..core.backends import Backend
 from .initial_state import InitialState, initial_state
+from .module_stack import ModuleStack
 from .optimizers import (
     Known,
     call_before_steps,
@@ -19,32 +19,26 @@ from .optimizers import (
     state_holders,
     tensors_in,
 )
-from .row_access import fill_rows, start_fill
-from .weights import RowState, Weights
-
-# Weights that no known optimizer trains, and that have not moved after this many backwards, are
-# taken to have been left out of the optimizer. Their gradient, which nobody clears, holds no rows.
-_MOST_STEPS_UNANSWERED = 64
+from .row_access import fill_rows
+from .weights import Revision, RowState, Weights
 
 
 class ModuleWeights(Weights):
-    """The weights of `holders[name]`, which their user can move or replace at any time."""
+    """The weights of one table of a `stack`."""
 
-    def __init__(self, name: str, holders: nn.ModuleDict) -> None:
-        self._name, self._holders = name, holders
+    stack: ModuleStack
+
+    def __init__(self, stack: ModuleStack, name: str) -> None:
+        self.stack, self.index, self._name = stack, stack.names.index(name), name
         self._initial: dict[Known, InitialState] = {}  # by the optimizer that holds the state
         # Until an optimizer steps, state that is older than the map can still be loaded into it.
         self._has_stepped = False
         self._changed: torch.Tensor | None = None  # the rows that have changed hands meanwhile
-        self._earliest: int | None = None
-        self._version = 0  # of the parameter, at the latest backward
-        self._steps_unanswered: float = 0  # those with a backward; -inf once any has been applied
-        self._latest_step: int | None = None
 
     @property
     def holder(self) -> Any:
         """The `nn.EmbeddingBag` or `nn.Embedding`."""
-        return self._holders._modules[self._name]
+        return self.stack.holders._modules[self._name]
 
     @property
     def parameter(self) -> nn.Parameter:
@@ -109,15 +103,19 @@ class ModuleWeights(Weights):
         known = [o.state.get(weight) or _is_stateless(o, weight) for o in self.optimizers()]
         return super().state_widths() if known and all(known) else None
 
-    def start_clearing(self, rows: torch.Tensor) -> list[RowReset]:
-        resets = super().start_clearing(rows)
+    def fills(self) -> list[tuple[torch.Tensor, float]]:
         if self._has_stepped:
-            return resets
-        if self._changed is None:
-            self._changed = rows.new_zeros(len(self.tensor), dtype=torch.uint8)
+            return super().fills()
+        device = self.tensor.device
+        if self._changed is None or self._changed.device != device:
+            new = torch.zeros(len(self.tensor), dtype=torch.uint8, device=device)
+            self._mark_in(new if self._changed is None else self._changed.to(device))
             call_before_steps(self)
-        self._changed = self._changed.to(rows.device)
-        return [*resets, RowReset(self._changed, rows, 1)]
+        return [*super().fills(), (self._changed, 1)]  # type: ignore[list-item]
+
+    def _mark_in(self, changed: torch.Tensor | None, has_stepped: bool = False) -> None:
+        self._changed, self._has_stepped = changed, has_stepped
+        Revision.advance()
 
     def write(
         self,
@@ -131,7 +129,7 @@ class ModuleWeights(Weights):
             self._changed[rows] = 0
 
     def copy_to_states(self, rows: torch.Tensor) -> None:
-        if any(None in own.values.values() for own in self._initial.values()):  # few optimizers do
+        if self.has_copies:  # few optimizers do
             super().copy_to_states(rows)
 
     def before_step(self, optimizer: Any) -> bool:
@@ -145,33 +143,15 @@ class ModuleWeights(Weights):
             for tensor, initial in self.states().values():
                 fill_rows(tensor, rows, 0.0 if isinstance(initial, torch.Tensor) else initial)
             self.copy_to_states(rows)
-            self._has_stepped, self._changed = True, None
+            self._mark_in(None, has_stepped=True)
         return True
 
     def note_load(self) -> None:
-        self._has_stepped, self._changed = False, None
+        self._mark_in(None)
 
-    def note_backward(self, step: int) -> None:
-        # A table's second feature has the first one's step, and asking would wait for a GPU.
-        earliest = step if self._earliest == step else self.pending_since()
-        self._earliest = step if earliest is None else min(earliest, step)
-        self._version = self.parameter._version
-        self._steps_unanswered += step != self._latest_step
-        self._latest_step = step
-
-    def pending_since(self) -> int | None:
-        if self._earliest is None:
-            return None
-        weight = self.parameter
-        if weight._version != self._version:  # an optimizer has stepped
-            self._earliest, self._steps_unanswered = None, -math.inf
-        if self._steps_unanswered > _MOST_STEPS_UNANSWERED and not self.has_optimizer:
-            return None
-        return None if self._earliest is None or _is_cleared(weight.grad) else self._earliest
-
-    def start_clearing_gradient(self, rows: torch.Tensor) -> list[RowReset]:
-        gradient = self.parameter.grad
-        return [] if gradient is None else start_fill(gradient, rows, 0.0)
+    def clear_gradient(self, rows: torch.Tensor) -> None:
+        if self.parameter.grad is not None:
+            fill_rows(self.parameter.grad, rows, 0.0)
 
     def drop_gradient(self) -> None:
         for parameter in self.holder.parameters():
@@ -214,6 +194,8 @@ class ModuleWeights(Weights):
             ) from failure
         self._initial = {k: v for k, v in self._initial.items() if k.optimizer() is not None}
         self._initial[holder] = InitialState(values, lr)
+        self.has_copies |= None in values.values()
+        self.stack.follows_lr |= lr is not None
         return values
 
 
@@ -228,7 +210,3 @@ def _is_of_rows(value: Any, weight: torch.Tensor) -> bool:
 
 def _is_stateless(optimizer: Any, weight: torch.Tensor) -> bool:
     return isinstance(optimizer, torch.optim.SGD) and not group_of(optimizer, weight)["momentum"]
-
-
-def _is_cleared(gradient: torch.Tensor | None) -> bool:
-    return gradient is None or not (gradient._values() if gradient.is_sparse else gradient).any()

@@ -8,11 +8,12 @@ built before the import shows itself at its first step, which does have a hook.
 
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from itertools import takewhile
+from itertools import chain, repeat, takewhile
 from numbers import Number
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Known:
     parameters: list[int] = field(default_factory=list)  # their ids, when last indexed
 
 
+_PLAIN = {torch.Tensor, int, float, bool, str, type(None)}
 _known: dict[int, Known] = {}  # by the optimizer's id, the oldest first
 _by_parameter: dict[int, list[Known]] | None = None  # by the parameter's id; None if out of date
 _listeners: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -48,8 +50,7 @@ def note_optimizer(optimizer: Any) -> Known:
     return known[key]
 
 
-def known_optimizers(parameter: torch.Tensor) -> list[Known]:
-    """Those that train `parameter`, the oldest first, wrappers included."""
+def _index() -> dict[int, list[Known]]:
     global _by_parameter
     if (index := _by_parameter) is None:
         index = _by_parameter = defaultdict(list)
@@ -57,7 +58,26 @@ def known_optimizers(parameter: torch.Tensor) -> list[Known]:
             known.parameters = _parameters_of(known.optimizer())
             for own in known.parameters:
                 index[own].append(known)
-    return [known for known in index.get(id(parameter), ()) if known.optimizer() is not None]
+    return index
+
+
+def known_optimizers(parameter: torch.Tensor) -> list[Known]:
+    """Those that train `parameter`, the oldest first, wrappers included."""
+    return [known for known in _index().get(id(parameter), ()) if known.optimizer() is not None]
+
+
+def state_addresses(parameters: Sequence[torch.Tensor]) -> object:
+    """Where the optimizers' states of `parameters` are. Unless all are plain, no two are equal."""
+    known = map(_index().get, map(id, parameters), repeat(()))
+    pairs = chain.from_iterable(map(zip, known, map(repeat, parameters)))
+    states = [(getattr(own.optimizer(), "state", None) or {}).get(p, {}) for own, p in pairs]
+    if not all(map(isinstance, states, repeat(dict))):
+        return object()
+    values = [*chain.from_iterable(map(dict.values, states))]
+    tensors = [*filter(torch.Tensor.__instancecheck__, values)]
+    if not _PLAIN.issuperset(map(type, values)) or any(map(attrgetter("is_sparse"), tensors)):
+        return object()
+    return [*map(len, states)], [*map(torch.Tensor.data_ptr, tensors)]
 
 
 def state_holders(parameter: torch.Tensor) -> list[Known]:
@@ -114,7 +134,8 @@ def _parameters_of(optimizer: Any) -> list[int]:
     """Their ids; none for TorchRec's wrappers, whose `state` is a view by name."""
     if hasattr(optimizer, "save_param_groups"):
         return []
-    return [id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+    groups = getattr(optimizer, "param_groups", ())
+    return list(map(id, chain.from_iterable(group["params"] for group in groups)))
 
 
 def _new(cls: type, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,14 +1,24 @@
-"""The ranks that share a table, and how they act together outside a step's exchange."""
+"""The ranks that share a table, and how they act together.
 
+Every collective call, a forward included, opens with the same three all-to-alls: the sizes of the
+other two, a header for each rank, and a forward's requests. A header says which call its rank is
+making and whether that has failed. So ranks that disagree find out, and none is left waiting.
+
+    header    int32: its length, a digest of the call, the length of a text, that text, any numbers
+"""
+
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from ..core.checkpoint import CheckpointError
+from ..core.memory import upload
 from ..store.base import StoreError
 
 # A failure keeps its kind on the other ranks if it is one of these, so that all catch it alike.
@@ -23,6 +33,7 @@ _KINDS = (
     RuntimeError,
 )
 _CPU = torch.device("cpu")
+_PREFIX, _LONGEST_TEXT = 3, 2000
 
 
 def describe_failure(error: Exception) -> str:
@@ -37,6 +48,48 @@ def failure_from(description: str, preface: str) -> Exception:
     """The error that another rank described, with `preface` before its message."""
     name, _, message = description.partition(":")
     return next(kind for kind in _KINDS if kind.__name__ == name)(preface + message)
+
+
+def headers_of(digest: int, text: str, numbers: np.ndarray) -> np.ndarray:
+    """A header for each rank, which has a line of `numbers`.
+
+    The `text` names the call, unless that is a forward. A NUL and its failure may follow.
+    """
+    letters = list(text[:_LONGEST_TEXT].encode(errors="replace"))
+    start = [_PREFIX + len(letters) + numbers.shape[1], digest & 0x7FFFFFFF, len(letters), *letters]
+    headers = np.empty((len(numbers), start[0]), np.int64)
+    headers[:, : len(start)], headers[:, len(start) :] = start, numbers
+    return headers
+
+
+def numbers_in(words: np.ndarray, ranks: int) -> np.ndarray | None:
+    """The numbers in all ranks' headers, if those are of one forward that has failed on none."""
+    if words[2] or len(words) != words[0] * ranks:
+        return None
+    lines = words.reshape(ranks, -1)
+    return lines[:, _PREFIX:] if (lines[:, :_PREFIX] == words[:_PREFIX]).all() else None
+
+
+def error_in(words: np.ndarray, preface: str) -> Exception | None:
+    """The first failure in all ranks' headers, after a `preface` that takes the rank.
+
+    If there is none, how their calls differ.
+    """
+    calls: list[str] = []
+    digests = set()
+    while len(words):
+        call, _, failure = bytes(words[_PREFIX:][: words[2]].tolist()).decode().partition("\0")
+        if failure:
+            return failure_from(failure, preface.format(len(calls)))
+        calls.append(call or "a forward")
+        digests.add(words[1])
+        words = words[words[0] :]
+    if len(digests) == 1:
+        return None
+    how = f"they made, in order: {calls}"
+    if set(calls) == {"a forward"}:
+        how = "their forwards differ in the collection, its mode, torch.no_grad() or what is frozen"
+    return ValueError(f"Every rank must make the same call, but {how}.")
 
 
 @dataclass(frozen=True)
@@ -76,8 +129,40 @@ class Ranks:
         return total.tolist()
 
     @contextmanager
+    def call(self, name: str, *arguments: object) -> Iterator[list[object]]:
+        """Open a collective call. The block checks it, and changes nothing.
+
+        Every rank then raises if the block did on any, or unless all have this `name` and these
+        `arguments`, to which the block may add.
+        """
+        given, failure = list(arguments), None
+        try:
+            yield given
+        except Exception as error:
+            failure = error
+        call = f"{name}({', '.join(map(repr, given))})"
+        objection = (
+            self._objection(call, failure) if self.size > 1 and self.device.type != "meta" else None
+        )
+        if raised := failure or objection:
+            raise raised
+
+    def _objection(self, call: str, failure: Exception | None) -> Exception | None:
+        text = call[: _LONGEST_TEXT // 4] + (f"\0{describe_failure(failure)}" if failure else "")
+        ours = headers_of(zlib.crc32(call.encode(errors="replace")), text, np.empty((self.size, 0)))
+        sizes = upload([ours.shape[1], 0] * self.size, self.device)
+        sizes = self.all_to_all(sizes, [2] * self.size, [2] * self.size).view(-1, 2).T.tolist()
+        words = upload(ours.ravel(), self.device).int()
+        words = self.all_to_all(words, [ours.shape[1]] * self.size, sizes[0])
+        self.all_to_all(words[:0], [0] * self.size, sizes[1])
+        return error_in(words.cpu().numpy(), "On rank {}: ")
+
+    @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises on one rank, it raises on all. The block makes no collective."""
+        """Within a `call`: if the block raises on one rank, it raises on all.
+
+        The block makes no collective.
+        """
         try:
             yield
         except Exception as error:

@@ -21,7 +21,7 @@ from .moving import (
     scores_only,
 )
 from .table import Table
-from .table_set import tables_of
+from .table_set import ranks_of, tables_of
 
 _SCORED_ROWS = 1 << 17
 
@@ -45,12 +45,18 @@ def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
         left = _resize_map(source, target)
         _warn_if_grown(source, target, left)
         return {"": left}
-    sources, targets = tables_of(source), tables_of(target)
-    if sources.keys() != targets.keys():
-        raise ValueError(f"The source has the tables {list(sources)}, the target {list(targets)}.")
-    moved = {name: table for name, table in targets.items() if table is not sources[name]}
+    with ranks_of(source, target).call("resize") as arguments:
+        sources, targets = tables_of(source), tables_of(target)
+        if sources.keys() != targets.keys():
+            raise ValueError(
+                f"The source has the tables {list(sources)}, the target {list(targets)}."
+            )
+        moved = {name: table for name, table in targets.items() if table is not sources[name]}
+        for name, table in moved.items():
+            _check_pair(sources[name], table)
+        arguments += moved
     for name, table in moved.items():
-        _check_pair(sources[name], table)
+        _check_states(sources[name], table)
     for name, table in moved.items():
         with sources[name].ranks.together():
             if (store := sources[name].store) is not None:
@@ -117,6 +123,10 @@ def _check_pair(source: Table, target: Table) -> None:
             f"{owner}: the source and the target share it. Build another to move into."
         )
     target.prepare(writes=True)
+
+
+def _check_states(source: Table, target: Table) -> None:
+    owner = f"Table '{target.name}'"
     had, has = _state_widths(source), _state_widths(target)
     if had and had != has and not (not has and target.weights.can_adopt_state(source.weights)):
         raise ValueError(

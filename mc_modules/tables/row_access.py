@@ -5,35 +5,27 @@ The kernels take dense, contiguous tensors on the rows' device. Others go throug
 
 import torch
 
-from ..core.backends import Backend, RowReset
+from ..core.backends import Backend
 
 
-def _suits_kernels(tensor: torch.Tensor, rows: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and tensor.device == rows.device and tensor.is_contiguous()
-
-
-def start_fill(tensor: torch.Tensor, rows: torch.Tensor, value: float) -> list[RowReset]:
-    """Do `tensor[rows] = value`, skipping negative rows, or return it for the kernels to do."""
-    if tensor.is_sparse:
-        tensor._values()[torch.isin(tensor._indices()[0], rows)] = value
-    elif _suits_kernels(tensor, rows):
-        return [RowReset(tensor, rows, value)]
-    else:
-        tensor.data[rows[rows >= 0].to(tensor.device)] = value
-    return []
+def suits_kernels(tensor: torch.Tensor, device: torch.device) -> bool:
+    is_dense = type(tensor) is torch.Tensor and not tensor.is_sparse
+    return is_dense and tensor.device == device and tensor.is_contiguous()
 
 
 def fill_rows(tensor: torch.Tensor, rows: torch.Tensor, value: float) -> None:
-    """`tensor[rows] = value`, at once."""
-    for reset in start_fill(tensor, rows, value):
-        reset.tensor.data[rows] = value
+    """`tensor[rows] = value`, skipping negative rows."""
+    if tensor.is_sparse:
+        tensor._values()[torch.isin(tensor._indices()[0], rows)] = value
+    else:
+        tensor.data[rows[rows >= 0].to(tensor.device)] = value
 
 
 def gather_rows(kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """`tensor[rows]`, as [rows, width]."""
     if tensor.is_sparse:
         values = tensor.coalesce().index_select(0, rows).to_dense()
-    elif _suits_kernels(tensor, rows):
+    elif suits_kernels(tensor, rows.device):
         values = kernels.gather_rows(tensor, rows)
     else:
         values = tensor[rows.to(tensor.device)]
@@ -49,7 +41,7 @@ def scatter_rows(
         tensor.add_(
             torch.sparse_coo_tensor(rows[None], values, tensor.shape, check_invariants=True)
         )
-    elif _suits_kernels(tensor, rows):
+    elif suits_kernels(tensor, rows.device):
         kernels.scatter_rows(tensor, rows, values)
     else:
         tensor.data[rows.to(tensor.device)] = values

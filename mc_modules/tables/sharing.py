@@ -14,9 +14,10 @@ import torch
 
 from ..core.id_map import IdMap
 from .reused import ReusedRows
+from .weights import Revision
 
 if TYPE_CHECKING:
-    from .table import Handover, Table
+    from .table import Table
 
 
 def still_holds(condition: Callable[[], object]) -> bool:
@@ -30,15 +31,14 @@ def still_holds(condition: Callable[[], object]) -> bool:
 class SharedMap:
     """The tables behind one map."""
 
-    def __init__(self, num_rows: int = 0) -> None:
+    def __init__(self, num_rows: int = 0, calls: int = 0) -> None:
         self._num_rows = num_rows
         self._members: list[weakref.ref[Table]] = []
         self._with_weights: list[weakref.ref[Table]] = []
-        self.unfinished: Handover | None = None  # a step whose rows have not been refreshed
         self.resets = 0  # the map's, as far as these tables have seen
-        self.writing_since: int | None = None  # the first of the latest calls, if all were writes
-        # The steps since the map was built, loaded or reset; -1 after a gradient, write or removal.
-        self.dry_steps = 0
+        self.writes = range(0)  # the latest run of the map's calls that were writes
+        # Its calls when it was built, loaded or reset; None after a gradient, write or removal.
+        self.dry_since: int | None = calls
         self.reused: weakref.WeakSet[ReusedRows] = weakref.WeakSet()  # of the map's modules
 
     def tables(self) -> list["Table"]:
@@ -48,6 +48,7 @@ class SharedMap:
         tables = dict.fromkeys([*self.tables(), table])
         self._members = [weakref.ref(member) for member in tables]
         self._with_weights = [weakref.ref(member) for member in tables if member.has_weights]
+        Revision.advance()
 
     def around(self, table: "Table") -> list["Table"]:
         """The tables with weights that a step of `table` changes, or else `table` itself."""
@@ -98,7 +99,7 @@ _writers: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionar
 def shared(id_map: IdMap) -> SharedMap:
     """The record of the tables behind `id_map`."""
     if id_map not in _shared:
-        _shared[id_map] = SharedMap(len(id_map.rows))
+        _shared[id_map] = SharedMap(len(id_map.rows), id_map.calls)
         id_map.ask_before_changes(_shared[id_map])
     return _shared[id_map]
 
@@ -127,3 +128,4 @@ def claim_weights(table: "Table", writes: bool) -> None:
         )
     if writes and table.id_map is not None:
         _writers[table.weights.address] = table
+        Revision.advance()

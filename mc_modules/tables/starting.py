@@ -25,7 +25,7 @@ def start_tables(tables: Sequence[Table]) -> None:
         word = next(verdict for verdict in verdicts if verdict is not None)
         if isinstance(word, str):
             raise failure_from(word, "")
-        if table.shared.dry_steps > 0 and word != table.managed_map.initial_weights:
+        if table.dry_steps > 0 and word != table.managed_map.initial_weights:
             table.weight[table.managed_map.fallback_rows()] = 0
         table.initializer.follow(word)
         table.managed_map.initial_weights = word
@@ -40,8 +40,13 @@ def draw_sample(table: Table) -> None:
         table.id_map.kernels(rows).reset_rows([table.initializer.reset(table.weight, rows, rows)])
 
 
+def may_start_again(table: Table) -> bool:
+    """Whether `start_tables` may have to look at it before its next step, too."""
+    return 0 <= table.dry_steps <= _MOST_DRY_STEPS and table.has_weights and not table.ranks
+
+
 def _had_dry_run(table: Table) -> bool:
-    return 0 < table.shared.dry_steps <= _MOST_DRY_STEPS and table.has_weights and not table.ranks
+    return table.dry_steps > 0 and may_start_again(table)
 
 
 def _verdict(table: Table) -> int | str | None:
@@ -51,7 +56,7 @@ def _verdict(table: Table) -> int | str | None:
         return None
     rows = _sample_rows(table)
     rows = rows[id_map.tags[rows].cpu() == 0]  # the free ones
-    if steps_of(id_map) > max(table.shared.dry_steps, 0) or not len(rows):
+    if steps_of(id_map) > max(table.dry_steps, 0) or not len(rows):
         return id_map.initial_weights
     try:
         word = table.initializer.word_for(table.weight[rows].cpu(), id_map.initial_weights)

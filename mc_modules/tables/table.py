@@ -2,13 +2,12 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 
-from ..core.backends import Backend, RowReset
 from ..core.hashing import partition_of
 from ..core.id_map import IdMap
 from ..core.lifecycle import steps_of
@@ -21,7 +20,7 @@ from .initializer import Initializer
 from .ranks import Ranks
 from .reused import ReusedRows
 from .sharing import SharedMap, claim_weights, rival_of, shared
-from .weights import Weights
+from .weights import Revision, Weights
 
 if TYPE_CHECKING:
     from torchrec.modules.embedding_configs import BaseEmbeddingConfig
@@ -36,46 +35,6 @@ class TableMap:
     is_read_only: Callable[[str], bool]  # of a feature
     input_hash: Callable[[torch.Tensor], torch.Tensor] | None = None
     input_size: int = 2**63 - 1
-
-
-@dataclass(slots=True)
-class Handover:
-    """The rows of one map that go to new ids in one step.
-
-    It is recorded before the map changes, and every stage of `Table.refresh` can be repeated. So
-    whatever interrupts a step, the next use of the table can finish it.
-    """
-
-    table: "Table"  # the one with the store, if the map's tables have any
-    others: list["Table"]  # the rest of those that have weights
-    resets: int  # of the map, which make this void
-    found: Found | None  # the stored rows of ids that may be admitted
-    counts: torch.Tensor | None  # of the table's ids in the batch, if any was found
-    log: Admissions  # where the kernels write, among columns whose row is -1
-    admissions: Admissions | None = None  # known once the map's call has returned
-    evicted: Records | None = None  # copied from their rows before those were reset
-
-    def admitted(self) -> Admissions | None:
-        """The rows that changed hands, however far the map's call got; None if this is void."""
-        if self.resets != self.table.managed_map.resets:
-            return None
-        if self.admissions is not None:
-            return self.admissions
-        log = self.log.log[:, self.log.start : self.log.stop][:, self.log.rows >= 0].contiguous()
-        return Admissions(log, 0, log.shape[1])
-
-
-@dataclass
-class Removal:
-    """A link in the chain of a table's removals. A backward follows it from its own forward's."""
-
-    rows: torch.Tensor | None = None
-    later: "Removal | None" = None
-
-
-def _last_of_each(resets: list[RowReset]) -> list[RowReset]:
-    """One reset for each tensor. Tables that share a map can share their weights too."""
-    return list({reset.tensor.data_ptr(): reset for reset in resets}.values())
 
 
 class Table:
@@ -103,7 +62,6 @@ class Table:
         self.owners = owners or [range(id_map.num_partitions if id_map else config.num_embeddings)]
         self.rows = self.owners[self.ranks.rank] if id_map is None else id_map.rows
         self.store: TableStore | None = None
-        self.removal = Removal()  # the latest link
         self.collection: Callable[[], object] = lambda: None
         self.shared = SharedMap() if id_map is None else shared(id_map)
         self._has_warned, self._overwrites = False, 0
@@ -145,9 +103,21 @@ class Table:
         return self.weight.is_meta or (self.id_map is not None and self.id_map.ids.is_meta)
 
     @property
+    def dry_steps(self) -> int:
+        """The steps since the map was built, loaded or reset; -1 if they have changed weights."""
+        since = self.shared.dry_since
+        return -1 if since is None or self.id_map is None else self.id_map.calls - since
+
+    @property
     def is_untrained(self) -> bool:
         """Whether it has had only forwards with no backward, if any, and no load of others."""
-        return steps_of(self.managed_map) <= self.shared.dry_steps
+        return steps_of(self.managed_map) <= self.dry_steps
+
+    @property
+    def rows_wanted(self) -> str:
+        """The error for a value that an unmanaged table does not have."""
+        rows = self.config.num_embeddings
+        return f"Table '{self.name}' is not managed, so it takes rows under {rows:,}."
 
     def hashed(self, ids: torch.Tensor) -> torch.Tensor:
         """int64 `ids` after the table's `input_hash_func`, if it has one."""
@@ -208,8 +178,9 @@ class Table:
         """Drop pending gradients and tell the stores, if the map's contents have been replaced."""
         if self.id_map is None or self.id_map.resets == self.shared.resets:
             return
-        self.shared.resets, self.shared.dry_steps = self.id_map.resets, 0
-        self.shared.writing_since = None
+        self.shared.resets, self.shared.dry_since = self.id_map.resets, self.id_map.calls
+        self.shared.writes = range(0)
+        Revision.advance()
         for table in self.shared.around(self):
             if table._weights is not None:
                 table.needs_start = True
@@ -228,100 +199,45 @@ class Table:
         """The table whose store, if it has one, takes the ids that this one's map evicts."""
         return self.sharers()[0]
 
-    def rules(self, sharers: list["Table"], is_write: bool) -> Rules:
-        """The map's rules for its next step, under which rows with a pending gradient are held.
+    def rules(self, has_store: bool, is_write: bool) -> Rules:
+        """The map's rules for its next step.
 
         A write admits every id. Writes in a row hold each other's rows, and what one call would.
         """
-        id_map = self.managed_map
-        rules = id_map.rules if sharers[0].store is None else id_map.rules.with_store()
-        held = [table._weights.pending_since() for table in sharers if table._weights is not None]
+        rules = self.managed_map.rules
         if is_write:
-            rules = rules.admitting_all()
-            earlier = id_map.calls + 1 - (self.shared.writing_since or id_map.calls + 1)
-            rules = rules._replace(hold=min(rules.hold + earlier, MAX_STEP))
-        for step in held:
-            if step is not None:
-                hold = min(id_map.calls - step + 2, MAX_STEP)
-                rules = rules._replace(hold=max(hold, rules.hold))
-        return rules
+            hold = min(rules.hold + len(self._latest_writes()), MAX_STEP)
+            return rules.admitting_all()._replace(hold=hold)
+        return rules.with_store() if has_store else rules
 
-    def begin_step(
-        self,
-        sharers: list["Table"],
-        found: Found | None,
-        counts: torch.Tensor | None,
-        log: Admissions,
-        is_write: bool,
-    ) -> Handover:
-        """Record a step that the map is about to take."""
-        id_map = self.managed_map
-        handover = Handover(sharers[0], sharers[1:], id_map.resets, found, counts, log)
-        self.shared.unfinished = handover
-        self.shared.writing_since = (
-            (self.shared.writing_since or id_map.calls + 1) if is_write else None
-        )
-        if self.shared.dry_steps >= 0:
-            self.shared.dry_steps = -1 if is_write else self.shared.dry_steps + 1
-        return handover
+    def note_write(self) -> None:
+        """The map's next call is a write."""
+        stop = self.managed_map.calls + 1
+        self.shared.writes = range(stop - 1 - len(self._latest_writes()), stop)
+        self.shared.dry_since = None
+
+    def _latest_writes(self) -> range:
+        writes = self.shared.writes
+        return writes if writes.stop == self.managed_map.calls else range(0)
 
     def finish_step(self) -> None:
         """Refresh the rows of a step that was interrupted, if there is one."""
-        if (handover := self.shared.unfinished) is not None:
-            Table.refresh([handover])
+        if self.id_map is not None and (finish := self.id_map.activity.log.unfinished) is not None:
+            finish()
 
-    @staticmethod
-    def refresh(handovers: Sequence[Handover]) -> None:
-        """Save the evicted ids' rows, make them fresh, and restore the ids that have returned.
-
-        One launch makes the rows of all tables fresh.
-        """
-        valid = [(own, admitted) for own in handovers if (admitted := own.admitted()) is not None]
-        changed = [(own, admissions) for own, admissions in valid if admissions]
-        for handover, admissions in changed:
-            if (store := handover.table.store) is not None:
-                handover.table._save(store, handover, admissions)
-        launches: dict[Backend, list[RowReset]] = {}
-        for handover, admissions in changed:
-            resets = handover.table._start_reset(admissions)
-            for table in handover.others:
-                resets = _last_of_each(table._start_reset(admissions) + resets)
-            if resets:
-                kernels = handover.table.managed_map.kernels(admissions.log)
-                launches.setdefault(kernels, []).extend(resets)
-        for kernels, resets in launches.items():
-            kernels.reset_rows(resets)
-        for handover, admissions in changed:
-            for table in (handover.table, *handover.others):
-                if table._weights is not None:
-                    table._weights.copy_to_states(admissions.rows)
-        for handover, admissions in valid:
-            if handover.found is not None:
-                handover.table._restore(handover.found, handover.counts, admissions)
-        for handover in handovers:
-            handover.table.shared.unfinished = None
-
-    def _save(self, store: TableStore, handover: Handover, admissions: Admissions) -> None:
-        if handover.evicted is None and len(reused := admissions.reused.nonzero().view(-1)):
+    def save_evicted(self, admissions: Admissions, copies: dict[int, Records], key: int) -> None:
+        """Give the store the rows of the evicted ids. A repeat takes them from `copies[key]`."""
+        if key not in copies and len(reused := admissions.reused.nonzero().view(-1)):
             columns = admissions.rows, admissions.evicted_ids, admissions.evicted_uses
             rows, ids, uses = (column.index_select(0, reused) for column in columns)
             vectors, states = self.weights.read(self.managed_map.kernels(rows), rows)
-            if handover.evicted is None:  # or a signal's handler has just finished this step
-                handover.evicted = Records(ids, uses, vectors, states)
+            if key not in copies:  # or a signal's handler has just finished this step
+                copies[key] = Records(ids, uses, vectors, states)
                 self.managed_map.counters.store_writes += len(ids)
-        if handover.evicted is not None:
-            store.put(handover.evicted)
+        if key in copies and self.store is not None:
+            self.store.put(copies[key])
 
-    def _start_reset(self, admissions: Admissions) -> list[RowReset]:
-        if self._weights is not None:
-            rows = admissions.rows
-            fresh = self.initializer.reset(self._weights.tensor, rows, admissions.ids)
-            return [fresh, *self._weights.start_clearing(rows)]
-        if self.mapping is not None:  # the user refreshes the rows that evict() lists
-            self.mapping.reused.add(admissions, len(self.rows))
-        return []
-
-    def _restore(self, found: Found, counts: torch.Tensor | None, admissions: Admissions) -> None:
+    def restore(self, found: Found, counts: torch.Tensor | None, admissions: Admissions) -> None:
         """Stored ids that got no row stay stored, and are stamped there lest they expire."""
         id_map, (rows, records) = self.managed_map, found.admitted(admissions)
         if len(rows):
@@ -331,15 +247,6 @@ class Table:
             used = used.pick((id_map.find(used.ids.to(id_map.device)) < 0).cpu())
             self.store.put(used)
             id_map.counters.store_writes += len(used.ids)
-
-    def forget(self, rows: torch.Tensor) -> None:
-        """Wipe `rows`, whose ids have been removed, and keep any backward under way from them."""
-        resets = []
-        for table in self.sharers():
-            table.removal.later = Removal(rows)
-            table.removal = table.removal.later
-            resets += [RowReset(table.weight, rows, 0.0), *table.weights.start_clearing(rows)]
-        self.managed_map.kernels(rows).reset_rows(_last_of_each(resets))
 
     def warn_once(self, message: str) -> None:
         if not self._has_warned:

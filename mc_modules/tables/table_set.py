@@ -1,31 +1,28 @@
 """The tables of one collection, which take a batch's step together, sharded or not."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import groupby, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from ..batch.features import Batch, Outline, Stored
+from ..batch.features import Batch, Lookup, Outline, Reads
+from ..core.backends import Backend, backend_for
+from ..core.bags import edges_of
 from ..core.checks import require
-from ..core.guards import refuse_recomputation
-from ..core.id_map import map_ids
-from ..core.state import Admissions
+from ..core.memory import repeat
 from ..store.base import Store
-from ..store.paging import Fetch, Found
+from ..store.paging import Fetch
 from ..store.table_store import TableStore
+from .ranks import Ranks
 from .sharing import claim_weights, still_holds
-from .starting import start_tables
-from .step import Step
+from .stack import Stack, Step
 from .table import Table
-
-# The scratch memory of a longer launch would be mapped, and faulted in, anew in every step.
-_IDS_PER_CPU_LAUNCH = 1 << 17
 
 
 def stage(name: str) -> AbstractContextManager[object]:
@@ -43,6 +40,7 @@ class TableSet(nn.Module):
         outline: What the collection takes and returns.
         stores: The store of each table that has one.
         recipe: Takes the stores, and builds this set again. Copies and pickles hold only that.
+        lookups: The outline's in the order in which steps get them, if that is another.
     """
 
     def __init__(
@@ -51,6 +49,7 @@ class TableSet(nn.Module):
         outline: Outline,
         stores: Mapping[str, Store] | None = None,
         recipe: "partial[TableSet] | None" = None,
+        lookups: Sequence[Lookup] | None = None,
     ) -> None:
         super().__init__()
         self.tables = {table.name: table for table in tables}
@@ -64,13 +63,20 @@ class TableSet(nn.Module):
             table.store = TableStore(store, name, table.managed_map, table.weights)
             self.stores[name] = table.store
         self._managed = [table for table in tables if table.id_map is not None]
-        self._plain = [table for table in tables if table.id_map is None and table.has_weights]
         self._hashes = any(table.mapping and table.mapping.input_hash for table in tables)
-        self._read_only = [
-            (mapping := self.tables[lookup.table].mapping) is not None
-            and mapping.is_read_only(lookup.feature)
-            for lookup in outline.lookups
+        self.weights = tables[0].weights.stack if tables[0].has_weights else None
+        self._stacks: dict[bool, Stack] = {}  # by mode
+        self.checked_settings: object = None  # see `settings.check_modules`
+        self.lookups = outline.lookups if lookups is None else lookups
+        own = [self.tables[lookup.table] for lookup in self.lookups]
+        self._plain = [(i, t) for i, t in enumerate(own) if t.id_map is None and t.has_weights]
+        spans = {table: (own.index(table), i + 1) for i, table in enumerate(own)}
+        self.lookup_spans = np.array([spans[table] for table in tables])
+        read_only = [
+            table.mapping is not None and table.mapping.is_read_only(lookup.feature)
+            for table, lookup in zip(own, self.lookups, strict=True)
         ]
+        self._signs = np.where(read_only, -1, 1).astype(np.int32) if any(read_only) else None
         for table in tables:
             table.join(self)
 
@@ -79,109 +85,64 @@ class TableSet(nn.Module):
             raise KeyError(f"There is no table '{name}', only {list(self.tables)}.")
         return self.tables[name]
 
-    def preprocess(self, batch: Batch, wait: bool = False) -> Batch:
-        """`batch` with the ids that are routed and remapped. A plain table's must be its rows."""
-        if not (self._hashes or self._plain):
+    @property
+    def kernels(self) -> Backend:
+        """The back end for what belongs to no one table: that of the first map."""
+        name = self._managed[0].managed_map.backend if self._managed else "auto"
+        return backend_for(name, self.ranks.device)
+
+    def hashed(self, batch: Batch) -> Batch:
+        """`batch` with the ids that are routed and remapped."""
+        if not self._hashes:
             return batch
-        pieces = []
-        for lookup, ids in zip(batch.lookups, batch.ids.split(batch.sizes), strict=True):
-            table = self.tables[lookup.table]
-            if table.id_map is None and table.has_weights:
-                rows = table.config.num_embeddings
-                message = f"Table '{table.name}' is not managed, so it takes rows under {rows:,}."
-                require(((ids >= 0) & (ids < rows)).all(), message, wait)
-            pieces.append(table.hashed(ids))
-        return replace(batch, ids=torch.cat(pieces)) if self._hashes else batch
+        pairs = zip(batch.lookups, batch.ids.split(batch.sizes), strict=True)
+        return replace(batch, ids=torch.cat([self.tables[x.table].hashed(ids) for x, ids in pairs]))
+
+    def refuse_bad_rows(self, batch: Batch) -> None:
+        """Raise unless the ids of each table that is not managed are its rows."""
+        pieces = batch.ids.split(batch.sizes) if self._plain else ()
+        for position, table in self._plain:
+            fits = (pieces[position] >= 0) & (pieces[position] < table.config.num_embeddings)
+            require(fits.all(), table.rows_wanted)
 
     def is_traceable(self) -> bool:
         """Whether a call now would change nothing and need no store, so a graph can hold it."""
+        maps = [table.managed_map for table in self._managed]
         return not self.stores and not any(
-            table.managed_map.is_learning or table.shared.unfinished for table in self._managed
+            own.is_learning or own.activity.log.unfinished is not None for own in maps
         )
 
-    def fetch(self, batch: Batch, early: bool = False) -> dict[str, Fetch]:
+    def fetch(self, reads: Reads) -> dict[str, Fetch]:
         """Start to read from the stores the ids that have no row. It changes nothing."""
-        return self._fetch(batch, {table.name: table.sharers() for table in self._managed}, early)
+        spans = dict(zip(self.tables, self.spans(reads).tolist(), strict=True))
+        return {
+            name: Fetch(store, reads.ids[slice(*spans[name])], background=True)
+            for name, store in self.stores.items()
+        }
 
-    def remap(self, batch: Batch, fetches: Mapping[str, Fetch] | None = None) -> Step:
-        """Find each id's row: one step of each map that is learning. `refresh` must follow.
+    def spans(self, reads: Reads) -> np.ndarray:
+        """[tables, 2]: where each one's ids are."""
+        return edges_of(reads.sizes)[self.lookup_spans]
 
-        All that can fail comes before any map changes. `fetches` were started early.
-        """
-        if torch.compiler.is_compiling():
-            return self._traced_remap(batch)
-        learning = [table.name for table in self._managed if table.managed_map.is_learning]
-        return self.step(batch, set(learning), self._counts(batch), fetches)
-
-    def step(
-        self,
-        batch: Batch,
-        stepping: Collection[str],
-        counts: torch.Tensor | None = None,
-        fetches: Mapping[str, Fetch] | None = None,
-        is_write: bool = False,
-    ) -> Step:
-        """Step the maps named in `stepping`, whatever their mode, and only read the others.
-
-        `counts` are as the kernels take them. `is_write` says that it is no training step.
-        """
+    def remap(self, reads: Reads, fetches: Mapping[str, Fetch] | None = None) -> Step:
+        """Find each id's row: one step of each map that is learning. `refresh` must follow."""
         self.refuse_if_sharded()
-        spans = batch.spans()
-        tables = [self.tables[name] for name in spans]
-        for name in list(stepping)[:1]:  # here too, so that no store is asked
-            refuse_recomputation(self.tables[name].managed_map.label)
-        for table in tables:
-            table.prepare(table.name in stepping)
-        sharers = {table.name: table.sharers() for table in tables if table.id_map is not None}
-        start_tables(
-            [own for name, theirs in sharers.items() if name in stepping for own in theirs]
-        )
-        found = self._find_stored(batch, sharers, stepping, fetches)
-        most = _IDS_PER_CPU_LAUNCH if batch.ids.is_cpu else len(batch.ids) + 1
-
-        def launch_of(table: Table) -> tuple[bool, str, int] | None:
-            if table.id_map is None:
-                return None
-            return table.name in stepping, table.id_map.backend, spans[table.name].start // most
-
-        def remap(run: list[Table], is_step: bool) -> torch.Tensor:
-            start, stop = spans[run[0].name].start, spans[run[-1].name].stop
-            ids, bounds = batch.ids[start:stop], [0, *(spans[t.name].stop - start for t in run)]
-            maps, own_counts = [t.managed_map for t in run], _part(counts, slice(start, stop))
-            if not is_step:
-                return map_ids(maps, ids, bounds, own_counts)[0]
-            log, rules, handovers = ids.new_empty((4, len(ids))), [], []
-            log[0] = -1
-            for table, (begin, end) in zip(run, pairwise(bounds), strict=True):
-                own, stored = sharers[table.name], found.get(table.name)
-                seen = None if stored is None else _part(counts, spans[table.name])
-                rules.append(table.rules(own, is_write))
-                share = Admissions(log, begin, end)
-                handovers.append(table.begin_step(own, stored, seen, share, is_write))
-            rows, admissions = map_ids(maps, ids, bounds, own_counts, rules, log)
-            for handover, admitted in zip(handovers, admissions, strict=True):
-                handover.admissions = admitted
-            step.handovers += zip(run, handovers, strict=True)
-            return rows
-
-        step, pieces = Step(batch, batch.ids), []
-        for launch, run in groupby(tables, launch_of):
-            if launch is None:
-                pieces += [batch.ids[spans[table.name]] - table.rows.start for table in run]
-            else:
-                pieces.append(remap(list(run), is_step=launch[0]))
-        step.rows = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-        for name, own in found.items():
-            self.tables[name].managed_map.counters.add_store_reads(own.distinct(), name in stepping)
-            self._note_rowless(step, self.tables[name], sharers[name][0], own, spans[name].start)
-        return step
+        stack = self._stacks.get(self.training)
+        if stack is None or not stack.is_current():
+            self._stacks.pop(self.training, None)
+            learning = {table.name for table in self._managed if table.managed_map.is_learning}
+            stack = Stack(list(self.tables.values()), learning)
+            if stack.lasts:
+                self._stacks[self.training] = stack
+        counts = reads.counts
+        if self._signs is not None:  # the kernels take a read-only feature's counts negated
+            signs = repeat(self._signs, reads.sizes, reads.ids.device)
+            counts = signs if counts is None else counts * signs
+        return stack.remap(reads.ids, self.spans(reads), counts, fetches)
 
     def refresh(self, step: Step) -> None:
         """Bring the weights and the stores up to the step that the maps have taken."""
-        if step.handovers:  # a graph has none, and could not hold this
-            Table.refresh([handover for _, handover in step.handovers])
-        for table, _ in step.handovers:  # last, since a warning can be an error
-            table.managed_map.warn_of_overflow()
+        step.stack.refresh(step)
 
     def finish_step(self) -> None:
         """Refresh the rows of a step that was interrupted, if there is one."""
@@ -209,7 +170,8 @@ class TableSet(nn.Module):
         for store in self.stores.values():
             store.flush()
 
-    def _traced_remap(self, batch: Batch) -> Step:
+    def traced_rows(self, batch: Batch) -> torch.Tensor:
+        """The rows that `batch` reads in evaluation, in ops that a graph can hold."""
         if self.stores:
             raise RuntimeError(
                 f"The tables {list(self.stores)} have a store, which an exported program could not "
@@ -220,55 +182,11 @@ class TableSet(nn.Module):
         for lookup, ids in zip(batch.lookups, batch.ids.split(batch.sizes), strict=True):
             id_map = self.tables[lookup.table].id_map
             pieces.append(ids if id_map is None else id_map.traced_forward(ids))
-        return Step(batch, torch.cat(pieces))
+        return torch.cat(pieces)
 
-    def _counts(self, batch: Batch) -> torch.Tensor | None:
-        """The batch's counts as the kernels take them: negative in a read-only feature."""
-        if not any(self._read_only):
-            return batch.counts
-        given = batch.counts
-        counts = torch.ones_like(batch.ids, dtype=torch.int32) if given is None else given.clone()
-        for piece, read_only in zip(counts.split(batch.sizes), self._read_only, strict=True):
-            if read_only:
-                piece.neg_()
-        return counts
-
-    def _fetch(
-        self, batch: Batch, sharers: Mapping[str, list[Table]], early: bool
-    ) -> dict[str, Fetch]:
-        fetches: dict[str, Fetch] = {}
-        for name, span in batch.spans().items():
-            if name in sharers and (store := sharers[name][0].store) is not None:
-                # The caller does the first read itself, unless it has other work to do.
-                fetches[name] = Fetch(store, batch.ids[span], background=early or bool(fetches))
-        return fetches
-
-    def _find_stored(
-        self,
-        batch: Batch,
-        sharers: Mapping[str, list[Table]],
-        stepping: Collection[str],
-        early: Mapping[str, Fetch] | None,
-    ) -> dict[str, Found]:
-        """What the stores have of the batch. A store that fails does so here, on every rank."""
-        if not any(tables[0].store for tables in sharers.values()):
-            return {}
-        with self.ranks.together():
-            fetches = early or self._fetch(batch, sharers, early=False)
-            for name, fetch in fetches.items():
-                if name in stepping and self.tables[name].rows:
-                    fetch.store.prepare_to_evict(learns=torch.is_grad_enabled())
-            found = {name: fetch.finish(bool(early)) for name, fetch in fetches.items()}
-        return {name: own for name, own in found.items() if own is not None}
-
-    @staticmethod
-    def _note_rowless(step: Step, table: Table, keeper: Table, found: Found, start: int) -> None:
-        if table.has_weights and table.weights.is_same(keeper.weights):
-            places = found.places + start
-            rowless = table.managed_map.tags[step.rows[places]] == 0
-            if rowless.any():
-                vectors = found.records.vectors[found.picks[rowless.cpu()]]
-                step.stored[table.name] = Stored(places[rowless], vectors.to(places.device).float())
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "TableSet":
+        self._stacks.clear()  # they would keep the maps' old tensors
+        return self
 
     def _save_to_state_dict(self, *args: Any) -> None:
         self.flush()  # a checkpoint is whole only together with its stores
@@ -296,16 +214,18 @@ class TableSet(nn.Module):
         return twin
 
 
-def _part(counts: torch.Tensor | None, span: slice) -> torch.Tensor | None:
-    return None if counts is None else counts[span]
-
-
 def table_sets(model: nn.Module) -> list[TableSet]:
     """The table set of every managed embedding collection in `model`."""
     sets = [module for module in model.modules() if isinstance(module, TableSet)]
     for own in sets:
         own.refuse_if_sharded()
     return [own for own in sets if all(table.has_weights for table in own.tables.values())]
+
+
+def ranks_of(*models: object) -> Ranks:
+    """Those of the first sharded collection in these `models`, which may be anything."""
+    modules = (own for model in models if isinstance(model, nn.Module) for own in model.modules())
+    return next((own.ranks for own in modules if isinstance(own, TableSet) and own.ranks), Ranks())
 
 
 def tables_of(model: nn.Module) -> dict[str, Table]:

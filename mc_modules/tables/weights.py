@@ -1,18 +1,88 @@
-"""A table's weights, with their optimizer state and the gradient that has not been applied.
+"""Weights, with their optimizer state and the gradient that has not been applied.
 
-`Weights` is what a table needs of them. `ModuleWeights` has them in an `nn.EmbeddingBag` or an
-`nn.Embedding`; the `sharding` package has them in FBGEMM's kernels.
+`Weights` is what one table needs of them, and `WeightStack` what a step needs of a collection's.
+Unsharded they are in `nn.EmbeddingBag`s or `nn.Embedding`s, and sharded in FBGEMM's modules.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
-from ..core.backends import Backend, RowReset
-from .row_access import gather_rows, scatter_rows, start_fill
+from ..batch.features import Reads
+from ..core.backends import Backend
+from .row_access import fill_rows, gather_rows, scatter_rows
+
+NEVER = 1 << 62  # in place of a step
+
+
+class Revision:
+    """Counts, for all tables, the rare changes that a stack's fingerprint would not show."""
+
+    latest = object()
+
+    @classmethod
+    def advance(cls) -> None:
+        cls.latest = object()
+
+
+@dataclass
+class Removal:
+    """A link in the chain of a collection's removals. A backward follows it from its forward's."""
+
+    later: "tuple[int, torch.Tensor, Removal] | None" = None  # a table, its rows, and the next
+
+    def since(self) -> dict[int, torch.Tensor]:
+        """By table, the rows whose ids have been removed after this link was the latest."""
+        parts: dict[int, list[torch.Tensor]] = {}
+        link = self
+        while link.later is not None:
+            table, rows, link = link.later
+            parts.setdefault(table, []).append(rows)
+        return {table: torch.cat(own) for table, own in parts.items()}
+
+
+class Guarding(Protocol):
+    def admit(self, learning: np.ndarray, waits: bool) -> dict[int, torch.Tensor]:
+        """See `lookup.Guard`."""
+
+
+class WeightStack(ABC):
+    """Those of all of a collection's tables. Its arrays have an entry for each table."""
+
+    def __init__(self, tables: int) -> None:
+        self.earliest = np.full(tables, NEVER)
+        self.removal = Removal()  # the latest link
+
+    @abstractmethod
+    def read(self, reads: Reads, guard: Guarding | None) -> list[torch.Tensor]:
+        """The vectors of some rows: each lookup's, or one flat tensor if `reads` has places.
+
+        With a `guard` they take a gradient, which that must admit before any table gets it.
+        """
+
+    def fingerprint(self) -> object:
+        """Differs once a weight or an optimizer's state has been moved or replaced."""
+        return None
+
+    def gradients(self) -> list[torch.Tensor | None]:
+        """Each parameter's `grad`, where autograd keeps them."""
+        return []
+
+    def note_backward(self, steps: np.ndarray) -> None:
+        """Record that the rows read in these calls of the maps are getting a gradient."""
+        self.earliest = np.minimum(self.earliest, steps)
+
+    def pending_since(self) -> np.ndarray:
+        """The earliest step whose gradient has not been applied or dropped. Equal on all ranks."""
+        return self.earliest
+
+    def recount(self) -> None:  # noqa: B027
+        """Every rank calls it after some of the waiting gradient may have been dropped."""
 
 
 class RowState(NamedTuple):
@@ -34,6 +104,9 @@ class RowState(NamedTuple):
 class Weights(ABC):
     """The rows that this rank holds, counted from its first."""
 
+    stack: WeightStack
+    index: int  # of the table in it
+    has_copies = False  # whether a state starts as the weights, as far as `states` has seen
     learns: bool  # false for a frozen table, whose rows take no gradient
 
     @property
@@ -46,16 +119,8 @@ class Weights(ABC):
         """The optimizer state that exists now, by the names that `torch.optim` uses."""
 
     @abstractmethod
-    def note_backward(self, step: int) -> None:
-        """Record that the rows read in the map's call number `step` are getting a gradient."""
-
-    @abstractmethod
-    def pending_since(self) -> int | None:
-        """The earliest step whose gradient has not been applied or dropped. Equal on all ranks."""
-
-    @abstractmethod
-    def start_clearing_gradient(self, rows: torch.Tensor) -> list[RowReset]:
-        """Forget the pending gradient of `rows`. Returns what is left for the kernels to do."""
+    def clear_gradient(self, rows: torch.Tensor) -> None:
+        """Forget the pending gradient of `rows`."""
 
     @abstractmethod
     def drop_gradient(self) -> None:
@@ -116,17 +181,18 @@ class Weights(ABC):
             if name in states:
                 scatter_rows(kernels, state.tensor, rows, states[name])
 
-    def start_clearing(self, rows: torch.Tensor) -> list[RowReset]:
-        """Reset the optimizer state and the pending gradient of `rows`, skipping negative ones.
+    def fills(self) -> list[tuple[torch.Tensor, float]]:
+        """The tensors beside the weights in which a new id's row gets a number, with that."""
+        states = self.states().values()
+        return [(own, 0.0 if isinstance(first, torch.Tensor) else first) for own, first in states]
 
-        Returns what is left for the kernels, which do it for all tables in one launch.
-        """
-        resets = self.start_clearing_gradient(rows)
-        for tensor, initial in self.states().values():
-            resets += start_fill(
-                tensor, rows, 0.0 if isinstance(initial, torch.Tensor) else initial
-            )
-        return resets
+    def wipe(self, rows: torch.Tensor) -> None:
+        """Zero `rows`, whose ids have been removed, and keep any backward under way from them."""
+        latest, self.stack.removal = self.stack.removal, Removal()
+        latest.later = self.index, rows, self.stack.removal
+        self.clear_gradient(rows)
+        for tensor, value in [(self.tensor, 0.0), *self.fills()]:
+            fill_rows(tensor, rows, value)
 
     def copy_to_states(self, rows: torch.Tensor) -> None:
         """Give the new vectors of `rows` to the states that start as the weights."""

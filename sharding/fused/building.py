@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torchrec.modules.embedding_configs import data_type_to_dtype
 
@@ -13,8 +14,10 @@ from mc_modules.tables.table_set import TableSet
 
 from ..torchrec_internals import fbgemm_modules
 from .kernels import row_kernels
-from .lookup import FusedLookup
-from .weights import FusedWeights, PendingGradients
+from .waiting import WaitingGradients
+from .weights import FusedStack, FusedWeights
+
+_COPIED_VALUES = 1 << 24  # at once, since a copy to a device can go by way of a temporary there
 
 
 def fused_tables(
@@ -24,8 +27,8 @@ def fused_tables(
     stores: Mapping[str, Store],
     accumulators: Mapping[str, float],
     step_in_backward: bool,
-) -> tuple[TableSet, FusedLookup]:
-    """The tables of a sharded embedding collection, and their look-up.
+) -> tuple[TableSet, FusedStack]:
+    """The tables of a sharded embedding collection, and their weights.
 
     Args:
         whole: The tables of the unsharded collection, whose weights are carried over.
@@ -35,25 +38,38 @@ def fused_tables(
         accumulators: By table, what Adagrad's sum of squares starts from.
         step_in_backward: Whether gradients are applied at once.
     """
-    modules = list(fbgemm_modules(child))
+    modules, names, ranks = list(fbgemm_modules(child)), list(whole.tables), maps.ranks
     local = {name: own for module in modules for name, own in module.tables.items()}
-    pending = PendingGradients({n: table.config.embedding_dim for n, table in whole.tables.items()})
-    tables = []
-    for name, source in whole.tables.items():
+    # A step's lookups are in the order of FBGEMM's tables, so each module takes one run of them.
+    order = {name: place for place, name in enumerate(dict.fromkeys([*local, *names]))}
+    lookups = sorted(whole.outline.lookups, key=lambda lookup: order[lookup.table])
+    places, kernels = np.array([order[lookup.table] for lookup in lookups]), []
+    for module in modules if ranks.device.type != "meta" else ():
+        first = order[next(iter(module.tables))]
+        start, stop = np.searchsorted(places, [first, first + len(module.tables)]).tolist()
+        kernels.append(row_kernels(maps.kernels, module, places[start:stop] - first, start))
+    numbers = np.array([names.index(lookup.table) for lookup in lookups])
+    dims = np.array([whole[lookup.table].config.embedding_dim for lookup in lookups])
+    rows = [len(maps[name].rows) for name in names]
+    waiting = None if step_in_backward else WaitingGradients(lookups, numbers, dims, rows, ranks)
+    stack, tables = FusedStack(kernels, numbers, dims, waiting, ranks.device), []
+    for index, (name, source) in enumerate(whole.tables.items()):
         config, dtype = source.config, data_type_to_dtype(source.config.data_type)
-        nothing = torch.empty(0, config.embedding_dim, dtype=dtype, device=maps.ranks.device)
-        weights = FusedWeights(name, *local.get(name, (nothing, {})), accumulators[name], pending)
+        nothing = torch.empty(0, config.embedding_dim, dtype=dtype, device=ranks.device)
+        weights = FusedWeights(stack, index, *local.get(name, (nothing, {})), accumulators[name])
         weights.learns = source.weights.learns
-        table = Table(config, maps[name].mapping, weights, maps.ranks, maps[name].owners)
-        if not source.weight.is_meta:  # TorchRec initialises CPU tables anew
-            table.weight.copy_(source.weight[table.rows.start : table.rows.stop])
-        else:
-            draw_sample(table)
-        table.zero_fallback_rows()
-        tables.append(table)
-    own = TableSet(tables, whole.outline, stores)
-    kernels = [
-        row_kernels(module, options, [own[name] for name in held], whole.outline.pooled)
-        for module, options, held in modules
-    ]
-    return own, FusedLookup(own, kernels, pending, step_in_backward)
+        tables.append(Table(config, maps[name].mapping, weights, ranks, maps[name].owners))
+        _carry_over(source, tables[-1])
+    return TableSet(tables, whole.outline, stores, lookups=lookups), stack
+
+
+def _carry_over(source: Table, table: Table) -> None:
+    """TorchRec initialises CPU tables anew."""
+    if source.weight.is_meta:
+        draw_sample(table)
+    else:
+        size = max(_COPIED_VALUES // table.config.embedding_dim, 1)
+        given = source.weight[table.rows.start : table.rows.stop]
+        for target, rows in zip(table.weight.split(size), given.split(size), strict=True):
+            target.copy_(rows)
+    table.zero_fallback_rows()

@@ -1,22 +1,19 @@
-"""Reads and updates the tables of one FBGEMM module: by its own kernels, or on a CPU by ours."""
+"""Reads and updates the tables of one FBGEMM module: by its kernels, or by the back end's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import accumulate, groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
-from mc_modules.batch.features import Batch, bag_offsets, pick
-from mc_modules.tables.table import Table
+from mc_modules.batch.features import Reads
+from mc_modules.core import bags as fields
+from mc_modules.core.backends import Backend
+from mc_modules.core.bags import FLOAT_BYTES, Bags, edges_of, parts_of
+from mc_modules.core.memory import upload, use_huge_pages
 
-from .. import cpu
-from ..cpu import rows as cpu_rows
-from ..cpu.pages import use_huge_pages
-from ..exchange.segments import places_in, repeat
-from ..torchrec_internals import without_a_step
+from ..torchrec_internals import FbgemmModule, Slots, without_a_step
 
 _OUR_OPTIMIZERS = (
     EmbOptimType.EXACT_SGD,
@@ -27,162 +24,142 @@ _OUR_OPTIMIZERS = (
 # these, and the rest have no effect on these optimizers' float32 rows.
 _OUR_OPTIONS = {
     *("optimizer", "learning_rate", "eps", "beta1", "beta2", "stochastic_rounding"),
-    *("cache_precision", "cache_load_factor", "bounds_check_mode"),
+    *("cache_precision", "cache_load_factor", "bounds_check_mode", "output_dtype"),
 }
-
-ByWidth = Mapping[int, torch.Tensor]
-
-
-class Reads(NamedTuple):
-    """Bags of rows, and each bag's line in the tensor of its width."""
-
-    batch: Batch
-    places: torch.Tensor
-
-    def pick(self, positions: Sequence[int]) -> "Reads":
-        return Reads(self.batch.pick(positions), pick(self.places, self.batch.bags, positions))
+_SLOTS_PER_LOOKUP = 8
 
 
 class RowKernels(ABC):
-    """For the `tables` that FBGEMM's `module` holds, in its order."""
+    """For the tables of a `module`. `tables` has the place among those of each lookup's table.
 
-    def __init__(self, module: Any, tables: Sequence[Table]) -> None:
-        self._module, self._tables = module, {table.name: table for table in tables}
+    Those lookups follow each other in a step's reads, from `first` on.
+    """
+
+    def __init__(self, kernels: Any, module: FbgemmModule, tables: np.ndarray, first: int) -> None:
+        self._kernels, self._module = kernels, module.module
+        self._tables, self.lookups = tables, first + np.arange(len(tables))
+        self._dims = np.array([weight.shape[1] for weight, _ in module.tables.values()])
 
     @abstractmethod
-    def read(self, reads: Reads, sums: ByWidth, learning: Collection[str]) -> Any:
-        """Write the sum of each bag of these tables. `update` may follow for those `learning`.
+    def read(self, reads: Reads, sums: torch.Tensor, learning: np.ndarray) -> Any:
+        """Write the sum of each bag. `update` may follow for the lookups that are `learning`.
 
         Returns what makes an update of the very same reads cheaper, or None.
         """
 
     @abstractmethod
     def update(
-        self, reads: Reads, gradients: ByWidth, learning: Collection[str], kept: Any = None
+        self, reads: Reads, gradient: torch.Tensor, learning: np.ndarray, kept: Any = None
     ) -> None:
-        """Take one step of the optimizer in those of these tables that are `learning`."""
+        """Take one step of the optimizer, for the lookups that are `learning`."""
 
 
 def row_kernels(
-    module: Any, options: Mapping[str, Any], tables: Sequence[Table], pooled: bool
+    kernels: Backend, module: FbgemmModule, tables: np.ndarray, first: int
 ) -> RowKernels:
-    """Ours where they cover the `options` that `module` was built with, else FBGEMM's."""
-    states = [state.tensor for table in tables for state in table.weights.states().values()]
-    if (
-        cpu.suits(tables[0].weight.device)
-        and module.optimizer in _OUR_OPTIMIZERS
-        and all(name in _OUR_OPTIONS or not value for name, value in options.items())
-        and all(t.dtype == torch.float32 for t in (*states, *(table.weight for table in tables)))
-    ):
-        return NumbaKernels(module, tables)
-    return FbgemmKernels(module, tables, pooled)
+    """The back end's if it has any that cover how `module` was built, else FBGEMM's."""
+    tensors = [
+        own for weight, states in module.tables.values() for own in (weight, *states.values())
+    ]
+    is_covered = (
+        kernels.STEPS_ROWS
+        and module.module.optimizer in _OUR_OPTIMIZERS
+        and all(name in _OUR_OPTIONS or not value for name, value in module.options.items())
+        and all(tensor.dtype == torch.float32 for tensor in tensors)
+    )
+    return (OwnKernels if is_covered else FbgemmKernels)(kernels, module, tables, first)
 
 
-class NumbaKernels(RowKernels):
-    """FBGEMM's backward on a CPU sorts every id, and takes several times as long as this."""
+class OwnKernels(RowKernels):
+    """FBGEMM's backward on a CPU sorts every id, and takes several times as long as these."""
 
-    def __init__(self, module: Any, tables: Sequence[Table]) -> None:
-        super().__init__(module, tables)
-        for table in tables:
-            for tensor in (table.weight, *(own.tensor for own in table.weights.states().values())):
-                use_huge_pages(tensor)
+    def __init__(self, kernels: Any, module: FbgemmModule, tables: np.ndarray, first: int) -> None:
+        super().__init__(kernels, module, tables, first)
+        # The first lookup of each table, and then the end of the last.
+        self._edges = first + np.searchsorted(tables, np.arange(len(self._dims) + 1))
+        self._parts = parts_of(0, self._dims, 0, 1, self._dims, self._edges)
+        for part, (weight, states) in zip(self._parts, module.tables.values(), strict=True):
+            part[fields.ROWS] = weight.data_ptr()
+            use_huge_pages(weight)
+            if (state := states.get("sum")) is not None:
+                part[fields.STATE], part[fields.STATE_DIM] = state.data_ptr(), state[0].numel()
+                use_huge_pages(state)
 
-    def read(self, reads: Reads, sums: ByWidth, learning: Collection[str]) -> cpu_rows.Bags:
-        bags = self._bags(reads)
-        cpu_rows.sum_rows(bags, self._parts(reads.batch, sums, self._tables))
-        return bags
+    def _parts_for(self, reads: Reads, sums: torch.Tensor) -> np.ndarray:
+        parts, edges = self._parts.copy(), edges_of(reads.bags)[self._edges]
+        parts[:, fields.FIRST_BAG], parts[:, fields.END_BAG] = edges[:-1], edges[1:]
+        parts[:, fields.SUMS] = sums.data_ptr()
+        return parts
+
+    def read(self, reads: Reads, sums: torch.Tensor, learning: np.ndarray) -> None:
+        self._kernels.sum_rows(self._parts_for(reads, sums), reads.for_kernels(), sums.device)
 
     def update(
-        self, reads: Reads, gradients: ByWidth, learning: Collection[str], kept: Any = None
+        self, reads: Reads, gradient: torch.Tensor, learning: np.ndarray, kept: Any = None
     ) -> None:
-        if not (parts := self._parts(reads.batch, gradients, learning)):
+        if not len(parts := self._parts_for(reads, gradient)[learning[self._edges[:-1]]]):
             return
-        bags, rate = kept or self._bags(reads), self._module.get_learning_rate()
+        bags, rate = reads.for_kernels(), self._module.get_learning_rate()
         if self._module.optimizer == EmbOptimType.EXACT_SGD:
-            cpu_rows.spread_over_rows(bags, parts, -rate)
+            self._kernels.step_sgd(parts, bags, rate)
         else:
-            most = max(span.stop - span.start for span in reads.batch.spans().values())
-            cpu_rows.step_adagrad(bags, parts, most, rate, self._module.optimizer_args.eps)
-
-    @staticmethod
-    def _bags(reads: Reads) -> cpu_rows.Bags:
-        batch = reads.batch
-        return cpu_rows.Bags(batch.ids, bag_offsets(batch.lengths), batch.scales, reads.places)
-
-    def _parts(self, batch: Batch, sums: ByWidth, names: Collection[str]) -> list[cpu_rows.Part]:
-        ends = {x.table: end for x, end in zip(batch.lookups, accumulate(batch.bags), strict=True)}
-        parts, start = [], 0
-        for name, end in ends.items():
-            if name in names and (table := self._tables.get(name)) is not None:
-                weight, state = table.weight, table.weights.states().get("sum")
-                own = sums[weight.shape[1]]
-                parts.append(cpu_rows.Part(range(start, end), weight, own, state and state.tensor))
-            start = end
-        return parts
+            edges = edges_of(reads.sizes)[self._edges]
+            most = int((edges[1:] - edges[:-1]).max())
+            self._kernels.step_adagrad(parts, bags, most, rate, self._module.optimizer_args.eps)
 
 
 class FbgemmKernels(RowKernels):
-    """FBGEMM takes equally many bags for each lookup, so the others are padded with empty ones."""
+    """FBGEMM takes equally many bags for each of its slots, and several slots can have one table.
 
-    def __init__(self, module: Any, tables: Sequence[Table], pooled: bool) -> None:
-        super().__init__(module, tables)
-        self._pooled = pooled
-        # FBGEMM has a slot for each feature of each table.
-        self._slots = [
-            (table.name, feature, table.config.embedding_dim)
-            for table in tables
-            for feature in table.config.feature_names or [table.name]
-        ]
+    So a lookup gets as many slots as its bags fill, and only its last is padded. That is at most an
+    eighth more bags, however unequal the lookups are, and under any optimizer.
+    """
 
-    def read(self, reads: Reads, sums: ByWidth, learning: Collection[str]) -> Any:
-        if all(name in learning for name in self._tables):
-            kept = output, links = self._forward(reads, self._tables)
+    def __init__(self, kernels: Any, module: FbgemmModule, tables: np.ndarray, first: int) -> None:
+        super().__init__(kernels, module, tables, first)
+        self._slots = Slots(module.module)
+
+    def read(self, reads: Reads, sums: torch.Tensor, learning: np.ndarray) -> Any:
+        if learning[self.lookups].all():
+            kept = output, places, parts = self._forward(reads, self.lookups)
         else:
             with without_a_step(self._module):
-                kept, (output, links) = None, self._forward(reads, self._tables)
-        for lines, index, places in self._views(output.detach(), links):
-            sums[lines.shape[-1]][places] = lines[index].float()
+                kept, (output, places, parts) = None, self._forward(reads, self.lookups)
+        columns, dims, edges = parts
+        rows = output.data_ptr() + columns
+        copies = parts_of(rows, output.shape[1], sums.data_ptr(), 1, dims, edges)
+        self._kernels.sum_rows(copies, Bags(None, places=places), sums.device)
         return kept
 
     def update(
-        self, reads: Reads, gradients: ByWidth, learning: Collection[str], kept: Any = None
+        self, reads: Reads, gradient: torch.Tensor, learning: np.ndarray, kept: Any = None
     ) -> None:
-        if any(name in learning for name in self._tables):
-            output, links = kept or self._forward(reads, learning)
-            gradient = torch.zeros_like(output)
-            for lines, index, places in self._views(gradient, links):
-                lines[index] = gradients[lines.shape[-1]][places].to(gradient.dtype)
-            output.backward(gradient)
+        if len(lookups := self.lookups[learning[self.lookups]]):
+            output, places, (columns, dims, edges) = kept or self._forward(reads, lookups)
+            own = torch.empty_like(output)  # the lines of empty bags are never used
+            sums = own.data_ptr() + columns
+            copies = parts_of(gradient.data_ptr(), 1, sums, own.shape[1], dims, edges)
+            self._kernels.sum_rows(copies, Bags(places), own.device)
+            output.backward(own)
 
-    def _forward(self, reads: Reads, names: Collection[str]) -> tuple[torch.Tensor, Any]:
-        """FBGEMM's output for the tables of these `names`, and each slot's bags and places."""
-        given = {x[:2]: i for i, x in enumerate(reads.batch.lookups) if x.table in names}
-        positions = [given.get(slot[:2]) for slot in self._slots]
-        batch, places = reads.pick([i for i in positions if i is not None])
-        bags = np.array([0 if i is None else reads.batch.bags[i] for i in positions])
-        most, device = max(int(bags.max()), 1), places.device
-        lengths = batch.lengths.new_zeros(len(bags) * most)
-        lengths[places_in(np.arange(len(bags)) * most, bags, device)] = batch.lengths
-        if not self._pooled:  # a stored id leaves an empty bag, and that has no line of output
-            places = places.repeat_interleave(batch.lengths, output_size=len(batch.ids))
+    def _forward(self, reads: Reads, lookups: np.ndarray) -> tuple[torch.Tensor, Any, Any]:
+        """FBGEMM's output, its bags' places, and each slot's first byte, width and bags."""
+        reads, device = reads.pick(lookups), reads.ids.device
+        edges = edges_of(reads.bags)
+        height = max(-(-int(edges[-1]) // (_SLOTS_PER_LOOKUP * len(lookups))), 1)
+        counts = -((edges[:-1] - edges[1:]) // height)
+        counts[0] = max(counts[0], 1)  # so that every rank counts every step
+        lookup = np.arange(len(lookups)).repeat(counts)
+        firsts = edges[lookup] + height * (np.arange(len(lookup)) - edges_of(counts)[lookup])
+        edges, tables = (
+            np.append(firsts, edges[-1]),
+            self._tables[lookups - self.lookups[0]][lookup],
+        )
+        bounds = upload(np.append(edges, edges[-1])[:, None], device)
+        bags = (bounds[:-1] + torch.arange(height, device=device)).clamp_(max=bounds[1:])
+        offsets = reads.offsets[bags.view(-1)[: len(lookup) * height + 1]]
+        self._slots.assign(tables, device)
         with torch.enable_grad():
-            return self._module(batch.ids, bag_offsets(lengths), batch.scales), (bags, places)
-
-    def _views(
-        self, output: torch.Tensor, links: tuple[np.ndarray, torch.Tensor]
-    ) -> Iterator[tuple[torch.Tensor, Any, torch.Tensor]]:
-        """For each run of one width: a view of `output`, its bags' index, and their places."""
-        bags, places = links
-        if not self._pooled:
-            yield output, slice(None), places
-            return
-        slot = column = first = 0
-        for dim, run in groupby(dim for _, _, dim in self._slots):
-            own = bags[slot : slot + len(list(run))]
-            lines = output[:, column : column + len(own) * dim].unflatten(1, (len(own), dim))
-            index = (
-                places_in(own * 0, own, places.device),
-                repeat(np.arange(len(own)), own, places.device),
-            )
-            yield lines, index, places[first : first + own.sum()]
-            slot, column, first = slot + len(own), column + len(own) * dim, first + own.sum()
+            output = self._module(reads.ids, offsets, reads.scales)
+        dims = self._dims[tables]
+        return output, reads.places, (FLOAT_BYTES * edges_of(dims)[:-1], dims, edges)

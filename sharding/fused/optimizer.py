@@ -15,30 +15,30 @@ from torchrec.optim.keyed import CombinedOptimizer
 
 from mc_modules.tables.ranks import Ranks
 
-from .lookup import FusedLookup
+from .weights import FusedStack
 
 
 class _FusedOptimizer(CombinedOptimizer):
-    """TorchRec's optimizers pass on the learning rate. Waiting gradients are the lookup's."""
+    """TorchRec's optimizers pass on the learning rate. Waiting gradients are the stack's."""
 
-    def __init__(self, optimizers: list[Any], lookup: FusedLookup) -> None:
+    def __init__(self, optimizers: list[Any], weights: FusedStack) -> None:
         super().__init__(optimizers)
-        self._lookup = lookup
+        self._weights = weights
 
     def step(self, closure: Any = None) -> None:
         super().step(closure)
-        self._lookup.step()
+        self._weights.step()
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         super().zero_grad(set_to_none)
-        self._lookup.zero_grad()
+        self._weights.zero_grad()
 
 
 def _outline(value: Any) -> Any:
     return value.metadata() if isinstance(value, ShardedTensor) else None
 
 
-def fused_optimizer(child: Any, lookup: FusedLookup, ranks: Ranks) -> CombinedOptimizer:
+def fused_optimizer(child: Any, stack: FusedStack, ranks: Ranks) -> CombinedOptimizer:
     """The fused optimizer of a sharded embedding collection, with other ranks' tables listed."""
     local, absent = child.fused_optimizer, EmptyFusedOptimizer()
     parameters, states = local.params, local.state
@@ -57,7 +57,15 @@ def fused_optimizer(child: Any, lookup: FusedLookup, ranks: Ranks) -> CombinedOp
                 for name, outline in theirs[key].items()
                 if outline is not None
             }
-    optimizer = _FusedOptimizer([("_embedding_module", own) for own in (local, absent)], lookup)
+    parts = [("_embedding_module", own) for own in (local, absent)]
+    if stack.waiting is not None:
+        parts.append(("_waiting", holder := EmptyFusedOptimizer()))
+        holder.params["stand_in"] = stack.waiting.stand_in
+        if not local.param_groups:
+            holder.param_groups = [{"params": [], "lr": 0.0}]
+        # In a group that is there anyway, so that a scheduler's state has the same length.
+        (local.param_groups or holder.param_groups)[0]["params"].append(stack.waiting.stand_in)
+    optimizer = _FusedOptimizer(parts, stack)
     for state in optimizer.state.values():
         if not state:
             state["stateless"] = torch.zeros(1, device="cpu")

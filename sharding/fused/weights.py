@@ -1,92 +1,165 @@
-"""A rank's rows of one table in FBGEMM's tensors, and the gradients that wait for a step."""
+"""A rank's rows in FBGEMM's tensors. They answer its requests, and learn in the backward."""
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
-from mc_modules.batch.features import Batch, bag_offsets
-from mc_modules.batch.pooling import sum_bags
-from mc_modules.core.backends import RowReset
-from mc_modules.tables.weights import RowState, Weights
+from mc_modules.batch.features import Reads
+from mc_modules.core.bags import edges_of
+from mc_modules.core.guards import is_last_backward
+from mc_modules.tables.table_set import stage
+from mc_modules.tables.weights import NEVER, Guarding, RowState, Weights, WeightStack
 
-from ..exchange.segments import ROW_BITS, repeat
-
-
-class _Sums(NamedTuple):
-    keys: torch.Tensor  # int64[n], ascending: the table's number << ROW_BITS | the row
-    gradients: torch.Tensor  # [n, width]
+from .kernels import RowKernels
+from .waiting import WaitingGradients
 
 
-class PendingGradients:
-    """The gradients of a collection's tables, summed by row. Tables of one width share tensors."""
+class FusedStack(WeightStack):
+    """The weights of a sharded collection.
 
-    def __init__(self, dims: Mapping[str, int]) -> None:
-        self._dims = dims
-        self._firsts = {name: number << ROW_BITS for number, name in enumerate(dims)}
-        self._by_width: dict[int, _Sums] = {}
+    Args:
+        kernels: One for each FBGEMM module of this rank.
+        tables: The number of each lookup's table.
+        dims: Each lookup's width.
+        waiting: Where gradients wait for `step`; None to apply them in the backward.
+        device: This rank's.
+    """
 
-    def add(self, reads: Batch, gradients: torch.Tensor) -> None:
-        """Add the [bags, width] `gradients` of some bags of rows. It waits for the device."""
-        width, firsts = gradients.shape[1], [self._firsts[x.table] for x in reads.lookups]
-        keys = reads.ids + repeat(np.array(firsts), np.array(reads.sizes), gradients.device)
-        old = self._by_width.get(width) or _Sums(keys[:0], gradients[:0])
-        keys, slots = torch.cat([old.keys, keys]).unique(return_inverse=True)
-        with torch.enable_grad():  # this backward adds in a fixed order on any device
-            rows = gradients.new_zeros((len(keys), width), requires_grad=True)
-            bags = sum_bags(rows, slots[len(old.keys) :], bag_offsets(reads.lengths), reads.scales)
-            (totals,) = torch.autograd.grad(bags, rows, gradients)
-        totals[slots[: len(old.keys)]] += old.gradients
-        self._by_width[width] = _Sums(keys, totals)
+    def __init__(
+        self,
+        kernels: Sequence[RowKernels],
+        tables: np.ndarray,
+        dims: np.ndarray,
+        waiting: WaitingGradients | None,
+        device: torch.device,
+    ) -> None:
+        super().__init__(int(tables.max()) + 1)
+        self.kernels, self.waiting, self._tables, self._dims = kernels, waiting, tables, dims
+        self.learning = np.ones(len(self.earliest), bool)
+        # Every rank's replies must take part in the backward, also if it has no rows.
+        self._anchor = torch.empty(0, device=device, requires_grad=True)
+        self._updated: torch.Event | None = None
 
-    def take(self) -> Iterator[tuple[dict[str, torch.Tensor], torch.Tensor]]:
-        """For each width, each table's rows and the gradient of all of those. Forgets them."""
-        pending, self._by_width = self._by_width, {}
-        for width, (keys, gradients) in pending.items():
-            names = [name for name, dim in self._dims.items() if dim == width]
-            starts = torch.searchsorted(keys, keys.new_tensor([self._firsts[n] for n in names]))
-            rows = (keys & ((1 << ROW_BITS) - 1)).tensor_split(starts.tolist()[1:])
-            yield dict(zip(names, rows, strict=True)), gradients
+    def read(self, reads: Reads, guard: Guarding | None) -> list[torch.Tensor]:
+        if guard is None or not self.learning.any():
+            return [self._sums(reads, np.zeros_like(self.learning))[0]]
+        return [_Read.apply(self._anchor, self, reads, guard)]
 
-    def clearing(self, name: str, rows: torch.Tensor) -> list[RowReset]:
-        """What zeroes the gradient of some rows of a table, skipping negative ones."""
-        if (own := self._by_width.get(self._dims[name])) is None or not len(own.keys):
-            return []
-        wanted = rows + self._firsts[name]
-        slots = torch.searchsorted(own.keys, wanted).clamp_(max=len(own.keys) - 1)
-        return [RowReset(own.gradients, slots.masked_fill_(own.keys[slots] != wanted, -1), 0.0)]
+    def _sums(self, reads: Reads, learning: np.ndarray) -> tuple[torch.Tensor, list[Any]]:
+        """The replies, and what each of the kernels keeps for its update."""
+        is_padded = self._dims @ reads.bags < reads.extent
+        make = torch.zeros if is_padded else torch.empty
+        sums = make(reads.extent, dtype=torch.float32, device=self._anchor.device)
+        updated = learning[self._tables] & (self.waiting is None)
+        return sums, [kernels.read(reads, sums, updated) for kernels in self.kernels]
 
-    def drop_all(self) -> None:
-        self._by_width = {}
+    def _learn(self, ctx: Any, gradient: torch.Tensor) -> None:
+        """Apply the gradient of one forward's replies, or keep it for `step`."""
+        reads, learning, kept, ctx.kept = ctx.reads, ctx.learning & self.learning, ctx.kept, None
+        if removed := ctx.guard.admit(learning, waits=self.waiting is not None):
+            keep, edges = torch.ones_like(reads.ids, dtype=torch.bool), edges_of(reads.sizes)
+            for lookup in np.flatnonzero(np.isin(self._tables, list(removed))):
+                span = slice(*edges[lookup : lookup + 2])
+                keep[span] = ~torch.isin(reads.ids[span], removed[self._tables[lookup]])
+            reads = reads.only(keep)
+        if self.waiting is not None:
+            self.earliest[learning] = self.earliest[learning].clip(max=NEVER - 1)  # unmanaged ones
+            self.waiting.add(reads, gradient, learning[self._tables])
+            return
+        if removed or kept is None or (learning != ctx.learning).any():
+            kept = [None] * len(self.kernels)
+        for kernels, own in zip(self.kernels, kept, strict=True):
+            kernels.update(reads, gradient, learning[self._tables], own)
 
-    def drop(self, name: str) -> None:
-        """Forget the gradient of a table."""
-        if (own := self._by_width.pop(self._dims[name], None)) is not None:
-            others = own.keys >> ROW_BITS != self._firsts[name] >> ROW_BITS
-            self._by_width[self._dims[name]] = _Sums(own.keys[others], own.gradients[others])
+    def step(self) -> None:
+        """Apply the gradients that have been waiting, each row's at once."""
+        if self.waiting is not None:
+            with self._in_order():
+                if (taken := self.waiting.take()) is not None:
+                    learning = (self.learning & (self.earliest < NEVER))[self._tables]
+                    for kernels in self.kernels:
+                        kernels.update(*taken, learning)
+            self.zero_grad()
+
+    def zero_grad(self) -> None:
+        """Drop the gradients that have been waiting."""
+        if self.waiting is not None:
+            with self._in_order():
+                self.waiting.clear()
+            self.earliest[:] = NEVER
+
+    def pending_since(self) -> np.ndarray:
+        if self.waiting is not None and self.waiting.was_cleared():
+            self.zero_grad()
+        return self.earliest
+
+    def note_backward(self, steps: np.ndarray) -> None:
+        self.earliest = np.minimum(self.pending_since(), steps)
+
+    def recount(self) -> None:
+        if self.waiting is not None and self.earliest.min() < NEVER:
+            self.waiting.recount()
+
+    def wait_for_update(self) -> None:
+        """Order this stream's next work after the latest update, whichever stream that ran on."""
+        if self._updated is not None:
+            self._stream().wait_event(self._updated)
+
+    @contextmanager
+    def _in_order(self) -> Iterator[None]:
+        self.wait_for_update()
+        yield
+        self._updated = self._stream().record_event()
+
+    def _stream(self) -> Any:
+        device = self._anchor.device
+        return torch.get_device_module(device).current_stream(device)
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: torch.Tensor, weights: FusedStack, reads: Reads, guard: Guarding
+    ) -> torch.Tensor:
+        ctx.weights, ctx.reads, ctx.guard = weights, reads, guard
+        ctx.learning = weights.learning.copy()
+        sums, ctx.kept = weights._sums(reads, ctx.learning)
+        return sums
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, ...]:
+        with stage("update"), ctx.weights._in_order():
+            ctx.weights._learn(ctx, gradient.contiguous())
+        if is_last_backward():
+            del ctx.weights, ctx.reads, ctx.guard
+        return None, None, None, None
 
 
 class FusedWeights(Weights):
     """FBGEMM's own row reset covers one optimizer, on CUDA only, so we write to its tensors.
 
     Args:
-        name: The table's.
+        stack: The collection's.
+        index: The table's number in that.
         tensor: This rank's rows, which may be none.
         states: FBGEMM's optimizer state for the table, by name.
         accumulator: What Adagrad's sum of squares starts from.
-        pending: The collection's.
     """
+
+    stack: FusedStack
 
     def __init__(
         self,
-        name: str,
+        stack: FusedStack,
+        index: int,
         tensor: torch.Tensor,
         states: Mapping[str, torch.Tensor],
         accumulator: float,
-        pending: PendingGradients,
     ) -> None:
-        self._name, self._tensor, self._pending = name, tensor.data, pending
+        self.stack, self.index, self._tensor = stack, index, tensor.data
         self._states = {
             key: RowState(state.data, accumulator if key == "sum" else 0.0)
             for key, state in states.items()
@@ -94,8 +167,14 @@ class FusedWeights(Weights):
         }
         if accumulator and "sum" in self._states:
             self._states["sum"].tensor.fill_(accumulator)
-        self.learns = True
-        self._earliest: int | None = None
+
+    @property
+    def learns(self) -> bool:
+        return bool(self.stack.learning[self.index])
+
+    @learns.setter
+    def learns(self, value: bool) -> None:
+        self.stack.learning[self.index] = value
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -107,15 +186,13 @@ class FusedWeights(Weights):
     def state_widths(self) -> dict[str, int] | None:
         return super().state_widths() if len(self._tensor) else None
 
-    def note_backward(self, step: int) -> None:
-        self._earliest = step if self._earliest is None else min(self._earliest, step)
-
-    def pending_since(self) -> int | None:
-        return self._earliest
-
-    def start_clearing_gradient(self, rows: torch.Tensor) -> list[RowReset]:
-        return self._pending.clearing(self._name, rows)
+    def clear_gradient(self, rows: torch.Tensor) -> None:
+        if self.stack.waiting is not None:
+            self.stack.waiting.drop(self.index, rows)
 
     def drop_gradient(self) -> None:
-        self._earliest = None
-        self._pending.drop(self._name)
+        if self.stack.waiting is not None and self.stack.earliest[self.index] < NEVER:
+            self.stack.waiting.drop(self.index)
+            self.stack.earliest[self.index] = NEVER
+            if self.stack.earliest.min() == NEVER:
+                self.stack.zero_grad()

@@ -13,6 +13,8 @@ import pytest
 
 from mc_modules.core.backends import backend_for
 
+from ..devices.pretended import as_a_kernel
+
 
 class Interpreter:
     """What a test can change about how kernels run."""
@@ -64,7 +66,8 @@ def interpreting():
                 lambda x, *_: setattr(builder, "grid_idx", (order[x], 0, 0)),
             )
             own = _interpreted(kernel.fn)
-            runtime.GridExecutor(own.rewrite(), own.arg_names, (len(order),))(*args, **options)
+            executor = runtime.GridExecutor(own.rewrite(), own.arg_names, (len(order),))
+            as_a_kernel(executor, kernel.fn.__name__)(*args, **options)
 
     def call(function, *args, **kwargs):
         return _interpreted(function.fn).rewrite()(*args, **kwargs)

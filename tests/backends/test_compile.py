@@ -7,20 +7,42 @@ import subprocess
 from collections import defaultdict
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import mc_modules as mc
 from benchmarks import waiting
 from mc_modules.core.backends import RowReset
+from mc_modules.core.bags import Bags, parts_of
+from mc_modules.core.requests import LOOKUP_FIELDS, Form, Layout
+
+from .twins import look_up, remap
+
+
+def exchange_everything(gpu, ids):
+    """No kernel runs, so all that counts is what each is given."""
+    one, size = np.ones(1, np.int64), len(ids)
+    lookups, parts = np.ones((1, LOOKUP_FIELDS + 2), np.int64), parts_of(0, 1, 0, 1, one, [0, size])
+    segments = Layout.of(np.full((2, 1, 2), size), one, True).segments
+    words, weights = torch.zeros(99, dtype=torch.int32), torch.ones(99)[ids.storage_offset() :]
+    for offsets, scales in [(None, None), (ids, weights[:size])]:
+        terms = gpu.count_requests(lookups, Bags(ids, offsets, scales), Form.BY_ID).write(
+            segments, words
+        )
+        gpu.unpack_requests(segments, words, scales is not None)
+        gpu.sum_rows(parts, terms, ids.device)
+        gpu.spread_sums(parts, terms, ids.device)
+    gpu.sum_rows(parts, Bags(None, places=ids), ids.device)
+    gpu.dot_rows(parts, terms, weights)
 
 
 def launch_everything(gpu, ids):
     state, size = mc.IdMap(100, admission="contested").state(), len(ids)
-    gpu.find([state], ids, (0, size))
     for counts in (None, torch.ones(99, dtype=torch.int32)[ids.storage_offset() :][:size]):
-        gpu.read([state], ids, (0, size), counts)
-        gpu.remap([state], ids, (0, size), counts)
+        look_up(gpu, [state], ids, (0, size), counts)
+        remap(gpu, [state], ids, (0, size), counts)
+    exchange_everything(gpu, ids)
     for shape, dtype, rows in (
         ((99, 128), torch.float32, ids),
         ((99, 37), torch.bfloat16, ids.int()),

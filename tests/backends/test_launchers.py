@@ -1,7 +1,9 @@
 """What the Triton launchers do on the host: no waiting, and nothing the size of the table."""
 
 import sys
+import warnings
 from contextlib import contextmanager
+from unittest import mock
 from unittest.mock import Mock
 
 import pytest
@@ -11,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 import mc_modules as mc
 from mc_modules.core.backends import Pool, RowReset, Uniform
+from mc_modules.core.stack import map_ids
 
-from .twins import random_ids
+from .twins import look_up, random_ids, remap
 
 
 @pytest.fixture
@@ -43,9 +46,9 @@ def operands(rows, device):
 
 
 def call_everything(gpu, maps, table, ids, rows):
-    gpu.find(maps, ids, (0, 300, 1000))
-    gpu.read(maps, ids, (0, 300, 1000))
-    gpu.remap(maps, ids, (0, 300, 1000), ids.sign().int())
+    look_up(gpu, maps, ids, (0, 300, 1000))
+    with mock.patch.object(sys.modules[gpu.remap.__module__], "Download"):
+        remap(gpu, maps, ids, (0, 300, 1000), ids.sign().int())
     sources = Uniform(0, 0.0, 1.0), Pool(0, table[:4]), 0.0
     gpu.reset_rows([RowReset(table, rows, source, ids) for source in sources])
     gpu.scatter_rows(table, rows, gpu.gather_rows(table, rows))
@@ -53,14 +56,11 @@ def call_everything(gpu, maps, table, ids, rows):
 
 def test_launchers_read_no_device_memory_and_do_the_same_for_any_table(gpu, triton, monkeypatch):
     """Tensors on the meta device have no values, so whatever would wait for one raises."""
-    from mc_modules.core.gpu import overflow
-
     grids, runs = [], []
     launcher = triton.runtime.KernelInterface
     monkeypatch.setattr(
         launcher, "__getitem__", lambda _, grid: lambda *_, **__: grids.append(grid)
     )
-    monkeypatch.setattr(overflow.Download, "values", lambda _: None)
     gpu.reset_rows([RowReset(torch.zeros(1), random_ids(0), 0.0)])  # caches the constant's bits
     for rows in (2**12, 2**33):
         arguments = operands(rows, "meta")
@@ -86,25 +86,8 @@ def test_every_launch_makes_its_tensors_device_current(gpu, triton, monkeypatch)
         monkeypatch.setattr(sys.modules[f"{gpu.__name__}.{name}"], "launching_on", launching_on)
     launch = Mock(side_effect=lambda *_, **__: launched_on.append(current[-1]))
     monkeypatch.setattr(triton.runtime.KernelInterface, "__getitem__", lambda *_: launch)
-    monkeypatch.setattr(gpu.devices.Download, "values", lambda _: None)
     call_everything(gpu, *operands(2**12, "meta"))
     assert launched_on == ["meta"] * 11
-
-
-def test_tensors_that_streams_share_are_kept(gpu, triton, monkeypatch):
-    kept = set()
-    monkeypatch.setattr(gpu.job, "keep_for_stream", lambda tensors, _: kept.update(tensors))
-    monkeypatch.setattr(triton.runtime.KernelInterface, "__getitem__", lambda *_: Mock())
-    maps, _, ids, _ = operands(2**12, "meta")
-    gpu.find(maps, ids, (0, 300, 1000))
-    assert kept == {state.starts for state in maps}
-
-
-def test_a_kept_tensor_is_recorded_on_its_devices_current_stream(gpu, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: f"stream of {device}")
-    tensor = Mock(spec=torch.Tensor)
-    gpu.devices.keep_for_stream([tensor], torch.device("cuda:1"))
-    tensor.record_stream.assert_called_once_with("stream of cuda:1")
 
 
 def test_nothing_is_uploaded_while_a_cuda_graph_is_captured(gpu, monkeypatch):
@@ -113,15 +96,17 @@ def test_nothing_is_uploaded_while_a_cuda_graph_is_captured(gpu, monkeypatch):
         gpu.devices.upload([1], torch.device("cuda:0"))
 
 
-def test_overflow_is_reported_once_when_its_copy_has_arrived(gpu, interpreter, monkeypatch):
-    from mc_modules.core.gpu import overflow
-
-    roomy, tiny = mc.IdMap(100).state(), mc.IdMap(2, admission="always").state()
-    with monkeypatch.context() as under_way:
-        under_way.setattr(overflow.Download, "values", lambda _: None)
-        assert gpu.remap([roomy, tiny], random_ids(6), (0, 2, 6), None)[2] == [0, 0]
-    assert gpu.remap([tiny, roomy], random_ids(0), (0, 0, 0), None)[2] == [3, 0]
-    assert gpu.remap([tiny], random_ids(0), (0, 0), None)[2] == [0]
+def test_overflow_warns_once_when_its_copy_has_arrived(gpu, interpreter, monkeypatch):
+    roomy, tiny = (mc.IdMap(rows, admission="always", backend="triton") for rows in (100, 2))
+    tiny.label = "Tiny"
+    with monkeypatch.context() as under_way, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        under_way.setattr(gpu.devices, "arrived", lambda _: False)
+        map_ids([roomy, tiny], random_ids(6), (0, 2, 6))
+    with pytest.warns(RuntimeWarning, match="Tiny is full") as said:
+        for _ in range(2):
+            map_ids([roomy, tiny], random_ids(0), (0, 0, 0))
+    assert len(said) == 1
 
 
 def test_cpu_tensors_need_the_interpreter_from_the_start(gpu, monkeypatch):

@@ -6,9 +6,10 @@ import torch
 import mc_modules as mc
 from mc_modules.core.chances import DRAWS, ByCount
 from mc_modules.core.hashing import id_hash, partition_of
+from mc_modules.core.jobs import BEGIN, LOGGED
 from mc_modules.core.state import COUNT_BITS, MAX_COUNT, STEP
 
-from .twins import Twins, random_ids, skewed_batches
+from .twins import Twins, random_ids, remap, skewed_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
 
@@ -78,11 +79,12 @@ def test_an_empty_table_fills_from_several_blocks_of_repeated_ids(target):
 
 def test_without_eviction_a_table_overflows_and_warns(target):
     twins = Twins(target).add(200, eviction="none").prepare([random_ids(190)])
-    twins.step(random_ids(60, seed=1))
-    assert twins.stats().overflows > 50
-    assert twins.stats().evictions == 0
     with pytest.warns(RuntimeWarning, match="is full"):
-        twins.tested[0](random_ids(1).to(target.device))
+        twins.step(random_ids(60, seed=1))
+        assert twins.stats().overflows > 50
+        assert twins.stats().evictions == 0
+        twins.tested[0](random_ids(1).to(target.device))  # a GPU tells a call later
+    assert twins.tested[0].activity.warned
 
 
 def test_a_full_history_forgets_the_same_ids(target):
@@ -138,7 +140,7 @@ def test_counts_of_any_size_saturate_and_are_summed_in_64_bits(target):
     ids = torch.cat([known, new]).repeat(2).to(target.device)
     counts = [most, MAX_COUNT - 3, -most, most, MAX_COUNT - 1, -most, most, 1, 5, most, 2, -most]
     counts = torch.tensor(counts, dtype=torch.int32, device=target.device)
-    rows, _, _ = target.kernels.remap([id_map.state()], ids, (0, 12), counts)
+    rows, *_ = remap(target.kernels, [id_map.state()], ids, (0, 12), counts)
     wanted = [MAX_COUNT, MAX_COUNT - 1, 6, MAX_COUNT, MAX_COUNT]
     assert id_map.uses[rows[:5]].tolist() == [2 << COUNT_BITS | count for count in wanted]
     stats = id_map.stats()
@@ -150,9 +152,8 @@ def test_a_callers_log_lists_the_rows_that_changed_hands(target):
     twins = Twins(target).add(30).add(60, hold_steps=1).prepare([random_ids(55)])
     ids, bounds = random_ids(40, seed=1).repeat_interleave(2).to(target.device), (0, 70, 80)
     before = [(id_map.ids.clone(), id_map.uses.clone()) for id_map in twins.tested]
-    log = torch.full((4, 80), -1, device=target.device)
-    target.kernels.remap([id_map.state() for id_map in twins.tested], ids, bounds, None, log)
-    shares = log.split([70, 10], dim=1)
+    _, lines, log, _ = remap(target.kernels, [own.state() for own in twins.tested], ids, bounds)
+    shares = [log[:, begin:][:, :size] for begin, size in lines[:, [BEGIN, LOGGED]]]
     for id_map, (old, uses), columns in zip(twins.tested, before, shares, strict=True):
         rows, owners, evicted_uses, evicted = columns[:, columns[0] >= 0]
         assert sorted(rows.tolist()) == (id_map.ids != old).nonzero().flatten().tolist()

@@ -15,7 +15,7 @@ from mc_modules.core.layout import Layout, local_starts
 from mc_modules.core.state import ROW_TENSORS
 
 from .test_rows import initial_values
-from .twins import random_ids
+from .twins import look_up, random_ids, remap
 
 LIMIT, WIDTH = 2**31, 2048
 # Rows that end just under the limit, start on it, and lie past it.
@@ -144,22 +144,11 @@ def narrow_numba(monkeypatch):
     """The row kernels' own code, with its offsets cut to 32 bits."""
     from numba import int32, int64
 
-    from mc_modules.core.cpu import intrinsics, launch, rows
+    from mc_modules.core.cpu import launch, rows
 
-    row_address, advance, table = rows._row_address, intrinsics.advance, rows._TABLE
-
-    def narrow_rows(element_bytes):
-        def address(job, index):
-            wide = row_address(job, index)
-            elements = int64(int32((wide - job[table]) // element_bytes))
-            return job[table] + elements * element_bytes if wide else 0
-
-        return launch.inlined(address)
-
-    narrow_advance = launch.inlined(lambda base, count: advance(base, int64(int32(count))))
-    for name, element_bytes in (("_reset_kernel", 4), ("_copy_kernel", 1)):
-        original = getattr(rows, name)._function
-        names = {"_row_address": narrow_rows(element_bytes), "advance": narrow_advance}
+    narrow = launch.inlined(lambda base, i, size, word: base + int64(int32(i * size)) * word)
+    for name in ("_reset_kernel", "_copy_kernel"):
+        original, names = getattr(rows, name)._function, {"_address": narrow}
         # Another name, and so another entry in Numba's cache.
         narrowed = types.FunctionType(original.__code__, vars(rows) | names, f"narrowed{name}")
         monkeypatch.setattr(rows, name, launch.Kernel(narrowed))
@@ -180,11 +169,11 @@ def test_a_map_admits_and_finds_ids_on_both_sides_of_the_limit(target):
         **{name: untouched([layout.num_rows], kind, device) for name, kind in ROW_TENSORS.items()},
     )
     ids = random_ids(60).to(device)
-    rows, _, _ = target.kernels.remap([state], ids, (0, 60), None)
-    again, _, _ = target.kernels.remap([state], ids, (0, 60), None)
+    rows, *_ = remap(target.kernels, [state], ids, (0, 60))
+    again, *_ = remap(target.kernels, [state], ids, (0, 60))
     assert torch.equal(rows // 2**29, partition_of(ids, 5))
     assert rows.min() < LIMIT <= rows.max()
     assert torch.equal(state.ids[rows], ids)
     assert state.uses[rows].tolist() == [2 << 24 | 2] * 60
     assert torch.equal(again, rows)
-    assert torch.equal(target.kernels.find([state], ids, (0, 60)), rows)
+    assert torch.equal(look_up(target.kernels, [state], ids, (0, 60))[0], rows)

@@ -5,7 +5,8 @@ from itertools import accumulate, pairwise
 import torch
 
 import mc_modules as mc
-from mc_modules.core.id_map import map_ids
+from mc_modules.core.jobs import describe_maps
+from mc_modules.core.stack import map_ids
 
 EXTREMES = [0, -1, 1, -(2**63), 2**63 - 1, 2**32, -(2**32)]
 
@@ -75,3 +76,18 @@ class Twins:
 
     def stats(self, index=0):
         return self.tested[index].stats()
+
+
+def remap(kernels, states, ids, bounds, counts=None):
+    """A back end's step, alone: the rows, the maps' lines afterwards, the log and the overflows."""
+    lines, rows = describe_maps(states, bounds), torch.empty_like(ids)
+    log = ids.new_empty((4, len(ids)))
+    return rows, lines, log, kernels.remap(lines, ids, counts, rows, log)
+
+
+def look_up(kernels, states, ids, bounds, counts=None):
+    """What a back end's `find` and `read` give."""
+    lines, found, read = describe_maps(states, bounds), torch.empty_like(ids), torch.empty_like(ids)
+    kernels.find(lines, ids, found)
+    kernels.read(lines, ids, counts, read)
+    return found, read

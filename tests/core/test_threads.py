@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import mc_modules as mc
 from benchmarks import waiting
 from mc_modules.core.cpu.launch import ARGS, Kernel
-from mc_modules.core.id_map import map_ids
+from mc_modules.core.stack import map_ids
 
 IDS = torch.arange(100_000)
 FIND = "import torch, mc_modules as mc; print(mc.IdMap(9).eval()(torch.arange(2)).tolist())"

@@ -14,7 +14,6 @@ What C++ makes on its own, such as a gradient, has no note and counts as the dev
 import sys
 from contextlib import ExitStack, contextmanager
 from functools import wraps
-from itertools import pairwise
 from unittest import mock
 
 import numpy as np
@@ -26,8 +25,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torch.overrides import TorchFunctionMode
 
 from mc_modules.core import cpu as kernels
+from mc_modules.core import jobs
 from mc_modules.core.layout import local_starts
-from mc_modules.core.state import Admissions
 
 HOST, DEVICE = torch.device("cpu"), torch.device("cpu", 1)
 
@@ -238,21 +237,27 @@ def _on_one_device(gpu, function, host_too=False):
     return _unwatched(call)
 
 
-def _padding(remap):
+def as_a_kernel(function, name):
+    """A launch of one of Triton's, under the pretended GPU if there is one."""
+    if PretendedGpu.current is None:
+        return function
+    function.__name__ = name
+    return _on_one_device(PretendedGpu.current, function)
+
+
+def padding(remap):
     """Numba's step, with the log that Triton's leaves: a column for each id, most of them idle."""
 
     @wraps(remap)
-    def call(maps, ids, bounds, counts, log=None):
-        rows, admitted, overflows = remap(maps, ids, bounds, counts, log)
-        if _on_host(ids):
-            _note_host([own.log for own in admitted])
-            return rows, admitted, overflows
-        padded, spans = ids.new_zeros((4, len(ids))), list(pairwise(bounds))
-        padded[0] = -1
-        for own, (_, stop) in zip(admitted, spans, strict=True):
-            padded[:, stop - len(own) : stop] = own.log[:, own.start : own.stop]
-        log = padded if log is None else log.copy_(padded)
-        return rows, [Admissions(log, *span) for span in spans], overflows
+    def call(maps, ids, counts, rows, log):
+        overflows = remap(maps, ids, counts, rows, log)
+        for line in maps:
+            begin, end, used = line[[jobs.BEGIN, jobs.END, jobs.LOGGED]].tolist()
+            admitted, own = log[:, begin : begin + used].clone(), log[:, begin:end]
+            own.zero_()[0].fill_(-1)
+            own[:, end - begin - used :].copy_(admitted)
+            line[jobs.LOGGED] = end - begin
+        return overflows
 
     return call
 
@@ -286,7 +291,7 @@ def _replacements(gpu):
         yield dist, name, _unwatched
     yield Fbgemm, "__init__", building
     yield Fbgemm, "forward", lambda real: _on_one_device(gpu, real)
-    yield kernels, "remap", _padding
+    yield kernels, "remap", padding
     for name in kernels.__all__:
         yield kernels, name, lambda real: _on_one_device(gpu, real, host_too=True)
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-import mc_modules as mc
 from mc_modules.core import cpu
 
 from .pretended import DEVICE, DeviceError, PretendedGpu, pretending
@@ -19,7 +18,7 @@ from .pretended import DEVICE, DeviceError, PretendedGpu, pretending
         lambda x: torch.arange(3)[x],
         lambda x: x.__setitem__(x, torch.arange(3)),
         lambda x: x[1:].numpy(),
-        lambda x: cpu.find([mc.IdMap(9).state()], x, (0, 3)),
+        lambda x: cpu.gather_rows(torch.zeros(9, 1), x),
     ],
 )
 def test_tensors_on_the_wrong_device_are_refused(mistake):

@@ -1,5 +1,7 @@
 """No gradient and no optimizer state of a removed id reaches its row's next owner."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -58,7 +60,7 @@ def on_ranks(step_in_backward, uses_numba):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(models, "sharders_for", sharders_for)
-        patch.setattr("sharding.cpu.ENABLED", uses_numba)
+        patch.setattr("mc_modules.core.cpu.STEPS_ROWS", uses_numba)
         for moment in MOMENTS:
             hand_a_row_over(lambda: Trainer(case_of(rows=3, optimizer="rowwise")), moment)
 
@@ -71,14 +73,12 @@ def test_on_ranks(ranks, step_in_backward, uses_numba):
 
 def pooled_bags_on_ranks(uses_numba):
     case = models.Case((models.Spec("a", ("x",), rows=64, partitions=2),), optimizer="sgd")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sharding.cpu.ENABLED", uses_numba)
-        trainer = Trainer(case)
-        bags = models.features_of([{"x": [(id_, 1.0) for id_ in range(20)]}] * 2, ["x"])
-        loss = trainer.sparse(bags).values().sum()
-        before = scanned(trainer.sparse)
-        remove(trainer.sparse, *range(10))
-        loss.backward()
+    trainer = Trainer(replace(case, like_a_gpu=not uses_numba))
+    bags = models.features_of([{"x": [(id_, 1.0) for id_ in range(20)]}] * 2, ["x"])
+    loss = trainer.sparse(bags).values().sum()
+    before = scanned(trainer.sparse)
+    remove(trainer.sparse, *range(10))
+    loss.backward()
     wanted = {id_: before[id_] - 2 * models.LR for id_ in range(10, 20)}
     torch.testing.assert_close(scanned(trainer.sparse), wanted)
     table = tables_of(trainer.model)["a"]

@@ -34,7 +34,7 @@ def interrupted(call, handler, at):
 
     def trace(frame, event, _):
         if not frame.f_code.co_filename.endswith(
-            ("table.py", "table_set.py", "weights.py", "id_map.py", "remap.py")
+            ("table.py", "table_set.py", "stack.py", "refreshing.py", "weights.py", "remap.py")
         ):
             return None
         if event == "line" and next(lines) == at:
@@ -77,7 +77,7 @@ def test_every_id_keeps_its_own_vector_wherever_a_step_is_interrupted(has_store,
     before = outcome(reference)
     reference.sparse(features)
     after, seen = outcome(reference), set()
-    for at in count(0, 23 if has_store else 11):
+    for at in count(0, 11 if has_store else 5):
         trainer = trained(DictStore() if has_store else None)
         handler = stop if kind == "raises" else trainer.sparse.state_dict
         if not interrupted(lambda t=trainer: t.sparse(features), handler, at):

@@ -11,8 +11,6 @@ import torch
 import torch.distributed as dist
 import torchrec
 from fbgemm_gpu.split_embedding_configs import SparseType
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torchrec.distributed import TrainPipelineSparseDist
 from torchrec.distributed.fbgemm_qcomm_codec import (
     CommType,
@@ -21,10 +19,7 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
 )
 
 import sharding
-from mc_modules.batch.features import Batch
 from mc_modules.core.hashing import partition_of
-from sharding.exchange.layout import Costs, Routes
-from sharding.exchange.requests import plan_requests
 
 from ..models import (
     Case,
@@ -42,81 +37,6 @@ from ..models import (
 )
 from ..ranks import device
 from .test_same_results import BOTH_PATHS, MIXED, check
-
-
-def answers(requests, routes, has_scales):
-    """For each width, what every request stands for, in the order of the replies."""
-    words, replies = requests.words, {width: [] for width in routes.widths}
-    for rank, lookup in np.ndindex(*requests.asks.T.shape):
-        starts = requests.starts[:, lookup, rank]
-        size, asks = requests.sizes[lookup, rank], requests.asks[lookup, rank]
-        ids = words[starts[0] :][: 2 * size].clone().view(torch.int64).tolist()
-        scales = (
-            words[starts[2] :][:size].view(torch.float32).tolist() if has_scales else [1] * size
-        )
-        terms = iter(zip(ids, scales, strict=True))
-        for kind in words[starts[1] :][:asks].tolist():
-            own = [next(terms) for _ in range(max(-kind, 1))]
-            replies[routes.dims[lookup]].append((lookup, rank, kind, own))
-        assert next(terms, None) is None
-    return replies
-
-
-@BOTH_PATHS
-@settings(max_examples=60)
-@given(st.data())
-def test_requests_add_up_to_the_batch_in_the_cheaper_form(like_a_gpu, data):
-    ranks, count, draw = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 4)), data.draw
-    partitions = [draw(st.sampled_from([0, 1, 7])) for _ in range(count)]
-    firsts = [
-        sorted([0, *(draw(st.integers(0, p or 50)) for _ in range(ranks - 1))]) for p in partitions
-    ]
-    dims = [draw(st.sampled_from([4, 32])) for _ in range(count)]
-    routes = Routes(np.array(partitions), np.array(firsts), np.array(dims))
-    costs = Costs(4 + 8 * routes.dims, 8)
-    bags = [
-        draw(
-            st.lists(
-                st.lists(
-                    st.integers(0, draw(st.sampled_from([3, 49]))),
-                    max_size=draw(st.sampled_from([1, 30])),
-                ),
-                max_size=5,
-            )
-        )
-        for _ in range(count)
-    ]
-    ids = torch.tensor([id_ for own in bags for bag in own for id_ in bag], dtype=torch.int64)
-    lengths = torch.tensor([len(bag) for own in bags for bag in own], dtype=torch.int32)
-    sizes, scales = [sum(map(len, own)) for own in bags], ids / 4 if draw(st.booleans()) else None
-    batch = Batch([None] * count, ids, sizes, lengths, list(map(len, bags)), scales)
-    with mock.patch.object(sharding.cpu, "ENABLED", not like_a_gpu):
-        requests = plan_requests(batch, routes, costs)
-
-    replies = answers(requests, routes, scales is not None)
-    picks = iter(requests.picks.split(requests.lengths.tolist()))
-    for lookup, own in enumerate(bags):
-
-        def owner(id_, lookup=lookup):
-            total = partitions[lookup]
-            key = int(partition_of(torch.tensor(id_), total)) if total else id_
-            return max(rank for rank, first in enumerate(firsts[lookup]) if first <= key)
-
-        flat = [id_ for bag in own for id_ in bag]
-        by_id = len(set(flat)) * (costs.per_request[lookup] + 8)
-        parts = sum(len(set(map(owner, bag))) for bag in own)
-        assert requests.by_id[lookup] == (
-            by_id <= parts * costs.per_request[lookup] + 8 * len(flat)
-        )
-        for bag in own:
-            summed = [replies[dims[lookup]][pick] for pick in next(picks).tolist()]
-            assert sorted(id_ for *_, terms in summed for id_, _ in terms) == sorted(bag)
-            for of_lookup, rank, kind, terms in summed:
-                assert of_lookup == lookup and all(owner(id_) == rank for id_, _ in terms)
-                if requests.by_id[lookup]:
-                    assert (kind, terms[0][1]) == (flat.count(terms[0][0]), 1)
-                else:
-                    assert all(scale == (1 if scales is None else id_ / 4) for id_, scale in terms)
 
 
 @BOTH_PATHS

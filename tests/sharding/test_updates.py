@@ -14,7 +14,8 @@ from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 import sharding
-from sharding.fused.kernels import FbgemmKernels, NumbaKernels, Reads
+from mc_modules.batch.features import Reads
+from sharding.fused.kernels import FbgemmKernels, OwnKernels
 
 from ..models import (
     EPS,
@@ -45,15 +46,15 @@ ROOMY = tuple(replace(spec, rows=1000) if spec.partitions else spec for spec in 
 
 
 def kernels_of(case):
-    return {type(kernels) for kernels in Trainer(case).sparse._look_up._kernels}
+    return {type(kernels) for kernels in Trainer(case).sparse._weights.kernels}
 
 
 @pytest.mark.parametrize(
     ("case", "expected"),
     [
-        (Case(optimizer="sgd"), NumbaKernels),
-        (Case(optimizer="adagrad", sequence=True), NumbaKernels),
-        (Case(planned=False, fused={"weight_decay": 0.0}), NumbaKernels),
+        (Case(optimizer="sgd"), OwnKernels),
+        (Case(optimizer="adagrad", sequence=True), OwnKernels),
+        (Case(planned=False, fused={"weight_decay": 0.0}), OwnKernels),
         (Case(fused=DECAY), FbgemmKernels),
         (Case(fused={"max_norm": 1.0}), FbgemmKernels),
         (Case((Spec("a", ("x",), half=True),)), FbgemmKernels),
@@ -254,7 +255,7 @@ def steps_counted(step_in_backward):
     trainer.optimizer.step()
     with torch.no_grad():
         trainer.model.eval()(batches[0])
-    return [int(kernels._module.iter) for kernels in trainer.sparse._look_up._kernels]
+    return [int(kernels._module.iter) for kernels in trainer.sparse._weights.kernels]
 
 
 @pytest.mark.parametrize(("step_in_backward", "steps"), [(True, 3), (False, 1)])

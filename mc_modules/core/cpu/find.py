@@ -1,12 +1,12 @@
 """Looks ids up. Tasks split the ids, and write nothing to the map but its counters, atomically."""
 
-from collections.abc import Sequence
-
+import numpy as np
 import torch
 from numba import int16, int64
 
+from .. import jobs
 from ..layout import BUCKET_ROWS
-from ..state import FALLBACK_READS, HITS, LOOKUPS, MapState
+from ..state import FALLBACK_READS, HITS, LOOKUPS
 from . import probe
 from .intrinsics import (
     advance,
@@ -30,10 +30,10 @@ _BATCH, _ROWS, _COUNTS, _FALL_BACK, _PIECES, _MAPS = range(ARGS, ARGS + 6)
 @compiled
 def find_chunk(map_: Pointer, batch: Pointer, size: int, rows: Pointer, parts: Pointer) -> int:
     """Write the row or -1, and the partition, of up to CHUNK ids. Returns the number found."""
-    tags, ids = pointer(map_[probe.TAGS], int16), pointer(map_[probe.IDS], int64)
-    starts = pointer(map_[probe.STARTS], int64)
-    total, offset = map_[probe.PARTITIONS], map_[probe.FIRST_PARTITION]
-    local = map_[probe.LOCAL_PARTITIONS]
+    tags, ids = pointer(map_[jobs.TAGS], int16), pointer(map_[jobs.IDS], int64)
+    starts = pointer(map_[jobs.STARTS], int64)
+    total, offset = map_[jobs.PARTITIONS], map_[jobs.FIRST_PARTITION]
+    local = map_[jobs.LOCAL_PARTITIONS]
     first, second = stack_array(_PADDED_CHUNK), stack_array(_PADDED_CHUNK)
     hashes, widths, masks = stack_array(CHUNK), stack_array(CHUNK), stack_array(CHUNK)
 
@@ -86,11 +86,11 @@ def _find_kernel(job: Pointer) -> None:
         task = next_task(job)
         if task < 0:
             return
-        map_ = advance(job, _MAPS + task // pieces * probe.MAP_FIELDS)
-        starts = pointer(map_[probe.STARTS], int64)
-        count = map_[probe.END] - map_[probe.BEGIN]
-        begin = map_[probe.BEGIN] + count * (task % pieces) // pieces
-        end = map_[probe.BEGIN] + count * (task % pieces + 1) // pieces
+        map_ = advance(pointer(job[_MAPS], int64), task // pieces * jobs.MAP_FIELDS)
+        starts = pointer(map_[jobs.STARTS], int64)
+        count = map_[jobs.END] - map_[jobs.BEGIN]
+        begin = map_[jobs.BEGIN] + count * (task % pieces) // pieces
+        end = map_[jobs.BEGIN] + count * (task % pieces + 1) // pieces
         lookups, hits = end - begin, 0
         for at in range(begin, end, CHUNK):
             size = min(CHUNK, end - at)
@@ -108,34 +108,30 @@ def _find_kernel(job: Pointer) -> None:
                     fallback = starts[parts[i] + 1] - 1
                     rows[i] = fallback if rows[i] < 0 else rows[i]
         if job[_FALL_BACK]:
-            counters = pointer(map_[probe.COUNTERS], int64)
+            counters = pointer(map_[jobs.COUNTERS], int64)
             atomic_add(counters, LOOKUPS, lookups)
             atomic_add(counters, HITS, hits)
             atomic_add(counters, FALLBACK_READS, lookups - hits)
 
 
 def _find_rows(
-    maps: Sequence[MapState],
+    maps: np.ndarray,
     ids: torch.Tensor,
-    bounds: Sequence[int],
     counts: torch.Tensor | None,
+    rows: torch.Tensor,
     fall_back: bool,
-) -> torch.Tensor:
-    rows, threads = torch.empty_like(ids), threads_for(ids.numel())
+) -> None:
+    threads = threads_for(ids.numel())
     pieces = 1 if threads == 1 else -(-8 * threads // len(maps))
-    args = (*probe.addresses(ids, rows, counts), fall_back, pieces, *probe.describe(maps, bounds))
+    args = (*probe.addresses(ids, rows, counts), fall_back, pieces, maps.ctypes.data)
     _find_kernel(args, len(maps) * pieces, threads)
-    return rows
 
 
-def find(maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]) -> torch.Tensor:
-    return _find_rows(maps, ids, bounds, None, fall_back=False)
+def find(maps: np.ndarray, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    _find_rows(maps, ids, None, rows, fall_back=False)
 
 
 def read(
-    maps: Sequence[MapState],
-    ids: torch.Tensor,
-    bounds: Sequence[int],
-    counts: torch.Tensor | None = None,
-) -> torch.Tensor:
-    return _find_rows(maps, ids, bounds, counts, fall_back=True)
+    maps: np.ndarray, ids: torch.Tensor, counts: torch.Tensor | None, rows: torch.Tensor
+) -> None:
+    _find_rows(maps, ids, counts, rows, fall_back=True)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from numba import int32, int64
 
+from .. import jobs
 from ..policies import STRENGTHS
 from ..state import MAX_REMEMBERED
 from . import balance, history, probe
@@ -126,7 +127,7 @@ def next_run(map_: Pointer, misses: Misses, begin: int, total: int, counts: int)
         misses.starts[distinct], misses.sightings[distinct] = first, sightings
         misses.sets[distinct], misses.order[distinct] = history.set_of(h, start, size), distinct
         misses.partitions[distinct], misses.sizes[distinct] = partition, size
-        prefetch(pointer(map_[probe.HISTORY], int32), misses.sets[distinct])
+        prefetch(pointer(map_[jobs.HISTORY], int32), misses.sets[distinct])
         distinct, current = distinct + (sightings > 0), partition
     return end, distinct
 
@@ -137,7 +138,7 @@ def sort_by_strength(map_: Pointer, misses: Misses, distinct: int, tallies: Poin
 
     It also adds the run's misses to their partitions' `tallies`.
     """
-    remembered, ends = pointer(map_[probe.HISTORY], int32), stack_array(STRENGTHS)
+    remembered, ends = pointer(map_[jobs.HISTORY], int32), stack_array(STRENGTHS)
     ranks = misses.evicted_uses  # not in use yet
     for rank in range(STRENGTHS):
         ends[rank] = 0

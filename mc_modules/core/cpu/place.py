@@ -2,6 +2,7 @@
 
 from numba import int16, int32, int64
 
+from .. import jobs
 from ..layout import BUCKET_ROWS
 from ..policies import (
     AGE_SHIFT,
@@ -27,12 +28,12 @@ _PADDED_CHUNK = _CHUNK + _AHEAD
 
 @inlined
 def _admissible(map_: Pointer, h: int, count: int, step: int) -> bool:
-    if count < map_[probe.SIGHTINGS]:
+    if count < map_[jobs.SIGHTINGS]:
         return False
-    if map_[probe.THRESHOLD] == ALWAYS:
+    if map_[jobs.THRESHOLD] == ALWAYS:
         return True
-    draw = probe.mix(wrapping_add(probe.mix(h ^ map_[probe.KEY]), step))
-    return shift_right(draw, 32) < map_[probe.THRESHOLD]
+    draw = probe.mix(wrapping_add(probe.mix(h ^ map_[jobs.KEY]), step))
+    return shift_right(draw, 32) < map_[jobs.THRESHOLD]
 
 
 @inlined
@@ -42,7 +43,7 @@ def _is_long_shot(h: int, step: int) -> bool:
 
 @inlined
 def _remembers_evicted(map_: Pointer) -> bool:
-    return map_[probe.RANKING] == FREQUENCY or map_[probe.CONTESTS] != 0
+    return map_[jobs.RANKING] == FREQUENCY or map_[jobs.CONTESTS] != 0
 
 
 @inlined
@@ -60,10 +61,10 @@ def place_misses(
     Returns the numbers of admissions, and of ids for which no row was left. `batch` and `rows`
     are only prefetched.
     """
-    tags, uses = pointer(map_[probe.TAGS], int16), pointer(map_[probe.USES], int64)
-    remembered, clocks = pointer(map_[probe.HISTORY], int32), pointer(map_[probe.CLOCK], int64)
-    remembers = _remembers_evicted(map_) or map_[probe.SIGHTINGS] > 1
-    contests, starts = map_[probe.CONTESTS], pointer(map_[probe.STARTS], int64)
+    tags, uses = pointer(map_[jobs.TAGS], int16), pointer(map_[jobs.USES], int64)
+    remembered, clocks = pointer(map_[jobs.HISTORY], int32), pointer(map_[jobs.CLOCK], int64)
+    remembers = _remembers_evicted(map_) or map_[jobs.SIGHTINGS] > 1
+    contests, starts = map_[jobs.CONTESTS], pointer(map_[jobs.STARTS], int64)
     admitted = overflows = 0
     current, turnover, ranks = -1, 1, True
     hashes, drawn = stack_array(_PADDED_CHUNK), stack_array(_PADDED_CHUNK)
@@ -119,7 +120,7 @@ def place_misses(
                 misses.winners[admitted], misses.rows[admitted] = misses.starts[miss], row
                 misses.evicted_uses[admitted] = evicted_uses
                 admitted += 1
-                prefetch(pointer(map_[probe.IDS], int64), row)
+                prefetch(pointer(map_[jobs.IDS], int64), row)
                 prefetch(batch, misses.places[misses.starts[miss]])
                 prefetch(rows, misses.places[misses.starts[miss]])
             elif remembers:
@@ -131,7 +132,7 @@ def place_misses(
 def remember_evicted(map_: Pointer, ids: Pointer, uses: Pointer, count: int, step: int) -> None:
     """Put the counts of evicted `ids` into the history. Where `uses` is 0, nobody was evicted."""
     remembered, hashes, sets = (
-        pointer(map_[probe.HISTORY], int32),
+        pointer(map_[jobs.HISTORY], int32),
         stack_array(_CHUNK),
         stack_array(_CHUNK),
     )

@@ -1,13 +1,11 @@
-"""Where an id may lie, and how a job describes a map. `hashing` has the formulas."""
-
-from collections.abc import Sequence
+"""Where an id may lie. `hashing` has the formulas."""
 
 import torch
 from numba import int32, int64
 
 from .. import hashing
+from ..jobs import FIRST_PARTITION, LOCAL_PARTITIONS, PARTITIONS, STARTS
 from ..layout import BUCKET_ROWS
-from ..state import MapState
 from .intrinsics import pointer, shift_right, unlikely, wrapping_add, wrapping_multiply
 from .launch import Pointer, inlined
 from .vectors import equal_tags
@@ -15,38 +13,6 @@ from .vectors import equal_tags
 GOLDEN, _MIX_1, _MIX_2, _SPREAD = map(
     hashing.signed, (hashing.GOLDEN, hashing.MIX_1, hashing.MIX_2, hashing.SPREAD)
 )
-
-# A map in a job: addresses, layout, rules, its share of the batch, and two results.
-TAGS, IDS, USES, HISTORY, CLOCK, COUNTERS, STARTS = range(7)
-PARTITIONS, FIRST_PARTITION, LOCAL_PARTITIONS = range(7, 10)
-RANKING, HOLD, SIGHTINGS, THRESHOLD, KEY, CONTESTS = range(10, 16)
-BEGIN, END, ADMITTED, OVERFLOWED = range(16, 20)
-MAP_FIELDS = 20
-
-
-def describe(maps: Sequence[MapState], bounds: Sequence[int]) -> list[int]:
-    """The fields of each map, one map after the other."""
-    fields: list[int] = []
-    for index, state in enumerate(maps):
-        tags, ids, uses, history, clock, counters, starts, partitions, first, rules = state
-        fields += (
-            tags.data_ptr(),
-            ids.data_ptr(),
-            uses.data_ptr(),
-            history.data_ptr(),
-            clock.data_ptr(),
-            counters.data_ptr(),
-            starts.data_ptr(),
-            partitions,
-            first,
-            starts.numel() - 1,
-            *rules,
-            bounds[index],
-            bounds[index + 1],
-            0,
-            0,
-        )
-    return fields
 
 
 def addresses(*tensors: torch.Tensor | None) -> list[int]:

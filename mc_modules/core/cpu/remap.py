@@ -3,11 +3,13 @@
 A task owns whole partitions, and touches only their rows and their ids' outputs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from numba import int32, int64
 
+from .. import jobs
 from ..policies import BY_BALANCE, MAX_AGE
 from ..state import (
     ADMISSIONS,
@@ -23,8 +25,6 @@ from ..state import (
     RATE_SHIFT,
     RATE_WINDOW,
     STEP,
-    Admissions,
-    MapState,
 )
 from . import probe
 from .balance import AGES, RETURNS, TALLY_FIELDS, settle
@@ -34,10 +34,10 @@ from .launch import ARGS, Kernel, Pointer, compiled, inlined, next_task, threads
 from .order import MISS_LINES, Misses, misses_at, next_run, sort_by_hash, sort_by_strength
 from .place import place_misses, remember_evicted, turnover_of
 
-# LISTS has a line for each piece, in which it lists its misses. Pieces then reserve room for
-# those, and for their partitions' tallies, in SCRATCH, of which TAKEN says how much is gone.
-_BATCH, _COUNTS, _ROWS, _LOG, _LISTS, _SCRATCH = range(ARGS, ARGS + 6)
-_TAKEN, _SIZE, _PIECES, _MAPS = range(ARGS + 6, ARGS + 10)
+# Each of the WORKERS has WORKER_WORDS of SCRATCH, which it uses again for each task: tallies for
+# its partitions, a list of the misses, and the lines by which those are sorted.
+_BATCH, _COUNTS, _ROWS, _LOG, _SCRATCH, _WORKER_WORDS = range(ARGS, ARGS + 6)
+_WORKERS, _SIZE, _PIECES, _MAPS = range(ARGS + 6, ARGS + 10)
 
 
 @compiled
@@ -46,8 +46,8 @@ def _select(
 ) -> int:
     """List the places of a chunk's ids that are in partitions [low, high), and say how many."""
     batch, parts, count = advance(pointer(job[_BATCH], int64), at), stack_array(CHUNK), 0
-    total, offset = map_[probe.PARTITIONS], map_[probe.FIRST_PARTITION]
-    local = map_[probe.LOCAL_PARTITIONS]
+    total, offset = map_[jobs.PARTITIONS], map_[jobs.FIRST_PARTITION]
+    local = map_[jobs.LOCAL_PARTITIONS]
     for i in range(size):
         parts[i] = probe.local_partition(probe.id_hash(batch[i]), total, offset, local)
     for i in range(size):
@@ -71,8 +71,8 @@ def _mark(
 
     Lists the misses' indices, and returns their number.
     """
-    uses, clocks = pointer(map_[probe.USES], int64), pointer(map_[probe.CLOCK], int64)
-    hits, num_hits, by_balance = stack_array(CHUNK), 0, map_[probe.CONTESTS] == BY_BALANCE
+    uses, clocks = pointer(map_[jobs.USES], int64), pointer(map_[jobs.CLOCK], int64)
+    hits, num_hits, by_balance = stack_array(CHUNK), 0, map_[jobs.CONTESTS] == BY_BALANCE
     for i in range(size):
         row = rows[i]
         prefetch(uses, row)
@@ -99,12 +99,12 @@ def _mark_hits(
     Lists the misses' places, and returns their number.
     """
     batch, output = pointer(job[_BATCH], int64), pointer(job[_ROWS], int64)
-    starts, whole = pointer(map_[probe.STARTS], int64), high - low == map_[probe.LOCAL_PARTITIONS]
+    starts, whole = pointer(map_[jobs.STARTS], int64), high - low == map_[jobs.LOCAL_PARTITIONS]
     places, parts, missed = stack_array(CHUNK), stack_array(CHUNK), stack_array(CHUNK)
     own_ids, own_rows, own_counts = stack_array(CHUNK), stack_array(CHUNK), stack_array(CHUNK)
     lookups = fallback_reads = num_misses = 0
-    for at in range(map_[probe.BEGIN], map_[probe.END], CHUNK):
-        size = min(CHUNK, map_[probe.END] - at)
+    for at in range(map_[jobs.BEGIN], map_[jobs.END], CHUNK):
+        size = min(CHUNK, map_[jobs.END] - at)
         ids, rows = advance(batch, at), advance(output, at)
         counts = job[_COUNTS] + 4 * at if job[_COUNTS] else 0
         if not whole:
@@ -130,7 +130,7 @@ def _mark_hits(
         num_misses += misses
         for i in range(0 if whole else size):
             output[places[i]] = rows[i]
-    counters = pointer(map_[probe.COUNTERS], int64)
+    counters = pointer(map_[jobs.COUNTERS], int64)
     atomic_add(counters, LOOKUPS, lookups)
     atomic_add(counters, HITS, lookups - fallback_reads)
     atomic_add(counters, FALLBACK_READS, fallback_reads)
@@ -142,9 +142,9 @@ def _hand_over(
     job: Pointer, map_: Pointer, misses: Misses, end: int, admitted: int, step: int
 ) -> None:
     """Give a run's admissions their rows: in the map, the log and the output."""
-    ids, batch = pointer(map_[probe.IDS], int64), pointer(job[_BATCH], int64)
+    ids, batch = pointer(map_[jobs.IDS], int64), pointer(job[_BATCH], int64)
     rows, counts, stride = pointer(job[_ROWS], int64), job[_COUNTS], job[_SIZE]
-    column = map_[probe.BEGIN] + atomic_add(map_, probe.ADMITTED, admitted)
+    column = map_[jobs.BEGIN] + atomic_add(map_, jobs.LOGGED, admitted)
     log, evictions, lookups = advance(pointer(job[_LOG], int64), column), 0, 0
     for i in range(admitted):
         at, row, evicted_uses = misses.winners[i], misses.rows[i], misses.evicted_uses[i]
@@ -159,7 +159,7 @@ def _hand_over(
             at += 1
     if evictions:
         remember_evicted(map_, advance(log, 3 * stride), misses.evicted_uses, admitted, step)
-    counters = pointer(map_[probe.COUNTERS], int64)
+    counters = pointer(map_[jobs.COUNTERS], int64)
     atomic_add(counters, ADMISSIONS, admitted)
     atomic_add(counters, EVICTIONS, evictions)
     atomic_add(counters, FALLBACK_READS, -lookups)
@@ -168,16 +168,11 @@ def _hand_over(
 @compiled
 def _settle(map_: Pointer, tallies: Pointer, low: int, high: int) -> None:
     """Bring the balances of partitions [low, high) up to this step, if the map keeps any."""
-    starts, clocks = pointer(map_[probe.STARTS], int64), pointer(map_[probe.CLOCK], int64)
-    for partition in range(low, high if map_[probe.CONTESTS] == BY_BALANCE else low):
+    starts, clocks = pointer(map_[jobs.STARTS], int64), pointer(map_[jobs.CLOCK], int64)
+    for partition in range(low, high if map_[jobs.CONTESTS] == BY_BALANCE else low):
         size = starts[partition + 1] - starts[partition]
         turnover = turnover_of(advance(clocks, partition * CLOCK_FIELDS), size)
         settle(map_, advance(tallies, partition * TALLY_FIELDS), partition, turnover)
-
-
-@inlined
-def _reserve(job: Pointer, size: int) -> Pointer:
-    return advance(pointer(job[_SCRATCH], int64), atomic_add(job, _TAKEN, size))
 
 
 @compiled
@@ -195,31 +190,32 @@ def _admit(
     Returns the first partition whose balance is left to settle.
     """
     batch, rows = pointer(job[_BATCH], int64), pointer(job[_ROWS], int64)
-    misses, end = misses_at(_reserve(job, MISS_LINES * count), count), int64(0)
+    misses, end = misses_at(advance(listed, count), count), int64(0)
     sort_by_hash(batch, listed, count, misses)
     while end < count:
         end, distinct = next_run(map_, misses, end, count, job[_COUNTS])
-        if map_[probe.CONTESTS] and distinct:
+        if map_[jobs.CONTESTS] and distinct:
             sort_by_strength(map_, misses, distinct, tallies)
             _settle(map_, tallies, settled, misses.partitions[distinct - 1] + 1)
             settled = misses.partitions[distinct - 1] + 1
         admitted, overflows = place_misses(map_, misses, distinct, step, batch, rows)
         _hand_over(job, map_, misses, end, admitted, step)
-        atomic_add(pointer(map_[probe.COUNTERS], int64), OVERFLOWS, overflows)
-        atomic_add(map_, probe.OVERFLOWED, overflows)
+        atomic_add(pointer(map_[jobs.COUNTERS], int64), OVERFLOWS, overflows)
+        atomic_add(map_, jobs.OVERFLOWED, overflows)
     return settled
 
 
 @inlined
-def _step(job: Pointer, map_: Pointer, low: int, high: int, listed: Pointer) -> None:
-    clocks = pointer(map_[probe.CLOCK], int64)
+def _step(job: Pointer, map_: Pointer, low: int, high: int, scratch: Pointer) -> None:
+    clocks = pointer(map_[jobs.CLOCK], int64)
     step = clocks[low * CLOCK_FIELDS + STEP] + 1
     window = min(max(step, 1), RATE_WINDOW)
     # A rate is a moving mean. While the sightings are added to it, it is a sum over the window.
     for partition in range(low, high):
         clocks[partition * CLOCK_FIELDS + STEP] += 1
         clocks[partition * CLOCK_FIELDS + RATE] *= window - 1
-    tallies = advance(_reserve(job, (high - low) * TALLY_FIELDS), -low * TALLY_FIELDS)
+    tallies = advance(scratch, -low * TALLY_FIELDS)
+    listed = advance(tallies, high * TALLY_FIELDS)
     for i in range(low * TALLY_FIELDS, high * TALLY_FIELDS):
         tallies[i] = 0
     num_misses = _mark_hits(job, map_, low, high, step, listed, tallies)
@@ -231,36 +227,32 @@ def _step(job: Pointer, map_: Pointer, low: int, high: int, listed: Pointer) -> 
 
 @Kernel
 def _remap_kernel(job: Pointer) -> None:
-    pieces = job[_PIECES]
-    while True:
+    pieces, worker = job[_PIECES], atomic_add(job, _WORKERS, -1) - 1
+    scratch = advance(pointer(job[_SCRATCH], int64), worker * job[_WORKER_WORDS])
+    while worker >= 0:
         task = next_task(job)
         if task < 0:
             return
-        map_, piece = advance(job, _MAPS + task // pieces * probe.MAP_FIELDS), task % pieces
-        local = map_[probe.LOCAL_PARTITIONS]
+        map_ = advance(pointer(job[_MAPS], int64), task // pieces * jobs.MAP_FIELDS)
+        local, piece = map_[jobs.LOCAL_PARTITIONS], task % pieces
         low, high = local * piece // pieces, local * (piece + 1) // pieces
         if low < high:
-            listed = advance(pointer(job[_LISTS], int64), piece * job[_SIZE] + map_[probe.BEGIN])
-            _step(job, map_, low, high, listed)
+            _step(job, map_, low, high, scratch)
 
 
 def remap(
-    maps: Sequence[MapState],
+    maps: np.ndarray,
     ids: torch.Tensor,
-    bounds: Sequence[int],
     counts: torch.Tensor | None,
-    log: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, list[Admissions], list[int]]:
-    size = ids.numel()
-    threads = threads_for(size)
+    rows: torch.Tensor,
+    log: torch.Tensor,
+) -> Callable[[], np.ndarray]:
+    threads = threads_for(len(ids))
     # Each piece of a map scans all of that map's ids, so there are no more than threads need.
     pieces = 1 if len(maps) >= 4 * threads else threads
-    rows, log = torch.empty_like(ids), ids.new_empty((4, size)) if log is None else log
-    fields = probe.describe(maps, bounds)
-    tallies = TALLY_FIELDS * sum(fields[probe.LOCAL_PARTITIONS :: probe.MAP_FIELDS])
-    lists, scratch = ids.new_empty(pieces * size), ids.new_empty(MISS_LINES * size + tallies)
-    args = (*probe.addresses(ids, counts, rows, log, lists, scratch), 0, size, pieces)
-    job = _remap_kernel((*args, *fields), len(maps) * pieces, threads)
-    admitted = job[_MAPS + probe.ADMITTED :: probe.MAP_FIELDS]
-    admissions = [Admissions(log, at, at + n) for at, n in zip(bounds, admitted, strict=False)]
-    return rows, admissions, job[_MAPS + probe.OVERFLOWED :: probe.MAP_FIELDS].tolist()
+    needs = (maps[:, jobs.END] - maps[:, jobs.BEGIN]) * (1 + MISS_LINES)
+    words = int((needs + maps[:, jobs.LOCAL_PARTITIONS] * TALLY_FIELDS).max())
+    scratch = np.empty(threads * words, np.int64)
+    args = (*probe.addresses(ids, counts, rows, log), scratch.ctypes.data, words, threads)
+    _remap_kernel((*args, len(ids), pieces, maps.ctypes.data), len(maps) * pieces, threads)
+    return lambda: maps[:, jobs.OVERFLOWED]

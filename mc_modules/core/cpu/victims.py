@@ -3,6 +3,7 @@
 import numpy as np
 from numba import int64
 
+from .. import jobs
 from ..layout import BUCKET_ROWS
 from ..policies import (
     AGE_SHIFT,
@@ -62,17 +63,17 @@ def beats(count: int, victims_use: int, step: int, turnover: int) -> bool:
 def _weakest_one_by_one(
     map_: Pointer, lower: int, upper: int, width: int, step: int, turnover: int
 ) -> int:
-    uses = pointer(map_[probe.USES], int64)
+    uses = pointer(map_[jobs.USES], int64)
     weakest, lowest = -1, (0, 0)
     for bucket in (lower, upper):
         for row in range(bucket, bucket + width):
             age, score = step - (uses[row] >> COUNT_BITS), uses[row] & MAX_COUNT
-            if age < map_[probe.HOLD]:
+            if age < map_[jobs.HOLD]:
                 continue
             age = min(age, MAX_AGE)
-            if map_[probe.RANKING] == FREQUENCY:
+            if map_[jobs.RANKING] == FREQUENCY:
                 score = _frequency_score(score, age, turnover)
-            key = (0 if map_[probe.RANKING] == LRU else score, -age)
+            key = (0 if map_[jobs.RANKING] == LRU else score, -age)
             if weakest < 0 or key < lowest:
                 weakest, lowest = row, key
     return weakest
@@ -86,11 +87,11 @@ def weakest_row(
     lower, upper = min(first, second), max(first, second)
     if unlikely(width < BUCKET_ROWS or step >= INT32_MAX):
         return _weakest_one_by_one(map_, lower, upper, width, step, turnover)
-    uses, hold = pointer(map_[probe.USES], int64), min(map_[probe.HOLD], INT32_MAX)
+    uses, hold = pointer(map_[jobs.USES], int64), min(map_[jobs.HOLD], INT32_MAX)
     terms = (step, hold, NEAR_TURNOVERS * turnover, FAR_TURNOVERS * turnover)
-    if map_[probe.RANKING] == FREQUENCY:
+    if map_[jobs.RANKING] == FREQUENCY:
         lane = weakest_lane(FREQUENCY, uses, (lower, upper), terms)
-    elif map_[probe.RANKING] == LFU:
+    elif map_[jobs.RANKING] == LFU:
         lane = weakest_lane(LFU, uses, (lower, upper), terms)
     else:
         lane = weakest_lane(LRU, uses, (lower, upper), terms)

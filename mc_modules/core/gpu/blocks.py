@@ -51,13 +51,13 @@ def first_lane(flags: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def last_at_most(
-    firsts: tl.tensor, count: tl.tensor, key: tl.tensor, STRIDE: tl.constexpr
+    firsts: tl.tensor, count: tl.tensor, key: tl.tensor, stride: tl.tensor
 ) -> tl.tensor:
     """The last of `count` ascending entries that is at most `key`, or 0. Never reads entry 0."""
     low = key.to(tl.int64) * 0
     left = count.to(tl.int64)
     while left > 1:
         half = left >> 1
-        low = tl.where(tl.load(firsts + (low + half) * STRIDE) <= key, low + half, low)
+        low = tl.where(tl.load(firsts + (low + half) * stride) <= key, low + half, low)
         left -= half
     return low

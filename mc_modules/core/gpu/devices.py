@@ -1,12 +1,13 @@
 """Which devices the kernels run on, and copies to and from them that never wait."""
 
-from array import array
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
+
+from .. import memory
 
 # Triton reads TRITON_INTERPRET as each function is defined: for its own, such as tl.sum, when it
 # is first imported, and for ours now.
@@ -37,41 +38,29 @@ def launching_on(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def keep_for_stream(tensors: Sequence[torch.Tensor], device: torch.device) -> None:
-    """Keep the memory of tensors made on another stream from reuse while this one reads them."""
-    if device.type == "cuda":
-        stream = torch.cuda.current_stream(device)
-        for tensor in tensors:
-            tensor.record_stream(stream)
-
-
-def upload(values: Sequence[int], device: torch.device) -> torch.Tensor:
-    """`values` as int64 on `device`. PyTorch keeps the pinned copy until the stream has read it."""
-    host = torch.frombuffer(array("q", values), dtype=torch.int64)
-    if device.type == "cuda":
-        # A replay would read the pinned copy after its memory had gone to something else.
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "An id map cannot be captured in a CUDA graph. Call it outside the graph, and pass "
-                "in the rows that it returns."
-            )
-        host = host.pin_memory()
-    return host.to(device, non_blocking=True)
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """The lines that describe a launch, on `device`."""
+    # A replay would read the pinned copy after its memory had gone to something else.
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "An id map cannot be captured in a CUDA graph. Call it outside the graph, and pass "
+            "in the rows that it returns."
+        )
+    return memory.upload(values, device)
 
 
 class Download:
-    """A copy of a one-dimensional tensor on its way to the host."""
+    """A copy of a tensor on its way to the host."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._host, self._copied = tensor, None
-        self._values: list[int] | None = None
+        self._host, self._copied = tensor.to("cpu", non_blocking=True), None
         if tensor.is_cuda:
-            self._host = torch.empty(len(tensor), dtype=tensor.dtype, device="cpu", pin_memory=True)
-            self._host.copy_(tensor, non_blocking=True)
             self._copied = torch.cuda.current_stream(tensor.device).record_event()
 
-    def values(self) -> list[int] | None:
-        """The tensor's values, or None while they have not arrived."""
-        if self._values is None and (self._copied is None or self._copied.query()):
-            self._values = self._host.tolist()
-        return self._values
+    def column(self, index: int) -> np.ndarray | None:
+        """Some of the tensor's values, or None while they have not arrived."""
+        return self._host.numpy()[:, index] if arrived(self._copied) else None
+
+
+def arrived(copied: torch.cuda.Event | None) -> bool:
+    return copied is None or copied.query()

@@ -1,12 +1,10 @@
 """Looks ids up, a block of them in each program."""
 
-from collections.abc import Sequence
-
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from ..state import MapState
 from .blocks import BLOCK, any_of, load_counts, lookups_in
 from .constants import BUCKET_ROWS, FALLBACK_READS, HITS, LOOKUPS
 from .devices import launching_on
@@ -91,7 +89,7 @@ def look_up(
     return row, partition, fallback
 
 
-@triton.jit(do_not_specialize=["maps", "batch", "counts"])
+@triton.jit(do_not_specialize=["maps", "batch", "counts", "rows"])
 def _find_kernel(
     job: tl.tensor,
     maps: tl.int64,
@@ -117,28 +115,23 @@ def _find_kernel(
 
 
 def _find_rows(
-    maps: Sequence[MapState],
+    maps: np.ndarray,
     ids: torch.Tensor,
-    bounds: Sequence[int],
     counts: torch.Tensor | None,
+    rows: torch.Tensor,
     fall_back: bool,
-) -> torch.Tensor:
-    rows = torch.empty_like(ids)
+) -> None:
     if ids.numel():
         with launching_on(ids.device):
-            job = describe(maps, bounds, ids.device)
+            job = describe(maps, ids.device)
             _find_kernel[(job.blocks,)](job.fields, job.maps, ids, counts, rows, fall_back)
-    return rows
 
 
-def find(maps: Sequence[MapState], ids: torch.Tensor, bounds: Sequence[int]) -> torch.Tensor:
-    return _find_rows(maps, ids, bounds, None, fall_back=False)
+def find(maps: np.ndarray, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    _find_rows(maps, ids, None, rows, fall_back=False)
 
 
 def read(
-    maps: Sequence[MapState],
-    ids: torch.Tensor,
-    bounds: Sequence[int],
-    counts: torch.Tensor | None = None,
-) -> torch.Tensor:
-    return _find_rows(maps, ids, bounds, counts, fall_back=True)
+    maps: np.ndarray, ids: torch.Tensor, counts: torch.Tensor | None, rows: torch.Tensor
+) -> None:
+    _find_rows(maps, ids, counts, rows, fall_back=True)

@@ -1,24 +1,25 @@
-"""Describes a call's maps in one int64 tensor, so that one launch serves them all."""
+"""Puts a call's maps in one int64 tensor on the device, so that one launch serves them all."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
+from .. import jobs
 from ..policies import STRENGTHS
-from ..state import MapState
-from .blocks import BLOCK, blocks_for, last_at_most, widen
-from .devices import keep_for_stream, upload
+from .blocks import BLOCK, last_at_most, widen
+from .devices import upload
 
-# A map in a job: addresses, layout, rules, its share of the batch and of the grids, and two sums.
+# A map in a job: its line, then its share of the grids, and the number of its misses.
 TAGS, IDS, USES, HISTORY, CLOCK, COUNTERS, STARTS = map(tl.constexpr, range(7))
 PARTITIONS, FIRST_PARTITION, LOCAL_PARTITIONS = map(tl.constexpr, range(7, 10))
 RANKING, HOLD, SIGHTINGS, THRESHOLD, KEY, CONTESTS = map(tl.constexpr, range(10, 16))
-BEGIN, END, FIRST_BLOCK, FIRST_TASK, FIRST_BIN, PARTITION_BINS = map(tl.constexpr, range(16, 22))
-MISSES, OVERFLOWED = map(tl.constexpr, range(22, 24))
-MAP_FIELDS = tl.constexpr(24)
+BEGIN, END, OVERFLOWED = map(tl.constexpr, (jobs.BEGIN, jobs.END, jobs.OVERFLOWED))
+FIRST_BLOCK, FIRST_TASK, FIRST_BIN, PARTITION_BINS, MISSES, MAP_FIELDS = map(
+    tl.constexpr, range(jobs.MAP_FIELDS, jobs.MAP_FIELDS + 6)
+)
 
 _IDS_PER_BIN = 4
 
@@ -33,41 +34,15 @@ class Job(NamedTuple):
     bins: int  # ranges of strengths and hashes, by which misses are sorted; bin 0 stays empty
 
 
-def describe(maps: Sequence[MapState], bounds: Sequence[int], device: torch.device) -> Job:
-    """The job in which `maps[t]` takes the ids from `bounds[t]` to `bounds[t + 1]`."""
-    fields: list[int] = []
-    blocks, tasks, bins = 0, 0, 1
-    for state, begin, end in zip(maps, bounds, bounds[1:], strict=False):
-        local = state.starts.numel() - 1
-        partition_bins = (end - begin) // (local * _IDS_PER_BIN) + 1
-        partition_bins *= STRENGTHS if state.rules.contests else 1
-        fields += (
-            state.tags.data_ptr(),
-            state.ids.data_ptr(),
-            state.uses.data_ptr(),
-            state.history.data_ptr(),
-            state.clock.data_ptr(),
-            state.counters.data_ptr(),
-            state.starts.data_ptr(),
-            state.num_partitions,
-            state.first_partition,
-            local,
-            *state.rules,
-            begin,
-            end,
-            blocks,
-            tasks,
-            bins,
-            partition_bins,
-            0,
-            0,
-        )
-        blocks += blocks_for(end - begin)
-        tasks += local
-        bins += local * partition_bins
-    # `starts` comes from a cache that all streams share, and that can drop it at any time.
-    keep_for_stream([state.starts for state in maps], device)
-    return Job(upload(fields, device), len(maps), blocks, tasks, bins)
+def describe(maps: np.ndarray, device: torch.device) -> Job:
+    """The job of the `maps` on these lines."""
+    sizes, local = maps[:, jobs.END] - maps[:, jobs.BEGIN], maps[:, jobs.LOCAL_PARTITIONS]
+    partition_bins = sizes // (local * _IDS_PER_BIN) + 1
+    partition_bins[maps[:, jobs.CONTESTS] != 0] *= STRENGTHS
+    shares = np.stack([-(-sizes // BLOCK.value), local, local * partition_bins], axis=1)
+    ends = shares.cumsum(0) + np.array([0, 0, 1])
+    fields = np.column_stack([maps, ends - shares, partition_bins, np.zeros_like(local)])
+    return Job(upload(fields, device), len(maps), *ends[-1].tolist())
 
 
 @triton.jit

@@ -1,21 +1,21 @@
 """A training step: mark the hits, sort the misses, place them, and hand out their rows."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from ..state import Admissions, MapState
+from .. import jobs
 from .balance import TALLY_FIELDS
 from .blocks import BLOCK, load_counts, lookups_in
 from .constants import FALLBACK_READS
-from .devices import launching_on
+from .devices import Download, launching_on
 from .job import COUNTERS, add_to, block_of, describe, tensor_at
 from .mark import mark_kernel
 from .order import SLOTS_PER_ID, contend_kernel, end_of_misses, merge_kernel, rank_kernel
-from .overflow import arrived_overflows
 from .place import place_kernel
 
 
@@ -53,16 +53,15 @@ def _aligned(*sizes: int) -> list[int]:
 
 
 def remap(
-    maps: Sequence[MapState],
+    maps: np.ndarray,
     ids: torch.Tensor,
-    bounds: Sequence[int],
     counts: torch.Tensor | None,
-    log: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, list[Admissions], list[int]]:
+    rows: torch.Tensor,
+    log: torch.Tensor,
+) -> Callable[[], np.ndarray | None]:
     size = ids.numel()
-    rows, log = torch.empty_like(ids), ids.new_empty((4, size)) if log is None else log
     with launching_on(ids.device):
-        job = describe(maps, bounds, ids.device)
+        job = describe(maps, ids.device)
         sizes = _aligned(
             job.tasks * TALLY_FIELDS.value, size * SLOTS_PER_ID.value, size, job.bins, job.bins
         )
@@ -73,13 +72,13 @@ def remap(
         blocks, call = (job.blocks,), (job.fields, job.maps)
 
         mark_kernel[blocks](*call, ids, counts, rows, misses, tallies, log, size)
+        maps[:, jobs.LOGGED] = maps[:, jobs.END] - maps[:, jobs.BEGIN]  # now that it is padded
         lists = (leaders, sightings, heads, links, bins_of)
         merge_kernel[blocks](*call, ids, counts, misses, slots, *lists, bin_sizes)
-        if any(state.rules.contests for state in maps):
+        if maps[:, jobs.CONTESTS].any():
             contend_kernel[blocks](*call, ids, misses, *lists, bin_sizes, tallies)
         bin_ends = bin_sizes.cumsum(0)
         rank_kernel[blocks](*call, ids, misses, *lists, bin_ends, columns, log[1], totals)
         place_kernel[(job.tasks,)](*call, tallies, bin_ends, totals, log, size)
         _answer_kernel[blocks](*call, counts, misses, leaders, columns, log, rows)
-        overflows = arrived_overflows(maps, job)
-    return rows, [Admissions(log, begin, end) for begin, end in pairwise(bounds)], overflows
+        return partial(Download(job.fields).column, jobs.OVERFLOWED)

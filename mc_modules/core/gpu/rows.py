@@ -5,16 +5,17 @@ write the table leave a tile of negative rows at once, since most of an admissio
 """
 
 import math
-import struct
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from ..backends import Pool, RowReset, Uniform
+from .. import jobs
+from ..bags import edges_of
+from ..jobs import RowReset
 from .blocks import any_of, blocks_for, last_at_most, widen
 from .constants import GOLDEN
 from .devices import launching_on, upload
@@ -23,21 +24,13 @@ from .probe import mix
 
 _TILE = 2048
 _MAX_TILE_ROWS = 256
-# Copies move elements as integers, which keeps every bit and serves every dtype.
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-# A reset in a job. One kernel serves all widths, so a program walks its rows a tile at a time.
-_TENSOR, _WIDTH, _WORD_BYTES, _ROWS, _COUNT, _IDS, _FIRST_PROGRAM = map(tl.constexpr, range(7))
-# What the rows get, and its arguments: a word; a pool and its last row; or `low` and `span`.
-_KIND, _KEY, _FIRST, _SECOND = map(tl.constexpr, range(7, 11))
-_RESET_FIELDS = tl.constexpr(11)
-_CONSTANT, _POOL, _FLOAT16, _BFLOAT16, _FLOAT32, _FLOAT64 = map(tl.constexpr, range(6))
-_UNIFORM_KINDS = {
-    torch.float16: _FLOAT16,
-    torch.bfloat16: _BFLOAT16,
-    torch.float32: _FLOAT32,
-    torch.float64: _FLOAT64,
-}
+# A reset in a job: its line, then its first program. One kernel serves all widths, so a program
+# walks its rows a tile at a time.
+_TENSOR, _WIDTH, _WORD_BYTES, _ROWS, _IDS, _COUNT = map(tl.constexpr, range(jobs.KIND))
+_KIND, _KEY, _FIRST, _SECOND = map(tl.constexpr, range(jobs.KIND, jobs.RESET_FIELDS))
+_FIRST_PROGRAM, _RESET_FIELDS = map(tl.constexpr, (jobs.RESET_FIELDS, jobs.RESET_FIELDS + 1))
+_CONSTANT, _POOL, _FLOAT16, _BFLOAT16, _FLOAT32 = map(tl.constexpr, range(jobs.FLOAT64))
 _RESET_ROWS, _RESET_COLUMNS = tl.constexpr(32), tl.constexpr(32)
 
 
@@ -103,7 +96,7 @@ def _reset_tiles(reset: tl.tensor, row: tl.tensor, streams: tl.tensor, WORD: tl.
 
 @triton.jit(do_not_specialize=["resets"])
 def _reset_kernel(job: tl.tensor, resets: tl.int64) -> None:
-    """No race: no row of a tensor is listed twice, and pools are only read."""
+    """No race: a row that is listed twice gets the same values, and pools are only read."""
     program = widen(tl.program_id(0))
     reset = job + last_at_most(job + _FIRST_PROGRAM, resets, program, _RESET_FIELDS) * _RESET_FIELDS
     index = (program - tl.load(reset + _FIRST_PROGRAM)) * _RESET_ROWS + tl.arange(0, _RESET_ROWS)
@@ -159,7 +152,7 @@ def _scatter_kernel(
 
 
 def _as_words(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().view(_WORDS[tensor.itemsize])
+    return tensor.detach().view(jobs.WORDS[tensor.itemsize])
 
 
 def _launch(kernel: Any, table: torch.Tensor, rows: torch.Tensor, *args: object) -> None:
@@ -172,32 +165,17 @@ def _launch(kernel: Any, table: torch.Tensor, rows: torch.Tensor, *args: object)
             kernel[grid](table, rows, count, *args, width, tile_rows, columns)
 
 
-@lru_cache(maxsize=256)
-def _word_of(value: float, dtype: torch.dtype) -> int:
-    return int(_as_words(torch.full((1,), value, dtype=dtype, device="cpu")))
-
-
-def _describe(source: float | Uniform | Pool, dtype: torch.dtype) -> tuple[int, ...]:
-    """The fields from _KIND on."""
-    if isinstance(source, Pool):
-        return _POOL.value, source.key, source.rows.data_ptr(), len(source.rows) - 1
-    if isinstance(source, Uniform):
-        bits = struct.unpack("qq", struct.pack("dd", source.low, source.span))
-        return _UNIFORM_KINDS[dtype].value, source.key, *bits
-    return _CONSTANT.value, 0, _word_of(source, dtype), 0
+def launch_resets(resets: np.ndarray, device: torch.device) -> None:
+    programs = edges_of(-(-resets[:, jobs.COUNT] // _RESET_ROWS.value))
+    if programs[-1]:
+        with launching_on(device):
+            job = upload(np.column_stack([resets, programs[:-1]]), device)
+            _reset_kernel[(int(programs[-1]),)](job, len(resets))
 
 
 def reset_rows(resets: Sequence[RowReset]) -> None:
-    fields: list[int] = []
-    programs = 0
-    for tensor, rows, source, ids in resets:
-        fields += (tensor.data_ptr(), math.prod(tensor.shape[1:]), tensor.itemsize)
-        fields += (rows.data_ptr(), rows.numel(), (rows if ids is None else ids).data_ptr())
-        fields += (programs, *_describe(source, tensor.dtype))
-        programs += blocks_for(rows.numel(), _RESET_ROWS.value)
-    if programs:
-        with launching_on(device := resets[0].rows.device):
-            _reset_kernel[(programs,)](upload(fields, device), len(resets))
+    if resets:
+        launch_resets(jobs.describe_resets(resets), resets[0].rows.device)
 
 
 def gather_rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

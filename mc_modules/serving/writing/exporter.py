@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -12,7 +12,7 @@ from torch import nn
 from ...files import Folder, Location, folder_at
 from ...tables.ranks import Ranks
 from ...tables.table import Table
-from ...tables.table_set import tables_of
+from ...tables.table_set import ranks_of, tables_of
 from ..errors import SnapshotError
 from ..manifest import DType, FileSpec, Manifest, read_history
 from ..reading.version import Version
@@ -61,20 +61,15 @@ def export(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"export takes a model and then a folder, not {type(model).__name__}.")
-    tables = tables_of(model)
-    specs, collections = outline_of(model)
-    ranks, dense = _Ranks(tables), dense_state(model)
-    named: dict[str, Any] = {}  # all that rank 0 writes to the version's extra
-
-    def check() -> tuple[DType | None, bool, int | None]:
+    dense = dense_state(model)
+    with ranks_of(model).call("export", f"dtype={dtype}", f"delta={bool(delta)}", f"keep={keep}"):
+        tables = tables_of(model)
+        specs, collections = outline_of(model)
+        ranks = _Ranks(tables)
         _check_arguments(folder, dtype, keep)
         check_extra(extra)
         check_dense(dense)
-        named.update(with_extra(dense, extra or {}) if ranks.rank == 0 else {})
-        return dtype, bool(delta), keep
-
-    if len(set(ranks.each(check))) > 1:
-        raise ValueError("Every rank must pass export the same dtype, delta and keep.")
+        named = with_extra(dense, extra or {}) if ranks.rank == 0 else {}  # the version's extra
     streams = {name: gathered(name, v, ranks.group) for name, v in dense.items() if is_sharded(v)}
     place = folder_at(folder)
     with ranks.ending_together(), ExitStack() as cleanup:

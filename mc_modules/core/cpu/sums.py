@@ -1,10 +1,6 @@
-"""Sums rows into bags, spreads bags' gradients over rows, and takes Adagrad's steps. All float32.
+"""Sums rows into bags, spreads bags' gradients over rows, and takes SGD's and Adagrad's steps."""
 
-A job has one part for each table, or lookup, and every part reads its own range of the bags.
-"""
-
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +8,20 @@ from llvmlite import ir
 from numba import float32, int32, int64, types
 from numba.extending import intrinsic
 
-from mc_modules.core.cpu.intrinsics import (
+from ..bags import (
+    DIM,
+    END_BAG,
+    FIRST_BAG,
+    PART_FIELDS,
+    ROW_STRIDE,
+    ROWS,
+    STATE,
+    STATE_DIM,
+    SUM_STRIDE,
+    SUMS,
+    Bags,
+)
+from .intrinsics import (
     advance,
     atomic_add,
     pointer,
@@ -21,43 +30,16 @@ from mc_modules.core.cpu.intrinsics import (
     splat,
     wrapping_multiply,
 )
-from mc_modules.core.cpu.launch import (
-    ARGS,
-    Kernel,
-    Pointer,
-    inlined,
-    next_task,
-    threads_for,
-)
-from mc_modules.core.cpu.probe import GOLDEN
+from .launch import ARGS, Kernel, Pointer, inlined, next_task, threads_for
+from .probe import GOLDEN, addresses
 
-_PICKS, _OFFSETS, _SCALES, _PLACES, _OPERATION, _PIECES, _FACTOR, _EPSILON = range(ARGS, ARGS + 8)
-_SCRATCH, _WORKER_BYTES, _MOST_TERMS, _WORKERS, _PARTS = range(ARGS + 8, ARGS + 13)
-_SUM, _SPREAD, _ADAGRAD = range(3)
+_PICKS, _OFFSETS, _SCALES, _PLACES, _PARTS, _OPERATION, _PIECES = range(ARGS, ARGS + 7)
+_FACTOR, _EPSILON, _SCRATCH, _WORKER_BYTES, _MOST_TERMS, _WORKERS = range(ARGS + 7, ARGS + 13)
+_SUM, _SPREAD, _DOT, _ADAGRAD = range(4)
 # Adagrad's, for each term: a distinct row, the term's number for its row, and a hash table.
 _SCRATCH_BYTES = 8 + 4 + 16
-_ROWS, _DIM, _SUMS, _STRIDE, _FIRST_BAG, _END_BAG, _STATE, _STATE_DIM = range(8)
-_PART_FIELDS = 8
 _AHEAD = 32
 _LANES = 8
-
-
-class Bags(NamedTuple):
-    """Bag `b` sums the rows `picks[offsets[b]:offsets[b + 1]]`, each times its scale."""
-
-    picks: torch.Tensor  # int64
-    offsets: torch.Tensor | None  # int64; None if each bag has one
-    scales: torch.Tensor | None = None
-    places: torch.Tensor | None = None  # int64: each bag's line of its sums; None for in order
-
-
-class Part(NamedTuple):
-    """Some consecutive bags, the rows that they read, and their sums or those sums' gradient."""
-
-    bags: range
-    rows: torch.Tensor  # contiguous
-    sums: torch.Tensor  # its lines are contiguous
-    state: torch.Tensor | None = None  # Adagrad's: a value for each row, or for each weight
 
 
 @intrinsic
@@ -102,8 +84,15 @@ def _offset(offsets: int, bag: int) -> int:
 @inlined
 def _line(job: Pointer, part: Pointer, bag: int) -> int:
     """Where a bag's sum starts."""
-    line = pointer(job[_PLACES], int64)[bag] if job[_PLACES] else bag - part[_FIRST_BAG]
-    return line * part[_STRIDE]
+    line = pointer(job[_PLACES], int64)[bag] if job[_PLACES] else bag - part[FIRST_BAG]
+    return line * part[SUM_STRIDE]
+
+
+@inlined
+def _pick(picks: int, part: Pointer, term: int) -> int:
+    """Where a term's row starts."""
+    row = pointer(picks, int64)[term] if picks else term - part[FIRST_BAG]
+    return row * part[ROW_STRIDE]
 
 
 @inlined
@@ -117,18 +106,18 @@ def _float(bits: int) -> Any:
 
 
 @inlined
-def _is_mine(row: int, piece: int, pieces: int) -> bool:
-    """A power of two of tasks split a part's rows, in runs of 16 that share no cache line."""
-    return (row >> 4) & (pieces - 1) == piece
+def _is_mine(start: int, piece: int, pieces: int) -> bool:
+    """A power of two of tasks split a part's rows, in runs that seldom share a cache line."""
+    return (start >> 9) & (pieces - 1) == piece
 
 
 @inlined
 def _sum_bags(job: Pointer, part: Pointer, piece: int, dim: int) -> None:
-    picks, offsets, scales = pointer(job[_PICKS], int64), job[_OFFSETS], job[_SCALES]
-    rows, sums = pointer(part[_ROWS], float32), pointer(part[_SUMS], float32)
-    count, zeros = part[_END_BAG] - part[_FIRST_BAG], pointer(job[_SCRATCH], float32)
-    begin = part[_FIRST_BAG] + count * piece // job[_PIECES]
-    end = part[_FIRST_BAG] + count * (piece + 1) // job[_PIECES]
+    picks, offsets, scales = job[_PICKS], job[_OFFSETS], job[_SCALES]
+    rows, sums = pointer(part[ROWS], float32), pointer(part[SUMS], float32)
+    count, zeros = part[END_BAG] - part[FIRST_BAG], pointer(job[_SCRATCH], float32)
+    begin = part[FIRST_BAG] + count * piece // job[_PIECES]
+    end = part[FIRST_BAG] + count * (piece + 1) // job[_PIECES]
     term, last = _offset(offsets, begin), _offset(offsets, end) - 1
     for bag in range(begin, end):
         _prefetch_line(sums, _line(job, part, min(bag + _AHEAD, end - 1)), dim)
@@ -136,35 +125,47 @@ def _sum_bags(job: Pointer, part: Pointer, piece: int, dim: int) -> None:
         if term == stop:
             _add(target, zeros, zeros, dim, float32(0))
         while term < stop:
-            _prefetch_line(rows, picks[min(term + _AHEAD, last)] * dim, dim)
-            _add(target, base, advance(rows, picks[term] * dim), dim, _scale(scales, term))
+            _prefetch_line(rows, _pick(picks, part, min(term + _AHEAD, last)), dim)
+            _add(target, base, advance(rows, _pick(picks, part, term)), dim, _scale(scales, term))
             base, term = target, term + 1
 
 
 @inlined
 def _spread_bags(job: Pointer, part: Pointer, piece: int, dim: int) -> None:
-    picks, offsets, scales = pointer(job[_PICKS], int64), job[_OFFSETS], job[_SCALES]
-    rows, sums = pointer(part[_ROWS], float32), pointer(part[_SUMS], float32)
-    pieces, factor, end = job[_PIECES], _float(job[_FACTOR]), part[_END_BAG]
-    term, last = _offset(offsets, part[_FIRST_BAG]), _offset(offsets, end) - 1
-    for bag in range(part[_FIRST_BAG], end):
+    picks, offsets, scales = job[_PICKS], job[_OFFSETS], job[_SCALES]
+    rows, sums = pointer(part[ROWS], float32), pointer(part[SUMS], float32)
+    pieces, factor, end = job[_PIECES], _float(job[_FACTOR]), part[END_BAG]
+    term, last = _offset(offsets, part[FIRST_BAG]), _offset(offsets, end) - 1
+    for bag in range(part[FIRST_BAG], end):
         _prefetch_line(sums, _line(job, part, min(bag + _AHEAD, end - 1)), dim)
         source, stop = advance(sums, _line(job, part, bag)), _offset(offsets, bag + 1)
         while term < stop:
-            later = picks[min(term + _AHEAD, last)]
+            later, start = _pick(picks, part, min(term + _AHEAD, last)), _pick(picks, part, term)
             if _is_mine(later, piece, pieces):
-                _prefetch_line(rows, later * dim, dim)
-            if _is_mine(picks[term], piece, pieces):
-                row = advance(rows, picks[term] * dim)
+                _prefetch_line(rows, later, dim)
+            if _is_mine(start, piece, pieces):
+                row = advance(rows, start)
                 _add(row, row, source, dim, factor * _scale(scales, term))
             term += 1
+
+
+@inlined
+def _dot_bags(job: Pointer, part: Pointer, piece: int, dim: int) -> None:
+    rows, sums = pointer(part[ROWS], float32), pointer(part[SUMS], float32)
+    for bag in range(part[FIRST_BAG] + piece, part[END_BAG], job[_PIECES]):
+        line = advance(sums, _line(job, part, bag))
+        for term in range(_offset(job[_OFFSETS], bag), _offset(job[_OFFSETS], bag + 1)):
+            row, total = advance(rows, _pick(job[_PICKS], part, term)), float32(0)
+            for j in range(dim):
+                total += row[j] * line[j]
+            pointer(job[_SCRATCH], float32)[term] = total
 
 
 @inlined
 def _number_rows(job: Pointer, part: Pointer, piece: int, scratch: int) -> int:
     """List the distinct rows, give each term its row's number or -1, and return how many."""
     picks, most, pieces = pointer(job[_PICKS], int64), job[_MOST_TERMS], job[_PIECES]
-    first, end = _offset(job[_OFFSETS], part[_FIRST_BAG]), _offset(job[_OFFSETS], part[_END_BAG])
+    first, end = _offset(job[_OFFSETS], part[FIRST_BAG]), _offset(job[_OFFSETS], part[END_BAG])
     distinct, numbers = pointer(scratch, int64), pointer(scratch + 8 * most, int32)
     table, bits, count = advance(numbers, most), 1, 0
     while 1 << bits < 2 * (end - first):
@@ -173,7 +174,7 @@ def _number_rows(job: Pointer, part: Pointer, piece: int, scratch: int) -> int:
         table[at] = -1
     for term in range(first, end):
         row, numbers[term - first] = picks[term], -1
-        if _is_mine(row, piece, pieces):
+        if _is_mine(row * part[DIM], piece, pieces):
             at = shift_right(wrapping_multiply(row, GOLDEN), 64 - bits)
             distinct[count] = row  # so that a new row needs no branch
             number = count if table[at] < 0 else table[at]
@@ -187,10 +188,10 @@ def _number_rows(job: Pointer, part: Pointer, piece: int, scratch: int) -> int:
 
 @inlined
 def _total_rows(job: Pointer, part: Pointer, numbers: Pointer, totals: Pointer, dim: int) -> None:
-    offsets, scales, sums = job[_OFFSETS], job[_SCALES], pointer(part[_SUMS], float32)
-    first, last = _offset(offsets, part[_FIRST_BAG]), _offset(offsets, part[_END_BAG]) - 1
+    offsets, scales, sums = job[_OFFSETS], job[_SCALES], pointer(part[SUMS], float32)
+    first, last = _offset(offsets, part[FIRST_BAG]), _offset(offsets, part[END_BAG]) - 1
     term = first
-    for bag in range(part[_FIRST_BAG], part[_END_BAG]):
+    for bag in range(part[FIRST_BAG], part[END_BAG]):
         source, stop = advance(sums, _line(job, part, bag)), _offset(offsets, bag + 1)
         while term < stop:
             _prefetch_line(totals, numbers[min(term + _AHEAD, last) - first] * dim, dim)
@@ -215,14 +216,14 @@ def _mean_square(values: Pointer, dim: int) -> float:
 
 @inlined
 def _step_adagrad(job: Pointer, part: Pointer, piece: int, scratch: int, dim: int) -> None:
-    most, width = job[_MOST_TERMS], part[_STATE_DIM]
+    most, width = job[_MOST_TERMS], part[STATE_DIM]
     rate, epsilon = _float(job[_FACTOR]), _float(job[_EPSILON])
     count, distinct = _number_rows(job, part, piece, scratch), pointer(scratch, int64)
     totals = pointer(scratch + _SCRATCH_BYTES * most, float32)
     for j in range(count * dim):
         totals[j] = 0
     _total_rows(job, part, pointer(scratch + 8 * most, int32), totals, dim)
-    rows, states = pointer(part[_ROWS], float32), pointer(part[_STATE], float32)
+    rows, states = pointer(part[ROWS], float32), pointer(part[STATE], float32)
     for i in range(count):
         later = distinct[min(i + _AHEAD, count - 1)]
         _prefetch_line(rows, later * dim, dim)
@@ -246,56 +247,58 @@ def _rows_kernel(job: Pointer) -> None:
         task = next_task(job)
         if task < 0:
             return
-        part, piece = (
-            advance(job, _PARTS + task // job[_PIECES] * _PART_FIELDS),
-            task % job[_PIECES],
-        )
+        part = advance(pointer(job[_PARTS], int64), task // job[_PIECES] * PART_FIELDS)
+        piece = task % job[_PIECES]
         if job[_OPERATION] == _SUM:
-            _sum_bags(job, part, piece, part[_DIM])
+            _sum_bags(job, part, piece, part[DIM])
         elif job[_OPERATION] == _SPREAD:
-            _spread_bags(job, part, piece, part[_DIM])
+            _spread_bags(job, part, piece, part[DIM])
+        elif job[_OPERATION] == _DOT:
+            _dot_bags(job, part, piece, part[DIM])
         else:
-            _step_adagrad(job, part, piece, scratch, part[_DIM])
+            _step_adagrad(job, part, piece, scratch, part[DIM])
 
 
 def _launch(
     operation: int,
+    parts: np.ndarray,
     bags: Bags,
-    parts: Sequence[Part],
-    factor: float = 1.0,
-    epsilon: float = 0.0,
+    scratch: int = 0,
+    factors: tuple[float, float] = (1.0, 0.0),
     most_terms: int = 0,
 ) -> None:
-    threads, dim = threads_for(2 * len(bags.picks)), max(part.rows.shape[1] for part in parts)
+    work = parts[-1, END_BAG] if bags.picks is None else len(bags.picks)
+    threads, worker_bytes = threads_for(2 * int(work)), 0
     pieces = 1 if len(parts) >= 2 * threads else 1 << (threads - 1).bit_length()
-    most_rows = min(most_terms, max(len(part.rows) for part in parts))
-    words = -(-(_SCRATCH_BYTES * most_terms + 4 * dim * most_rows) // 8)
-    # A sum starts from a row of zeros.
-    scratch = (
-        bags.picks.new_zeros(dim) if operation == _SUM else bags.picks.new_empty(threads * words)
-    )
-    args = [0 if tensor is None else tensor.data_ptr() for tensor in bags]
-    args += (operation, pieces, *np.array([factor, epsilon], np.float32).view(np.int32).tolist())
-    args += (scratch.data_ptr(), 8 * words, most_terms, threads)
-    for span, rows, sums, state in parts:
-        args += (rows.data_ptr(), rows.shape[1], sums.data_ptr(), sums.stride(0))
-        args += (span.start, span.stop)
-        args += (0, 0) if state is None else (state.data_ptr(), state.shape[1:].numel())
-    _rows_kernel(args, len(parts) * pieces, threads)
+    if operation == _ADAGRAD:
+        worker_bytes = -(-(_SCRATCH_BYTES + 4 * int(parts[:, DIM].max())) * most_terms // 8) * 8
+        memory = np.empty(threads * worker_bytes, np.uint8)
+        scratch = memory.ctypes.data
+    args = (*addresses(*bags[:4]), parts.ctypes.data, operation, pieces)
+    args += (*np.array(factors, np.float32).view(np.int32).tolist(), scratch, worker_bytes)
+    _rows_kernel((*args, most_terms, threads), len(parts) * pieces, threads)
 
 
-def sum_rows(bags: Bags, parts: Sequence[Part]) -> None:
-    """Write each bag's sum."""
-    _launch(_SUM, bags, parts)
+def sum_rows(parts: np.ndarray, bags: Bags, device: torch.device) -> None:
+    zeros = np.zeros(parts[:, DIM].max(), np.float32)  # what a sum starts from
+    _launch(_SUM, parts, bags, zeros.ctypes.data)
 
 
-def spread_over_rows(bags: Bags, parts: Sequence[Part], factor: float) -> None:
-    """Add `factor` times each bag's gradient to its rows. No two parts may pick the same row."""
-    _launch(_SPREAD, bags, parts, factor)
+def spread_sums(parts: np.ndarray, bags: Bags, device: torch.device) -> None:
+    _launch(_SPREAD, parts, bags)
+
+
+def dot_rows(parts: np.ndarray, bags: Bags, dots: torch.Tensor) -> None:
+    _launch(_DOT, parts, bags, dots.data_ptr())
+
+
+def step_sgd(parts: np.ndarray, bags: Bags, rate: float) -> None:
+    """The sums are the bags' gradients. No two parts have the same rows."""
+    _launch(_SPREAD, parts, bags, factors=(-rate, 0.0))
 
 
 def step_adagrad(
-    bags: Bags, parts: Sequence[Part], most_terms: int, rate: float, epsilon: float
+    parts: np.ndarray, bags: Bags, most_terms: int, rate: float, epsilon: float
 ) -> None:
     """Step each row once, by its total gradient. No part has over `most_terms` picks."""
-    _launch(_ADAGRAD, bags, parts, -rate, epsilon, most_terms + 1)
+    _launch(_ADAGRAD, parts, bags, factors=(-rate, epsilon), most_terms=most_terms + 1)

@@ -1,0 +1,212 @@
+"""Takes several maps through one call, in one launch for those that share a mode and a back end."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter, itemgetter
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from . import guards, jobs
+from .backends import Backend, backend_for
+from .policies import Rules
+from .state import ROW_BUFFERS, Admissions, MapState
+
+if TYPE_CHECKING:
+    from .id_map import IdMap
+
+_Maps = list["weakref.ref[IdMap]"]
+_MODE, _BUFFERS = attrgetter("training", "frozen", "rules"), itemgetter(*ROW_BUFFERS, "clock")
+_EVENTS, _VERSION = attrgetter("resets", "log.unfinished"), attrgetter("_version")
+
+
+class Owner(Protocol):
+    """Keeps the vectors of a map's ids, which a call of the map alone would leave behind."""
+
+    def before_removal(self, rows: torch.Tensor) -> None: ...
+
+    def before_step(self) -> None: ...
+
+
+@dataclass(slots=True)
+class Log:
+    """The rows that changed hands in one training call. It is right wherever the call stops."""
+
+    columns: torch.Tensor  # see `Admissions`
+    begins: np.ndarray  # each map's first column
+    launched: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # maps, lines
+    unfinished: Callable[[], None] | None = None  # refreshes those rows, until that has been done
+
+    def sizes(self) -> np.ndarray:
+        """Each map's number of columns."""
+        sizes = np.zeros_like(self.begins)
+        for indices, lines in self.launched:
+            sizes[indices] = lines[:, jobs.LOGGED]
+        return sizes
+
+    def of(self, index: int) -> Admissions:
+        """The share of one map."""
+        begin = int(self.begins[index])
+        return Admissions(self.columns, begin, begin + int(self.sizes()[index]))
+
+    @classmethod
+    def whole(cls, columns: torch.Tensor) -> "Log":
+        """That of one map, which has all `columns`."""
+        first, line = np.zeros(1, np.int64), np.full((1, jobs.MAP_FIELDS), columns.shape[1])
+        return cls(columns, first, [(first, line)])
+
+
+_NO_LOG = Log.whole(torch.empty((4, 0), dtype=torch.int64, device="cpu"))
+
+
+class Activity:
+    """What changes with every call of a map. Assigning to an nn.Module's attributes is slow."""
+
+    def __init__(self) -> None:
+        self.calls = self.resets = 0
+        self.log, self.index = _NO_LOG, 0  # the latest training call's, and the map's place in it
+        # Of the launches in which it came first: their overflows, and their maps.
+        self.overflows: deque[tuple[Callable[[], np.ndarray | None], _Maps]] = deque(maxlen=64)
+        self.warned = False
+        self.state: MapState | None = None
+        self.owner: Owner | None = None
+        self.version = self.overwrites = 0  # see `IdMap.count_overwrites`
+
+    def note_reset(self) -> None:
+        self.resets += 1
+        self.log, self.index, self.state = _NO_LOG, 0, None
+
+
+class _Launch(NamedTuple):
+    kernels: Backend
+    steps: bool
+    indices: np.ndarray
+    lines: np.ndarray
+    maps: _Maps
+    first: Activity
+
+
+class MapStack:
+    """It holds while its `fingerprint` stays the same.
+
+    Args:
+        maps: All on one device.
+        rules: For each map that is to take training steps, under which. None has it read.
+    """
+
+    def __init__(self, maps: Sequence["IdMap"], rules: Sequence[Rules | None]) -> None:
+        self.maps, self.activities = maps, [id_map.activity for id_map in maps]
+        self.steps = np.array([own is not None for own in rules], bool)
+        self._stepping = [(i, self.activities[i]) for i in np.flatnonzero(self.steps).tolist()]
+        self._screening = [
+            (i, maps[i], rule)
+            for i, rule in enumerate(rules)
+            if rule is not None and maps[i].partitions and maps[i].screens_ids
+        ]
+        groups: dict[tuple[Backend, bool], dict[int, MapState]] = {}
+        for index, (id_map, own) in enumerate(zip(maps, rules, strict=True)):
+            if id_map.partitions:  # a rank may hold none
+                kernels, state = backend_for(id_map.backend, id_map.device), id_map.state(own)
+                if own is None:
+                    state = state._replace(counters=id_map.counters.evaluation)
+                groups.setdefault((kernels, own is not None), {})[index] = state
+        self._states = groups  # so that no other tensor gets one of their addresses
+        self._launches = [
+            _Launch(
+                *key,
+                np.array(list(states)),
+                jobs.describe_maps(list(states.values())),
+                [weakref.ref(maps[index]) for index in states],
+                self.activities[min(states)],
+            )
+            for key, states in groups.items()
+        ]
+        self._buffers = [id_map._buffers for id_map in maps]
+        self._versioned = [id_map.ids for id_map in maps if not id_map.ids.is_inference()]
+
+    def fingerprint(self) -> object:
+        """Differs once a map has been moved, written to, replaced or put in another mode."""
+        buffers = chain.from_iterable(map(_BUFFERS, self._buffers))
+        addresses = [*map(torch.Tensor.data_ptr, buffers)]
+        modes, events = [*map(_MODE, self.maps)], [*map(_EVENTS, self.activities)]
+        return addresses, modes, events, [*map(_VERSION, self._versioned)]
+
+    def run(
+        self,
+        ids: torch.Tensor,
+        spans: np.ndarray,
+        counts: torch.Tensor | None,
+        rows: torch.Tensor,
+        log: Log,
+        holds: np.ndarray | None = None,
+    ) -> None:
+        """Write the `rows` of each map's span of `ids`. Steps hold rows for at least `holds`.
+
+        `Backend` explains the rest.
+        """
+        if self.maps:
+            self.maps[0].refuse_call(ids)
+        if self._stepping:
+            first = self.maps[self._stepping[0][0]]
+            guards.refuse_recomputation(first.label)
+            if not first.is_shard:
+                guards.refuse_replicas(first, first.label)
+        if self._screening:
+            counts = torch.ones_like(ids, dtype=torch.int32) if counts is None else counts.clone()
+            for index, id_map, rules in self._screening:
+                own = slice(*spans[index].tolist())
+                id_map.screen(ids[own], counts[own], rules)
+        for index, activity in self._stepping:
+            activity.log, activity.index, activity.calls = log, index, activity.calls + 1
+        for launch in self._launches:
+            lines = launch.lines.copy()
+            lines[:, jobs.BEGIN : jobs.END + 1] = spans[launch.indices]
+            if not launch.steps:
+                launch.kernels.read(lines, ids, counts, rows)
+                continue
+            if holds is not None:
+                lines[:, jobs.HOLD] = np.maximum(lines[:, jobs.HOLD], holds[launch.indices])
+            log.launched.append((launch.indices, lines))
+            overflows = launch.kernels.remap(lines, ids, counts, rows, log.columns)
+            launch.first.overflows.append((overflows, launch.maps))
+
+    def start_log(self, ids: torch.Tensor, spans: np.ndarray) -> Log:
+        """An empty one, for a `run`."""
+        return Log(ids.new_empty((4, len(ids) if self._stepping else 0)), spans[:, 0])
+
+    def warn_of_overflow(self) -> None:
+        """Call it last in a step: a warning can be an error."""
+        for launch in self._launches:
+            waiting = launch.first.overflows
+            while launch.steps and waiting and (overflows := waiting[0][0]()) is not None:
+                maps = waiting.popleft()[1]
+                for index in overflows.nonzero()[0]:
+                    if (id_map := maps[index]()) is not None and not id_map.activity.warned:
+                        id_map.warn_of_overflow()
+
+
+def map_ids(
+    maps: Sequence["IdMap"],
+    ids: torch.Tensor,
+    bounds: Sequence[int],
+    counts: torch.Tensor | None = None,
+    after: Callable[[Log], None] | None = None,
+) -> tuple[torch.Tensor, Log]:
+    """One call of maps outside a collection, where `maps[t]` takes `ids[bounds[t]:bounds[t + 1]]`.
+
+    `after` is called before any warning.
+    """
+    stack = MapStack(maps, [own.rules if own.is_learning else None for own in maps])
+    for id_map in maps:
+        if id_map.is_learning and id_map.activity.owner is not None:
+            id_map.activity.owner.before_step()
+    spans, rows = np.array([bounds[:-1], bounds[1:]]).T, torch.empty_like(ids)
+    stack.run(ids, spans, counts, rows, log := stack.start_log(ids, spans))
+    if after is not None:
+        after(log)
+    stack.warn_of_overflow()
+    return rows, log

@@ -1,0 +1,195 @@
+"""A rank's tables of one collection as one stack, which takes a step without looking at each.
+
+All that can be known before a batch is found, and checked, when the stack is built. Its
+fingerprint then tells whether anything has been moved, loaded or replaced since.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
+
+import numpy as np
+import torch
+
+from ..batch.features import Stored
+from ..core.guards import refuse_recomputation
+from ..core.stack import Log, MapStack
+from ..core.state import MAX_STEP
+from ..store.paging import Fetch, Found
+from ..store.records import Records
+from .refreshing import FreshRows
+from .starting import may_start_again, start_tables
+from .table import Table
+from .weights import NEVER, Revision
+
+
+@dataclass
+class Step:
+    """One batch after its remap. Its dicts go by the number of a map in the stack."""
+
+    stack: "Stack"
+    ids: torch.Tensor  # as the maps were given them
+    spans: np.ndarray  # [maps, 2]: of those
+    counts: torch.Tensor | None
+    rows: torch.Tensor  # of each id, counted from its table's first on this rank
+    log: Log
+    found: dict[int, Found]  # the stored rows of ids that may be admitted
+    evicted: dict[int, Records] = field(default_factory=dict)  # copied before their rows' reset
+    stored: dict[str, Stored] = field(default_factory=dict)  # by table
+
+
+class Stack:
+    """Building it raises if the tables cannot be used.
+
+    Args:
+        tables: One collection's, or some of those.
+        stepping: The names of those whose maps take training steps. The others are read.
+        is_write: Whether its step is that of `write_vectors`.
+    """
+
+    def __init__(
+        self, tables: Sequence[Table], stepping: Collection[str], is_write: bool = False
+    ) -> None:
+        self.ranks, self._is_write = tables[0].ranks, is_write
+        self.weights = tables[0].weights.stack if tables[0].has_weights else None
+        self.places = np.flatnonzero([table.id_map is not None for table in tables])
+        self.tables = [tables[place] for place in self.places]  # the managed ones
+        self._has_unmanaged = len(self.tables) < len(tables)
+        steps = [table.name in stepping for table in self.tables]
+        if any(steps):  # here too, so that nothing is finished or started in a backward
+            refuse_recomputation(self.tables[steps.index(True)].managed_map.label)
+        for table in tables:
+            table.prepare(table.name in stepping)
+        sharers = [table.sharers() for table in self.tables]
+        self._changing = {i: own for i, own in enumerate(sharers) if steps[i]}
+        start_tables([table for own in self._changing.values() for table in own])
+        self._keepers = {i: own[0] for i, own in enumerate(sharers) if own[0].store is not None}
+        self._dry = [table for table in self.tables if table.dry_steps >= 0]
+        rules = [
+            table.rules(i in self._keepers, is_write) if steps[i] else None
+            for i, table in enumerate(self.tables)
+        ]
+        self.maps = MapStack([table.managed_map for table in self.tables], rules)
+        self.holds = np.array([1 if own is None else own.hold for own in rules], np.int64)
+        self._resets = self.versions()[1]
+        self._fresh = FreshRows(self._changing)
+        # Another collection's tables can go at any time, and an untrained one be initialised.
+        self.lasts = not any(
+            own != [table] or (step and may_start_again(table))
+            for table, own, step in zip(self.tables, sharers, steps, strict=True)
+        )
+        self._fingerprint = self._current_fingerprint()
+
+    def _current_fingerprint(self) -> object:
+        weights = None if self.weights is None else self.weights.fingerprint()
+        return Revision.latest, self.maps.fingerprint(), weights
+
+    def is_current(self) -> bool:
+        """Whether it is as it would be if it were built now."""
+        return self._fingerprint == self._current_fingerprint()
+
+    def versions(self) -> np.ndarray:
+        """[2, maps]: the calls and the resets of each."""
+        own = self.maps.activities
+        return np.array([[*map(attrgetter(name), own)] for name in ("calls", "resets")], np.int64)
+
+    def remap(
+        self,
+        ids: torch.Tensor,
+        spans: np.ndarray,
+        counts: torch.Tensor | None = None,
+        fetches: Mapping[str, Fetch] | None = None,
+    ) -> Step:
+        """Find the rows of each table's span of `ids`. `refresh` must follow.
+
+        All that can fail comes before any map changes. `counts` are as the kernels take them, and
+        `fetches` were started early.
+        """
+        spans = spans[self.places]
+        found = self._find_stored(ids, spans, fetches) if self._keepers else {}
+        rows = ids.clone() if self._has_unmanaged else torch.empty_like(ids)
+        step = Step(self, ids, spans, counts, rows, self.maps.start_log(ids, spans), found)
+        holds = self._holds_for_gradients()
+        for table in self.tables if self._is_write else ():
+            table.note_write()
+        if self._changing:
+            step.log.unfinished = partial(self._finish, step)
+        self.maps.run(ids, spans, counts, rows, step.log, holds)
+        for index, own in found.items():
+            self._note_stored(step, index, own)
+        return step
+
+    def refresh(self, step: Step) -> None:
+        """Bring the weights and the stores up to the step that the maps have taken."""
+        if self._changing:
+            self._refresh(step, self._fresh, self._changing)
+            if not self._is_write:  # which says for itself what it had no room for
+                self.maps.warn_of_overflow()
+
+    def note_gradient(self, learning: np.ndarray) -> None:
+        """The tables of the collection that are `learning` are untrained no longer."""
+        if self._dry:
+            for table in self._dry:
+                if learning[table.weights.index]:
+                    table.shared.dry_since = None
+            self._dry = [table for table in self._dry if table.dry_steps >= 0]
+
+    def _finish(self, step: Step) -> None:
+        """Refresh after an interrupt, since when tensors and whole maps may have been replaced."""
+        same = self.versions()[1] == self._resets
+        changing = {i: own for i, own in self._changing.items() if same[i]}
+        self._refresh(step, FreshRows(changing), changing)
+
+    def _refresh(self, step: Step, fresh: FreshRows, changing: Collection[int]) -> None:
+        """Each stage can be repeated, so whatever interrupts it, a later call can finish it."""
+        keepers = {i: keeper for i, keeper in self._keepers.items() if i in changing}
+        for index, keeper in keepers.items():
+            keeper.save_evicted(step.log.of(index), step.evicted, index)
+        fresh.reset(step.log)
+        for index, found in step.found.items():
+            if index in keepers:
+                counts = None if step.counts is None else step.counts[slice(*step.spans[index])]
+                keepers[index].restore(found, counts, step.log.of(index))
+        step.log.unfinished = None
+
+    def _holds_for_gradients(self) -> np.ndarray | None:
+        """For each map, the steps for which rows are held so that no waiting gradient is lost."""
+        holds = None
+        for weights, (maps, tables) in self._fresh.members.items():
+            since = weights.pending_since()[tables]
+            if since.min() < NEVER:
+                holds = np.zeros_like(self.holds) if holds is None else holds
+                steps = self.versions()[0, maps] - since + 2
+                np.maximum.at(holds, maps, steps.clip(0, MAX_STEP))
+        return holds
+
+    def _find_stored(
+        self, ids: torch.Tensor, spans: np.ndarray, early: Mapping[str, Fetch] | None
+    ) -> dict[int, Found]:
+        """What the stores have of the batch. A store that fails does so here, on every rank."""
+        fetches: dict[int, Fetch] = {}
+        with self.ranks.together():
+            for index, keeper in self._keepers.items():
+                assert keeper.store is not None
+                # This thread does the first read itself, having no other work.
+                fetches[index] = (
+                    early[keeper.name]
+                    if early
+                    else Fetch(keeper.store, ids[slice(*spans[index])], background=bool(fetches))
+                )
+            for index, fetch in fetches.items():
+                if index in self._changing and self.tables[index].rows:
+                    fetch.store.prepare_to_evict(learns=torch.is_grad_enabled())
+            found = {index: fetch.finish(bool(early)) for index, fetch in fetches.items()}
+        return {index: own for index, own in found.items() if own is not None}
+
+    def _note_stored(self, step: Step, index: int, found: Found) -> None:
+        table = self.tables[index]
+        table.managed_map.counters.add_store_reads(found.distinct(), index in self._changing)
+        if table.has_weights and table.weights.is_same(self._keepers[index].weights):
+            places = found.places + int(step.spans[index, 0])
+            rowless = table.managed_map.tags[step.rows[places]] == 0
+            if rowless.any():
+                vectors = found.records.vectors[found.picks[rowless.cpu()]]
+                step.stored[table.name] = Stored(places[rowless], vectors.to(places.device).float())

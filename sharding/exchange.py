@@ -1,0 +1,260 @@
+"""The exchange of one collection: requests go to the ids' owners, and a sum comes back for each.
+
+What a rank sends follows from its own batch, and so does not grow with the number of ranks.
+"""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torchrec.distributed.comm_ops import alltoall_sequence, get_gradient_division
+from torchrec.distributed.dist_data import KJTAllToAll
+from torchrec.distributed.types import QuantizedCommCodecs
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+from mc_modules.batch.features import Batch, Reads
+from mc_modules.batch.outputs import keyed, remapped_features, sequences, written_out
+from mc_modules.batch.select import select
+from mc_modules.core import requests as wire
+from mc_modules.core.bags import Bags, edges_of
+from mc_modules.core.memory import repeat, upload
+from mc_modules.core.requests import Form, Layout
+from mc_modules.tables.ranks import describe_failure, error_in, headers_of, numbers_in
+from mc_modules.tables.table_set import TableSet
+
+from .parcel import Parcel
+from .summing import sum_replies
+from .torchrec_internals import InputDist
+
+# A sum of many gradients fits these types if each of them does.
+_WIDE_RANGE = torch.float32, torch.bfloat16
+
+
+@dataclass
+class Sent:
+    """What a rank keeps of its own batch. None of it shares memory with the user's features."""
+
+    batch: Batch  # for the output
+    terms: Bags  # its bags, with the starts of replies for ids
+    layout: Layout
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        self.batch.record_stream(stream)
+        self.terms.record_stream(stream)
+
+
+class Received(NamedTuple):
+    """What all ranks ask of this one."""
+
+    reads: Reads  # with a bag for each request
+    layout: Layout
+
+
+class _Flat:
+    """A codec that is given flat values. MX4's would pad each line of a column to a whole group."""
+
+    def __init__(self, codec: Any) -> None:
+        self._codec = codec
+
+    def encode(self, values: torch.Tensor, context: Any = None) -> torch.Tensor:
+        return self._codec.encode(values.reshape(-1), context)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._codec, name)
+
+
+class Exchange:
+    """`send`, `receive` and `reply`, which every rank calls in that order.
+
+    Args:
+        tables: A sharded collection's.
+        needs_rows: Whether each id's row is returned, so that none may be summed by its owner.
+        codecs: TorchRec's, for replies and their gradients.
+        dtype: Of the output, and of the replies if there are no codecs.
+        gradient_limits: For tables that clip the gradient of each vector in the output.
+    """
+
+    def __init__(
+        self,
+        tables: TableSet,
+        needs_rows: bool,
+        codecs: Any = None,
+        dtype: torch.dtype = torch.float32,
+        gradient_limits: Mapping[str, float] | None = None,
+    ) -> None:
+        self._tables, self._ranks, self._outline = tables, tables.ranks, tables.outline
+        self._dtype, self._needs_rows = dtype, needs_rows
+        self._device = torch.empty(0, device=tables.ranks.device).device  # "cuda" gets its index
+        lookups = tables.outline.lookups
+        self._own = own = [tables[lookup.table] for lookup in lookups]
+        self._maps = [table.id_map for table in tables.tables.values() if table.id_map is not None]
+        self._digest = zlib.crc32(repr(lookups).encode())
+        self._dims = np.array([t.config.embedding_dim if t.has_weights else 1 for t in own])
+        self._order = np.array([lookups.index(lookup) for lookup in tables.lookups])
+        self._first_rows = np.array([table.rows.start for table in own])[self._order]
+        self._bases = self._first_rows * [own[i].id_map is None for i in self._order]
+        self._limits = gradient_limits and [gradient_limits.get(t.name, math.inf) for t in own]
+
+        pair = () if codecs is None else (codecs.forward, codecs.backward)
+        self._codecs = codecs and QuantizedCommCodecs(*map(_Flat, pair))
+        types = [getattr(codec, "quantized_dtype", torch.float32) for codec in pair] or [dtype] * 2
+        # Where a gradient travels in a narrow type, each sample's goes alone, as in TorchRec.
+        self._merges = types[1] in _WIDE_RANGE
+        self._unit = math.lcm(*(max(getattr(c.create_context(), "row_dim", 1), 1) for c in pair))
+
+        owned = np.array([[len(span) for span in table.owners] for table in own], np.int64)
+        self._routes = routes = np.zeros((len(own), wire.LOOKUP_FIELDS + owned.shape[1]), np.int64)
+        routes[:, wire.PARTITIONS] = [t.id_map.num_partitions if t.id_map else 0 for t in own]
+        routes[:, wire.NUM_ROWS] = owned.sum(1) * [t.has_weights and not t.id_map for t in own]
+        routes[:, wire.OWNERS] = np.count_nonzero(owned, axis=1)
+        routes[:, wire.REQUEST_BYTES] = 4 + self._dims * sum(own.itemsize for own in types)
+        routes[:, wire.ID_BYTES] = 12 if tables.outline.is_weighted else 8
+        routes[:, wire.LOOKUP_FIELDS :] = owned.cumsum(axis=1) - owned
+        self.input_dist = InputDist(KJTAllToAll(self._ranks.group, [0] * self._ranks.size))
+
+    def send(self, features: KeyedJaggedTensor) -> tuple[Any, Sent | Exception]:
+        """Start to send requests. It changes nothing, so a pipeline runs it a batch ahead.
+
+        A bad batch is not raised here: its error travels instead, and `receive` raises it.
+        """
+        if self._ranks.device.type == "meta":
+            raise RuntimeError(
+                f"The tables {list(self._tables.tables)} were sharded onto the meta device, so "
+                "they have shapes but no rows. Give DistributedModelParallel a real device."
+            )
+        ranks, text = self._ranks.size, ""
+        sent: Sent | Exception
+        try:
+            sent, words, counts = self._requests(features)
+            numbers, splits = counts.reshape(-1, ranks).T, sent.layout.words
+        except Exception as error:
+            sent, text, numbers = error, f"\0{describe_failure(error)}", np.empty((ranks, 0))
+            words, splits = torch.empty(0, dtype=torch.int32, device=self._device), [0] * ranks
+        headers = headers_of(self._call_digest(), text, numbers)
+        return self.input_dist(Parcel.of(headers, words, splits)), sent
+
+    def _call_digest(self) -> int:
+        weights: Any = self._tables.weights
+        modes = [*map(attrgetter("training"), self._maps), *map(attrgetter("frozen"), self._maps)]
+        learning = (
+            b"" if weights is None else (weights.learning & torch.is_grad_enabled()).tobytes()
+        )
+        return zlib.crc32(bytes(modes) + learning, self._digest)
+
+    def _requests(self, features: KeyedJaggedTensor) -> tuple[Sent, torch.Tensor, np.ndarray]:
+        batch, pooled = select(features, self._outline, wait=True), self._outline.pooled
+        if batch.ids.device != self._device:
+            raise ValueError(
+                f"Table '{batch.lookups[0].table}': the ids are on {batch.ids.device} and the "
+                f"table is on {self._device}. Move the batch with .to()."
+            )
+        routes = self._routes.copy()
+        routes[:, wire.SIZE], routes[:, wire.BAGS] = batch.sizes, batch.bags
+        routes[1:, wire.FIRST] = routes[:-1, wire.SIZE].cumsum()
+        routes[1:, wire.FIRST_BAG] = routes[:-1, wire.BAGS].cumsum()
+        learns_scales = batch.scales is not None and batch.scales.requires_grad
+        if pooled and not (self._needs_rows or learns_scales):
+            form = Form.CHEAPER if self._merges else Form.BY_PART
+        else:
+            form = Form.BY_ID if self._merges else Form.SINGLY
+        bags = Bags(self._tables.hashed(batch).ids, batch.offsets if pooled else None, batch.scales)
+        counted = self._tables.kernels.count_requests(routes, bags, form)
+        if counted.is_bad.any():
+            raise ValueError(self._own[counted.is_bad.argmax()].rows_wanted)
+        layout = Layout.of(counted.counts, self._dims, self._outline.is_weighted, self._unit)
+        words = batch.lengths.new_empty(sum(layout.words))
+        terms = counted.write(layout.segments, words)
+        return Sent(self._kept(batch, learns_scales), terms, layout), words, counted.counts
+
+    def _kept(self, batch: Batch, learns_scales: bool) -> Batch:
+        """A pipeline may free the user's features as soon as they have been sent."""
+        outline, inverse = self._outline, batch.inverse
+        needs_lengths = outline.means or self._needs_rows or not outline.pooled
+        return replace(
+            batch,
+            ids=batch.ids.clone() if outline.need_indices else batch.offsets[:0],
+            scales=batch.scales.clone() if learns_scales and batch.scales is not None else None,
+            lengths=batch.lengths.clone() if needs_lengths else batch.offsets[:0],
+            weights=batch.weights.clone()
+            if self._needs_rows and batch.weights is not None
+            else None,
+            written_out=None if inverse is None or outline.pooled else written_out(batch),
+        )
+
+    def receive(self, sent: Sent | Exception | None, parcel: Parcel) -> Received:
+        """The requests that have arrived. If any rank had a bad batch, every rank raises."""
+        ranks, scaled = self._ranks.size, self._outline.is_weighted
+        if (numbers := numbers_in(parcel.headers, ranks)) is None:
+            preface = "Rank {} has a bad batch, so this collection took no step. "
+            error = error_in(parcel.headers, preface)
+            raise error from sent if isinstance(sent, Exception) else None  # type: ignore[misc]
+        counts = numbers.T.reshape(2, -1, ranks).astype(np.int64)
+        layout = Layout.of(counts, self._dims, scaled, self._unit, self._order)
+        layout.segments[:, :, wire.BASE] = self._bases[:, None]
+        own = self._tables.kernels.unpack_requests(layout.segments, parcel.words, scaled)
+        sizes, bags = counts.sum(2)[:, self._order].tolist()
+        reads = Reads(self._tables.lookups, own.ids, sizes, own.offsets, bags, own.scales)
+        reads.places, reads.extent, reads.counts = own.places, sum(layout.replies), own.counts
+        return Received(reads, layout)
+
+    def reply(self, sent: Sent, received: Received, replies: torch.Tensor) -> Callable[[], Any]:
+        """Start to return the vectors. The result waits for this rank's, and gives its output."""
+        pending = alltoall_sequence(
+            (replies if self._codecs else replies.to(self._dtype)).view(-1, 1),
+            None,
+            None,
+            torch.empty(0, device="cpu"),  # no lengths: nothing is to be permuted
+            sent.layout.replies,
+            received.layout.replies,
+            group=self._ranks.group,
+            codecs=self._codecs,
+        )
+        return lambda: self._output(sent, pending.wait().float())
+
+    def _output(self, sent: Sent, replies: torch.Tensor) -> Any:
+        batch, outline, dims = sent.batch, self._outline, self._dims
+        sums = sum_replies(self._tables.kernels, replies, sent.terms, batch, dims)
+        self._clip_gradient(sums, batch)
+        if outline.pooled:
+            return keyed(outline, batch, dims.tolist(), sums, self._dtype)
+        return sequences(outline, batch, sums, self._dtype)
+
+    def _clip_gradient(self, sums: torch.Tensor, batch: Batch) -> None:
+        """FBGEMM's limit applies to a gradient that has been divided by the number of ranks."""
+        if self._limits and sums.requires_grad:
+            own = np.float32(self._limits) * (self._ranks.size if get_gradient_division() else 1)
+            if self._outline.pooled:
+                limits = upload(own.repeat(self._dims), sums.device)
+            else:
+                limits = repeat(own, batch.sizes, sums.device)[:, None]
+            sums.register_hook(lambda gradient: gradient.clamp(-limits, limits))
+
+    def reply_with_rows(
+        self, sent: Sent, received: Received, rows: torch.Tensor
+    ) -> KeyedJaggedTensor:
+        """This rank's features, with rows of the whole tables for ids."""
+        reads, by_rank = received.reads, torch.empty_like(rows)
+        by_rank[_numbered(reads.places, received.layout)] = rows + repeat(
+            self._first_rows, reads.sizes, rows.device
+        )
+        sizes = (
+            own.layout.segments[:, :, wire.REQUESTS].sum(0).tolist() for own in (received, sent)
+        )
+        by_rank = self._ranks.all_to_all(by_rank, *sizes)
+        return remapped_features(sent.batch, by_rank[_numbered(sent.terms.picks, sent.layout)])
+
+
+def _numbered(starts: Any, layout: Layout) -> torch.Tensor:
+    """For the replies that have these `starts`, how many come before each."""
+    segments = layout.segments[layout.segments[:, :, wire.REQUESTS] > 0]
+    segments = segments[segments[:, wire.REPLIES_AT].argsort()]
+    columns = segments[:, wire.REPLIES_AT], segments[:, wire.DIM]
+    before = edges_of(segments[:, wire.REQUESTS])[:-1]
+    lines = upload(np.stack([*columns, before]), starts.device)
+    firsts, dims, earlier = lines[:, torch.searchsorted(lines[0], starts, right=True) - 1]
+    return earlier + (starts - firsts) // dims

@@ -1,1 +1,0 @@
-"""Takes a rank's ids to the ranks that own them, and brings their vectors back."""
