@@ -233,7 +233,7 @@ def measure(rank: int, name: str, meeting: str) -> None:
 
 
 def on_ranks(function: Callable[..., None], name: str, ranks: int) -> None:
-    """Call `function(rank, name, meeting)`, forked so that the ranks share an import of TorchRec."""
+    """Call `function(rank, name, meeting)`, forked, so that all share one import of TorchRec."""
     with tempfile.TemporaryDirectory() as folder, waiting.watchdog(f"the ranks of {name}", 1800):
         arguments = (name, f"file://{folder}/ranks")
         torch.multiprocessing.start_processes(function, arguments, ranks, start_method="fork")

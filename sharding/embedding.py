@@ -88,7 +88,6 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
             whole, maps.table_set, child, stores, options.accumulators(by_table), step_in_backward
         )
         self._optimizer = fused_optimizer(child, self._weights, ranks)
-        self._waiting = self._weights.waiting
 
         self._return_remapped_features = module.returns_remapped_features
         self._exchange = Exchange(

@@ -7,14 +7,13 @@ import math
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from operator import attrgetter
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torchrec.distributed.comm_ops import alltoall_sequence, get_gradient_division
+from torchrec.distributed.comm_ops import get_gradient_division
 from torchrec.distributed.dist_data import KJTAllToAll
-from torchrec.distributed.types import QuantizedCommCodecs
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from mc_modules.batch.features import Batch, Reads
@@ -28,7 +27,7 @@ from mc_modules.tables.ranks import describe_failure, error_in, headers_of, numb
 from mc_modules.tables.table_set import TableSet
 
 from .parcel import Parcel
-from .summing import sum_replies
+from .replies import Replies, Wire
 from .torchrec_internals import InputDist
 
 # A sum of many gradients fits these types if each of them does.
@@ -55,19 +54,6 @@ class Received(NamedTuple):
     layout: Layout
 
 
-class _Flat:
-    """A codec that is given flat values. MX4's would pad each line of a column to a whole group."""
-
-    def __init__(self, codec: Any) -> None:
-        self._codec = codec
-
-    def encode(self, values: torch.Tensor, context: Any = None) -> torch.Tensor:
-        return self._codec.encode(values.reshape(-1), context)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._codec, name)
-
-
 class Exchange:
     """`send`, `receive` and `reply`, which every rank calls in that order.
 
@@ -92,7 +78,6 @@ class Exchange:
         self._device = torch.empty(0, device=tables.ranks.device).device  # "cuda" gets its index
         lookups = tables.outline.lookups
         self._own = own = [tables[lookup.table] for lookup in lookups]
-        self._maps = [table.id_map for table in tables.tables.values() if table.id_map is not None]
         self._digest = zlib.crc32(repr(lookups).encode())
         self._dims = np.array([t.config.embedding_dim if t.has_weights else 1 for t in own])
         self._order = np.array([lookups.index(lookup) for lookup in tables.lookups])
@@ -100,19 +85,18 @@ class Exchange:
         self._bases = self._first_rows * [own[i].id_map is None for i in self._order]
         self._limits = gradient_limits and [gradient_limits.get(t.name, math.inf) for t in own]
 
-        pair = () if codecs is None else (codecs.forward, codecs.backward)
-        self._codecs = codecs and QuantizedCommCodecs(*map(_Flat, pair))
-        types = [getattr(codec, "quantized_dtype", torch.float32) for codec in pair] or [dtype] * 2
+        self._wire = Wire(self._ranks, codecs, dtype)
         # Where a gradient travels in a narrow type, each sample's goes alone, as in TorchRec.
-        self._merges = types[1] in _WIDE_RANGE
-        self._unit = math.lcm(*(max(getattr(c.create_context(), "row_dim", 1), 1) for c in pair))
+        self._merges = self._wire.dtypes[1] in _WIDE_RANGE
 
         owned = np.array([[len(span) for span in table.owners] for table in own], np.int64)
         self._routes = routes = np.zeros((len(own), wire.LOOKUP_FIELDS + owned.shape[1]), np.int64)
         routes[:, wire.PARTITIONS] = [t.id_map.num_partitions if t.id_map else 0 for t in own]
         routes[:, wire.NUM_ROWS] = owned.sum(1) * [t.has_weights and not t.id_map for t in own]
         routes[:, wire.OWNERS] = np.count_nonzero(owned, axis=1)
-        routes[:, wire.REQUEST_BYTES] = 4 + self._dims * sum(own.itemsize for own in types)
+        routes[:, wire.REQUEST_BYTES] = 4 + self._dims * sum(
+            own.itemsize for own in self._wire.dtypes
+        )
         routes[:, wire.ID_BYTES] = 12 if tables.outline.is_weighted else 8
         routes[:, wire.LOOKUP_FIELDS :] = owned.cumsum(axis=1) - owned
         self.input_dist = InputDist(KJTAllToAll(self._ranks.group, [0] * self._ranks.size))
@@ -140,11 +124,10 @@ class Exchange:
 
     def _call_digest(self) -> int:
         weights: Any = self._tables.weights
-        modes = [*map(attrgetter("training"), self._maps), *map(attrgetter("frozen"), self._maps)]
         learning = (
             b"" if weights is None else (weights.learning & torch.is_grad_enabled()).tobytes()
         )
-        return zlib.crc32(bytes(modes) + learning, self._digest)
+        return zlib.crc32(bytes([self._tables.training]) + learning, self._digest)
 
     def _requests(self, features: KeyedJaggedTensor) -> tuple[Sent, torch.Tensor, np.ndarray]:
         batch, pooled = select(features, self._outline, wait=True), self._outline.pooled
@@ -166,7 +149,7 @@ class Exchange:
         counted = self._tables.kernels.count_requests(routes, bags, form)
         if counted.is_bad.any():
             raise ValueError(self._own[counted.is_bad.argmax()].rows_wanted)
-        layout = Layout.of(counted.counts, self._dims, self._outline.is_weighted, self._unit)
+        layout = Layout.of(counted.counts, self._dims, self._outline.is_weighted, self._wire.unit)
         words = batch.lengths.new_empty(sum(layout.words))
         terms = counted.write(layout.segments, words)
         return Sent(self._kept(batch, learns_scales), terms, layout), words, counted.counts
@@ -194,7 +177,7 @@ class Exchange:
             error = error_in(parcel.headers, preface)
             raise error from sent if isinstance(sent, Exception) else None  # type: ignore[misc]
         counts = numbers.T.reshape(2, -1, ranks).astype(np.int64)
-        layout = Layout.of(counts, self._dims, scaled, self._unit, self._order)
+        layout = Layout.of(counts, self._dims, scaled, self._wire.unit, self._order)
         layout.segments[:, :, wire.BASE] = self._bases[:, None]
         own = self._tables.kernels.unpack_requests(layout.segments, parcel.words, scaled)
         sizes, bags = counts.sum(2)[:, self._order].tolist()
@@ -204,21 +187,12 @@ class Exchange:
 
     def reply(self, sent: Sent, received: Received, replies: torch.Tensor) -> Callable[[], Any]:
         """Start to return the vectors. The result waits for this rank's, and gives its output."""
-        pending = alltoall_sequence(
-            (replies if self._codecs else replies.to(self._dtype)).view(-1, 1),
-            None,
-            None,
-            torch.empty(0, device="cpu"),  # no lengths: nothing is to be permuted
-            sent.layout.replies,
-            received.layout.replies,
-            group=self._ranks.group,
-            codecs=self._codecs,
-        )
-        return lambda: self._output(sent, pending.wait().float())
+        pending = Replies(self._wire, replies, received.layout.replies, sent.layout.replies)
+        return partial(self._output, sent, pending)
 
-    def _output(self, sent: Sent, replies: torch.Tensor) -> Any:
+    def _output(self, sent: Sent, replies: Replies) -> Any:
         batch, outline, dims = sent.batch, self._outline, self._dims
-        sums = sum_replies(self._tables.kernels, replies, sent.terms, batch, dims)
+        sums = replies.summed(self._tables.kernels, sent.terms, batch, dims)
         self._clip_gradient(sums, batch)
         if outline.pooled:
             return keyed(outline, batch, dims.tolist(), sums, self._dtype)

@@ -15,7 +15,8 @@ from mc_modules.core.layout import Layout
 logger = logging.getLogger(__name__)
 
 ROW_WISE, TABLE_WISE = ShardingType.ROW_WISE.value, ShardingType.TABLE_WISE.value
-FUSED = EmbeddingComputeKernel.FUSED.value
+# Under fused_uvm_caching a row's true value can be in the cache, where no refresh would reach it.
+FUSED, FUSED_UVM = EmbeddingComputeKernel.FUSED.value, EmbeddingComputeKernel.FUSED_UVM.value
 
 
 def align_plan(
@@ -37,19 +38,12 @@ def align_plan(
         if module is None:
             spans = _planned_rows(shards)
         else:
-            layout = module.id_map.layout
-            spans = [layout.rows(partitions) for partitions in layout.split(env.world_size)]
+            spans = partition_rows(module.id_map.layout, env.world_size)
         placements = [shard.placement for shard in shards]
         if not all(spans):  # FBGEMM crashes on a rank that has no rows
             rank = moved_rows.index(min(moved_rows))
             moved_rows[rank] += config.num_embeddings
-            logger.warning(
-                "Table '%s' has fewer %s than there are ranks, so it is placed table-wise, on "
-                "rank %d, rather than row-wise.",
-                config.name,
-                "rows" if module is None else "partitions (num_partitions)",
-                rank,
-            )
+            warn_of_too_few(config.name, module is not None)
             entry.sharding_type, entry.ranks = TABLE_WISE, [rank]
             spans, placements = [range(config.num_embeddings)], [placements[rank]]
         entry.sharding_spec = EnumerableShardingSpec(
@@ -58,6 +52,20 @@ def align_plan(
                 for span, placement in zip(spans, placements, strict=True)
             ]
         )
+
+
+def partition_rows(layout: Layout, ranks: int) -> list[range]:
+    """Each rank's rows of a row-wise table."""
+    return [layout.rows(partitions) for partitions in layout.split(ranks)]
+
+
+def warn_of_too_few(table: str, is_managed: bool) -> None:
+    logger.warning(
+        "Table '%s' has fewer %s than there are ranks, so it is placed table-wise rather than "
+        "row-wise.",
+        table,
+        "partitions (num_partitions)" if is_managed else "rows",
+    )
 
 
 def _check_plan(maps: MapsByTable, plan: Mapping[str, ParameterSharding], env: ShardingEnv) -> None:
@@ -75,10 +83,10 @@ def _check_plan(maps: MapsByTable, plan: Mapping[str, ParameterSharding], env: S
                 f"{owner} cannot be sharded {entry.sharding_type} in a managed collection. "
                 "Use row_wise or table_wise."
             )
-        if entry.compute_kernel != FUSED:
+        if entry.compute_kernel not in (FUSED, FUSED_UVM):
             raise ValueError(
                 f"{owner}: rows of the {entry.compute_kernel} kernel cannot be refreshed. "
-                'Plan it with compute_kernel="fused".'
+                'Plan it with compute_kernel="fused", or "fused_uvm" for host memory.'
             )
         if entry.sharding_type == ROW_WISE and len(entry.sharding_spec.shards) != env.world_size:
             raise ValueError(f"{owner}: a row-wise plan needs one shard for each rank.")

@@ -20,7 +20,7 @@ from .embedding import (
     ShardedManagedCollisionEmbeddingCollection,
 )
 from .fused.options import ACCUMULATOR
-from .placement import FUSED, ROW_WISE, TABLE_WISE
+from .placement import FUSED, FUSED_UVM, ROW_WISE, TABLE_WISE
 from .processed import FeatureProcessedSharder
 from .splitting import refuse_splitting
 from .torchrec_internals import without
@@ -109,6 +109,9 @@ class _EmbeddingsSharder(_Sharder):
         refuse_splitting(module, module_fqn)
         sharders, place = (self._embedding_sharder, self._mc_sharder), _device_for(env, device)
         return self._sharded_type(module, params, *sharders, env, place, self._step_in_backward)
+
+    def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
+        return [FUSED, FUSED_UVM] if compute_device_type == "cuda" else [FUSED]
 
     def shardable_parameters(self, module: Any) -> dict[str, nn.Parameter]:
         return self._embedding_sharder.shardable_parameters(module.embedding_module)

@@ -64,6 +64,14 @@ def copy_to_shard(embeddings: Any, managed: Collection[str]) -> Any:
     return result
 
 
+def as_sequences(option: Any, lengths: list[float]) -> Any:
+    """A copy of a planner's `ShardingOption` that is not pooled, and has these input lengths."""
+    result = copy.copy(option)
+    result._is_pooled, result.input_lengths = False, lengths
+    result.shards = [copy.copy(shard) for shard in option.shards]
+    return result
+
+
 def with_bags(processed: Any, bags: nn.Module) -> nn.Module:
     """A `FeatureProcessedEmbeddingBagCollection` with the same processors, around other `bags`."""
     result = copy.copy(processed)

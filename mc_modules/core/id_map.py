@@ -381,8 +381,15 @@ class IdMap(leaves.Leaf):
         return shard
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        """A shard is left out of a model's `buffers()`, which wrappers copy from rank to rank."""
-        return iter(()) if self.is_shard else super().named_modules(*args, **kwargs)
+        """A shard shows a model's `buffers()` empty ones, since wrappers copy those between ranks.
+
+        TorchRec's `shard_modules` requires that their names stay.
+        """
+        for name, module in super().named_modules(*args, **kwargs):
+            if self.is_shard:
+                module = nn.Module()
+                module._buffers = {key: getattr(self, key).new_empty(0) for key in self._buffers}
+            yield name, module
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "IdMap":
         self.activity.state = None

@@ -54,9 +54,10 @@ def repeat(
 
 
 def use_huge_pages(tensor: torch.Tensor) -> None:
-    """Move a contiguous CPU tensor that exists already onto huge pages, unless those are off."""
-    start = tensor.data_ptr() + -tensor.data_ptr() % _HUGE_PAGE
-    size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    """Move all of a CPU tensor's storage onto huge pages, unless those are off."""
+    storage = tensor.untyped_storage()
+    start = storage.data_ptr() + -storage.data_ptr() % _HUGE_PAGE
+    size = (storage.data_ptr() + storage.nbytes() - start) // _HUGE_PAGE * _HUGE_PAGE
     if size > 0 and _SETTING.exists() and "[never]" not in _SETTING.read_text():
         for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)

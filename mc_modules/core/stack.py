@@ -125,7 +125,8 @@ class MapStack:
             )
             for key, states in groups.items()
         ]
-        self._buffers = [id_map._buffers for id_map in maps]
+        # Only a move or a load replaces a shard's buffers, since a model does not show them.
+        self._buffers = [id_map._buffers for id_map in maps if not id_map.is_shard]
         self._versioned = [id_map.ids for id_map in maps if not id_map.ids.is_inference()]
 
     def fingerprint(self) -> object:

@@ -60,7 +60,10 @@ def fused_tables(
         weights.learns = source.weights.learns
         tables.append(Table(config, maps[name].mapping, weights, ranks, maps[name].owners))
         _carry_over(source, tables[-1])
-    return TableSet(tables, whole.outline, stores, lookups=lookups), stack
+    own = TableSet(tables, whole.outline, stores, lookups=lookups)
+    if waiting is not None:
+        waiting.shown_in = own._parameters  # which are in no state dict
+    return own, stack
 
 
 def _carry_over(source: Table, table: Table) -> None:

@@ -80,10 +80,10 @@ class OwnKernels(RowKernels):
         self._parts = parts_of(0, self._dims, 0, 1, self._dims, self._edges)
         for part, (weight, states) in zip(self._parts, module.tables.values(), strict=True):
             part[fields.ROWS] = weight.data_ptr()
-            use_huge_pages(weight)
             if (state := states.get("sum")) is not None:
                 part[fields.STATE], part[fields.STATE_DIM] = state.data_ptr(), state[0].numel()
-                use_huge_pages(state)
+        for tensor in (weight, *states.values()):  # all tables' are in one storage
+            use_huge_pages(tensor)
 
     def _parts_for(self, reads: Reads, sums: torch.Tensor) -> np.ndarray:
         parts, edges = self._parts.copy(), edges_of(reads.bags)[self._edges]

@@ -15,6 +15,7 @@ from torchrec.optim.keyed import CombinedOptimizer
 
 from mc_modules.tables.ranks import Ranks
 
+from .waiting import STAND_IN
 from .weights import FusedStack
 
 
@@ -59,8 +60,8 @@ def fused_optimizer(child: Any, stack: FusedStack, ranks: Ranks) -> CombinedOpti
             }
     parts = [("_embedding_module", own) for own in (local, absent)]
     if stack.waiting is not None:
-        parts.append(("_waiting", holder := EmptyFusedOptimizer()))
-        holder.params["stand_in"] = stack.waiting.stand_in
+        parts.append(("_tables", holder := EmptyFusedOptimizer()))
+        holder.params[STAND_IN] = stack.waiting.stand_in
         if not local.param_groups:
             holder.param_groups = [{"params": [], "lr": 0.0}]
         # In a group that is there anyway, so that a scheduler's state has the same length.

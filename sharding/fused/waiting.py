@@ -19,21 +19,18 @@ from mc_modules.batch.features import Lookup, Reads
 from mc_modules.batch.pooling import sum_bags
 from mc_modules.core.bags import edges_of
 from mc_modules.core.memory import repeat, upload
-from mc_modules.tables.optimizers import known_optimizers
 from mc_modules.tables.ranks import Ranks
 
 from ..torchrec_internals import allow_foreach, mark_as_fused
 
-BYTES_PER_ROW = 4
+BYTES_PER_ROW, STAND_IN = 4, "waiting_gradients"
 _PROBE = 2.0**-60
 _NORMS = torch._foreach_norm, torch.linalg.vector_norm, torch.norm, torch.Tensor.norm
 
 
 @allow_foreach
 class _Norm(torch.Tensor):
-    """The stand-in's `grad`. Two optimizers may have it, and it can tell the 2-norm only."""
-
-    is_unscaled = False
+    """The stand-in's `grad`. It can tell the 2-norm only."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,16 +43,7 @@ class _Norm(torch.Tensor):
                     f"with norm_type=2, not {kind}."
                 )
         with torch._C.DisableTorchFunctionSubclass():
-            if func is torch._amp_foreach_non_finite_check_and_unscale_:
-                args = [_unscaled_once(own) for own in args[0]], *args[1:]
             return func(*args, **kwargs)
-
-
-def _unscaled_once(gradient: torch.Tensor) -> torch.Tensor:
-    if not isinstance(gradient, _Norm):
-        return gradient
-    again, gradient.is_unscaled = gradient.is_unscaled, True
-    return gradient.clone() if again else gradient
 
 
 @dataclass
@@ -67,8 +55,10 @@ class _Sums:
     count: int = 0
 
 
-class WaitingGradients(nn.Module):
-    """A module, so that a model lists the stand-in among its parameters. It has no state to save.
+class WaitingGradients:
+    """The fused optimizer always has the stand-in, and the model only while gradients wait.
+
+    So clipping finds it in both, and no dense optimizer gets it.
 
     Args:
         lookups: Those of a step's reads.
@@ -86,7 +76,6 @@ class WaitingGradients(nn.Module):
         rows: list[int],
         ranks: Ranks,
     ) -> None:
-        super().__init__()
         self._lookups, self._tables, self._dims, self._ranks = lookups, tables, dims, ranks
         # Keys follow the order of the lookups, and a table's first lookup gets all of its rows.
         self._first_lookups = np.unique(tables, return_index=True)[1]
@@ -97,6 +86,7 @@ class WaitingGradients(nn.Module):
         self._by_width: dict[int, _Sums] = {}
         self._square = torch.zeros(1, dtype=torch.float64, device=ranks.device)
         self._shown: torch.Tensor | None = None  # the stand-in's grad, as it was set
+        self.shown_in: dict[str, nn.Parameter | None] = {}  # a module's parameters
         self.stand_in = mark_as_fused(nn.Parameter(self._square.new_zeros(2, dtype=torch.float32)))
 
     def add(self, reads: Reads, gradient: torch.Tensor, learning: np.ndarray) -> None:
@@ -168,19 +158,12 @@ class WaitingGradients(nn.Module):
         if self._shown is not None:
             self._square.zero_()
         self._by_width, self._shown, self.stand_in.grad = {}, None, None
+        self.shown_in[STAND_IN] = None
 
     def was_cleared(self) -> bool:
         """Whether the stand-in's gradient has been taken away, as by a model's `zero_grad()`."""
         gradient = self.stand_in.grad
-        if self._shown is None or (gradient is not None and gradient[1] != 0):
-            return False
-        if known_optimizers(self.stand_in):
-            raise RuntimeError(
-                "Gradients wait in a managed collection, and a dense optimizer that has all of the "
-                "model's parameters may have cleared them. Build it from "
-                "in_backward_optimizer_filter(model.named_parameters())."
-            )
-        return True
+        return self._shown is not None and (gradient is None or not gradient[1])
 
     def recount(self) -> None:
         """Show the norm of what is left. All ranks do."""
@@ -197,6 +180,7 @@ class WaitingGradients(nn.Module):
         dist.all_reduce(square, group=self._ranks.group)
         self._shown = torch.cat([square.sqrt(), torch.full_like(square, _PROBE)]).float()
         self.stand_in.grad = self._shown.clone().as_subclass(_Norm)
+        self.shown_in[STAND_IN] = self.stand_in
 
     def _follow_stand_in(self) -> None:
         """Do to the gradients what has been done to their stand-in."""
@@ -211,12 +195,6 @@ class WaitingGradients(nn.Module):
                 if is_limited:
                     sums.gradients.clamp_(-norm, norm)
             self._square = self._count_square()
-
-    def _save_to_state_dict(self, *args: Any) -> None:
-        pass
-
-    def _load_from_state_dict(self, *args: Any) -> None:
-        pass
 
 
 def _square_of(values: torch.Tensor) -> torch.Tensor:

@@ -112,6 +112,13 @@ def _is_mine(start: int, piece: int, pieces: int) -> bool:
 
 
 @inlined
+def _prefetch_first(picks: int, part: Pointer, term: int, last: int) -> None:
+    """The rows that a loop which looks _AHEAD passes over. A small part has no others."""
+    for early in range(term, min(term + _AHEAD, last + 1)):
+        _prefetch_line(pointer(part[ROWS], float32), _pick(picks, part, early), part[DIM])
+
+
+@inlined
 def _sum_bags(job: Pointer, part: Pointer, piece: int, dim: int) -> None:
     picks, offsets, scales = job[_PICKS], job[_OFFSETS], job[_SCALES]
     rows, sums = pointer(part[ROWS], float32), pointer(part[SUMS], float32)
@@ -119,6 +126,7 @@ def _sum_bags(job: Pointer, part: Pointer, piece: int, dim: int) -> None:
     begin = part[FIRST_BAG] + count * piece // job[_PIECES]
     end = part[FIRST_BAG] + count * (piece + 1) // job[_PIECES]
     term, last = _offset(offsets, begin), _offset(offsets, end) - 1
+    _prefetch_first(picks, part, term, last)
     for bag in range(begin, end):
         _prefetch_line(sums, _line(job, part, min(bag + _AHEAD, end - 1)), dim)
         target, base, stop = advance(sums, _line(job, part, bag)), zeros, _offset(offsets, bag + 1)
@@ -136,6 +144,7 @@ def _spread_bags(job: Pointer, part: Pointer, piece: int, dim: int) -> None:
     rows, sums = pointer(part[ROWS], float32), pointer(part[SUMS], float32)
     pieces, factor, end = job[_PIECES], _float(job[_FACTOR]), part[END_BAG]
     term, last = _offset(offsets, part[FIRST_BAG]), _offset(offsets, end) - 1
+    _prefetch_first(picks, part, term, last)
     for bag in range(part[FIRST_BAG], end):
         _prefetch_line(sums, _line(job, part, min(bag + _AHEAD, end - 1)), dim)
         source, stop = advance(sums, _line(job, part, bag)), _offset(offsets, bag + 1)
@@ -219,11 +228,14 @@ def _step_adagrad(job: Pointer, part: Pointer, piece: int, scratch: int, dim: in
     most, width = job[_MOST_TERMS], part[STATE_DIM]
     rate, epsilon = _float(job[_FACTOR]), _float(job[_EPSILON])
     count, distinct = _number_rows(job, part, piece, scratch), pointer(scratch, int64)
+    rows, states = pointer(part[ROWS], float32), pointer(part[STATE], float32)
+    for i in range(min(count, _AHEAD)):
+        _prefetch_line(rows, distinct[i] * dim, dim)
+        _prefetch_line(states, distinct[i] * width, width)
     totals = pointer(scratch + _SCRATCH_BYTES * most, float32)
     for j in range(count * dim):
         totals[j] = 0
     _total_rows(job, part, pointer(scratch + 8 * most, int32), totals, dim)
-    rows, states = pointer(part[ROWS], float32), pointer(part[STATE], float32)
     for i in range(count):
         later = distinct[min(i + _AHEAD, count - 1)]
         _prefetch_line(rows, later * dim, dim)
