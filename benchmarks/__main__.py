@@ -10,6 +10,7 @@ from .measuring import machine
 NAMES = (
     "remap",
     "step",
+    "host",
     "traffic",
     "growth",
     "footprint",

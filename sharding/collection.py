@@ -23,6 +23,7 @@ from mc_modules.tables.table_set import TableSet
 from .deferred import Deferred
 from .exchange import Exchange, Received, Sent
 from .gathering import mend_gathering
+from .parcel import Parcel
 from .placement import align_plan, owners
 from .state import ShardedMapState
 from .torchrec_internals import offer_for_fusion, refuse_raw_id_tracker
@@ -34,8 +35,15 @@ class Context(Multistreamable):
 
     sent: Any = None  # a `Sent`, or the error of a bad batch
     fetches: dict[str, Fetch] = field(default_factory=dict)  # reads of stores that began early
+    sharding_contexts: list[Parcel] = field(default_factory=list)  # TorchRec fills these in
     received: Received = field(init=False)
     step: Step = field(init=False)
+
+    def send(self, exchange: Exchange, features: KeyedJaggedTensor) -> Any:
+        """Start to send the sizes of the requests for `features`."""
+        parcel, self.sent = exchange.send(features)
+        self.sharding_contexts = [parcel]
+        return exchange.input_dist(parcel)
 
     def record_stream(self, stream: torch.Stream) -> None:
         if isinstance(self.sent, Sent):
@@ -115,8 +123,7 @@ class ShardedManagedCollisionCollection(OwnsItsState, MapsByTable):
 
     def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
         """Send ids to their owners. A pipeline runs this a batch ahead, so it changes nothing."""
-        sending, ctx.sent = self._exchange.send(features)
-        return KJTListSplitsAwaitable([sending], ctx)
+        return KJTListSplitsAwaitable([ctx.send(self._exchange, features)], ctx)
 
     def compute(self, ctx: Context, dist_input: KJTList) -> torch.Tensor:
         """Remap the ids that this rank owns, to its local rows."""

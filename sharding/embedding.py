@@ -103,9 +103,9 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
 
     def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
         with stage("route"):
-            sending, ctx.sent = self._exchange.send(features)
+            sending = ctx.send(self._exchange, features)
         if self._tables.stores:
-            sending = Arrival(sending, partial(self._fetch_early, ctx))
+            sending = Arrival(sending, ctx, partial(self._fetch_early, ctx))
         return KJTListSplitsAwaitable([sending], ctx)
 
     def compute(self, ctx: Context, dist_input: KJTList) -> list[torch.Tensor]:
@@ -127,7 +127,7 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         return result, Deferred(lambda: features)
 
     def _fetch_early(self, ctx: Context, parcel: Parcel) -> None:
-        if numbers_in(parcel.headers, self._tables.ranks.size) is not None:
+        if numbers_in(parcel.headers) is not None:
             with suppress(StoreError):  # the step asks again, and then raises on every rank
                 ctx.fetches = self._tables.fetch(self._exchange.receive(None, parcel).reads)
 

@@ -23,7 +23,7 @@ from mc_modules.core import requests as wire
 from mc_modules.core.bags import Bags, edges_of
 from mc_modules.core.memory import repeat, upload
 from mc_modules.core.requests import Form, Layout
-from mc_modules.tables.ranks import describe_failure, error_in, headers_of, numbers_in
+from mc_modules.tables.ranks import PREFIX, describe_failure, error_in, headers_of, numbers_in
 from mc_modules.tables.table_set import TableSet
 
 from .parcel import Parcel
@@ -99,10 +99,10 @@ class Exchange:
         )
         routes[:, wire.ID_BYTES] = 12 if tables.outline.is_weighted else 8
         routes[:, wire.LOOKUP_FIELDS :] = owned.cumsum(axis=1) - owned
-        self.input_dist = InputDist(KJTAllToAll(self._ranks.group, [0] * self._ranks.size))
+        self.input_dist = InputDist(KJTAllToAll(self._ranks.group, [1] * self._ranks.size))
 
-    def send(self, features: KeyedJaggedTensor) -> tuple[Any, Sent | Exception]:
-        """Start to send requests. It changes nothing, so a pipeline runs it a batch ahead.
+    def send(self, features: KeyedJaggedTensor) -> tuple[Parcel, Sent | Exception]:
+        """What `input_dist` is to send. It changes nothing, so a pipeline runs it a batch ahead.
 
         A bad batch is not raised here: its error travels instead, and `receive` raises it.
         """
@@ -111,16 +111,15 @@ class Exchange:
                 f"The tables {list(self._tables.tables)} were sharded onto the meta device, so "
                 "they have shapes but no rows. Give DistributedModelParallel a real device."
             )
-        ranks, text = self._ranks.size, ""
-        sent: Sent | Exception
+        ranks, digest = self._ranks.size, self._call_digest()
         try:
             sent, words, counts = self._requests(features)
-            numbers, splits = counts.reshape(-1, ranks).T, sent.layout.words
         except Exception as error:
-            sent, text, numbers = error, f"\0{describe_failure(error)}", np.empty((ranks, 0))
-            words, splits = torch.empty(0, dtype=torch.int32, device=self._device), [0] * ranks
-        headers = headers_of(self._call_digest(), text, numbers)
-        return self.input_dist(Parcel.of(headers, words, splits)), sent
+            headers = headers_of(digest, f"\0{describe_failure(error)}", np.empty((ranks, 0)))
+            words = torch.empty(headers.size, dtype=torch.int32, device=self._device)
+            return Parcel.of(headers, words, [headers.shape[1]] * ranks), error
+        headers = headers_of(digest, "", counts.reshape(-1, ranks).T)
+        return Parcel.of(headers, words, sent.layout.words), sent
 
     def _call_digest(self) -> int:
         weights: Any = self._tables.weights
@@ -149,10 +148,14 @@ class Exchange:
         counted = self._tables.kernels.count_requests(routes, bags, form)
         if counted.is_bad.any():
             raise ValueError(self._own[counted.is_bad.argmax()].rows_wanted)
-        layout = Layout.of(counted.counts, self._dims, self._outline.is_weighted, self._wire.unit)
+        layout = self._layout(counted.counts)
         words = batch.lengths.new_empty(sum(layout.words))
         terms = counted.write(layout.segments, words)
         return Sent(self._kept(batch, learns_scales), terms, layout), words, counted.counts
+
+    def _layout(self, counts: np.ndarray, order: np.ndarray | None = None) -> Layout:
+        header, scaled = PREFIX + 2 * len(self._dims), self._outline.is_weighted
+        return Layout.of(counts, self._dims, scaled, self._wire.unit, header, order)
 
     def _kept(self, batch: Batch, learns_scales: bool) -> Batch:
         """A pipeline may free the user's features as soon as they have been sent."""
@@ -172,12 +175,12 @@ class Exchange:
     def receive(self, sent: Sent | Exception | None, parcel: Parcel) -> Received:
         """The requests that have arrived. If any rank had a bad batch, every rank raises."""
         ranks, scaled = self._ranks.size, self._outline.is_weighted
-        if (numbers := numbers_in(parcel.headers, ranks)) is None:
+        if (numbers := numbers_in(parcel.headers)) is None:
             preface = "Rank {} has a bad batch, so this collection took no step. "
-            error = error_in(parcel.headers, preface)
+            error = error_in(parcel.words, parcel.splits, preface)
             raise error from sent if isinstance(sent, Exception) else None  # type: ignore[misc]
         counts = numbers.T.reshape(2, -1, ranks).astype(np.int64)
-        layout = Layout.of(counts, self._dims, scaled, self._wire.unit, self._order)
+        layout = self._layout(counts, self._order)
         layout.segments[:, :, wire.BASE] = self._bases[:, None]
         own = self._tables.kernels.unpack_requests(layout.segments, parcel.words, scaled)
         sizes, bags = counts.sum(2)[:, self._order].tolist()

@@ -29,7 +29,10 @@ class Wire:
             (codecs.forward, codecs.backward) if codecs else (NoOpQuantizedCommCodec(),) * 2
         )
         self._cast = torch.float32 if codecs else dtype
-        self.dtypes = [own.quantized_dtype if codecs else dtype for own in self.codecs]
+        self.dtypes = [
+            self._cast if isinstance(own, NoOpQuantizedCommCodec) else own.quantized_dtype
+            for own in self.codecs
+        ]
         # What a rank gets is whole rows of the codecs.
         self.unit = math.lcm(
             *(max(getattr(c.create_context(), "row_dim", 1), 1) for c in self.codecs)

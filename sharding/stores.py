@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.types import Awaitable
 
 from mc_modules.store import Store
@@ -42,12 +43,14 @@ class Arrival(Awaitable):
     with a store stays out of the fusion.
     """
 
-    def __init__(self, sizes: Awaitable, on_arrival: Callable[[Parcel], None]) -> None:
+    def __init__(
+        self, sizes: Awaitable, context: Any, on_arrival: Callable[[Parcel], None]
+    ) -> None:
         super().__init__()
-        self._sizes, self._on_arrival = sizes, on_arrival
+        self._sizes, self._context, self._on_arrival = sizes, context, on_arrival
 
     def _wait_impl(self) -> Any:
-        requests = self._sizes.wait()
+        (requests,) = KJTListSplitsAwaitable([self._sizes], self._context).wait().awaitables
         parcel = requests.wait()
         self._on_arrival(parcel)
         mark_as_waited(requests, parcel)

@@ -72,10 +72,8 @@ def is_traceable(features: Any) -> bool:
 
 def _positions(keys: Sequence[str], lookups: Sequence[Lookup]) -> list[int]:
     """Where each lookup's feature is among `keys`."""
-    position, wanted = (
-        dict(zip(keys, range(len(keys)), strict=True)),
-        [*map(itemgetter(1), lookups)],
-    )
+    position = dict(zip(keys, range(len(keys)), strict=True))
+    wanted = list(map(itemgetter(1), lookups))
     is_sound = len(position) == len(keys) and all(map(position.__contains__, wanted))
     for table, feature, _ in () if is_sound else lookups:
         if feature not in position:

@@ -5,8 +5,8 @@ A request asks the owner of some ids for the sum of their vectors, and has one i
     k > 0     by id: one id, which the sender has k times in this lookup
     k <= 0    by part: the ids of one bag that this owner holds, from its segment's -k-th on
 
-A segment is what one rank asks of another in one lookup. The int32 words for a rank are the ids of
-all its segments, in two words each, then their scales if there are any, then the kinds. The
+A segment is what one rank asks of another in one lookup. The int32 words for a rank are a header,
+the ids of all its segments in two words each, their scales if there are any, and the kinds. The
 replies for a rank are float vectors, one after the other.
 """
 
@@ -85,14 +85,18 @@ class Layout(NamedTuple):
         dims: np.ndarray,
         has_scales: bool,
         unit: int = 1,
+        header: int = 0,
         order: np.ndarray | None = None,
     ) -> "Layout":
-        """For these `counts`. An owner lists the lookups in an `order` of its own."""
+        """For these `counts`, after an even number of words of `header`.
+
+        An owner lists the lookups in an `order` of its own.
+        """
         lookups, ranks = counts.shape[1:]
         segments = np.zeros((SEGMENT_FIELDS, lookups, ranks), np.int64)
         segments[IDS : REQUESTS + 1], segments[DIM] = counts, dims[:, None]
         sizes = np.concatenate([2 * counts[0], has_scales * counts[0], counts[1]])
-        starts, words = _packed(sizes, 2)  # so that ids stay aligned
+        starts, words = _packed(sizes, 2, header)  # so that ids stay aligned
         segments[IDS_AT : KINDS_AT + 1] = starts.reshape(3, lookups, ranks)
         segments[REPLIES_AT], replies = _packed(counts[1] * segments[DIM], unit)
         if order is not None:
@@ -102,8 +106,8 @@ class Layout(NamedTuple):
         return cls(np.ascontiguousarray(segments.transpose(1, 2, 0)), words, replies)
 
 
-def _packed(sizes: np.ndarray, unit: int) -> tuple[np.ndarray, list[int]]:
+def _packed(sizes: np.ndarray, unit: int, first: int = 0) -> tuple[np.ndarray, list[int]]:
     """Where [pieces, ranks] start in order of rank, and each rank's total in whole `unit`s."""
-    ends = sizes.cumsum(0)
+    ends = sizes.cumsum(0) + first
     totals = ends[-1] + -ends[-1] % unit
     return ends - sizes + (totals.cumsum() - totals), totals.tolist()

@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     from .id_map import IdMap
 
 _Maps = list["weakref.ref[IdMap]"]
-_MODE, _BUFFERS = attrgetter("training", "frozen", "rules"), itemgetter(*ROW_BUFFERS, "clock")
-_EVENTS, _VERSION = attrgetter("resets", "log.unfinished"), attrgetter("_version")
+_BUFFERS = itemgetter(*ROW_BUFFERS, "clock")
 
 
 class Owner(Protocol):
@@ -132,9 +131,14 @@ class MapStack:
     def fingerprint(self) -> object:
         """Differs once a map has been moved, written to, replaced or put in another mode."""
         buffers = chain.from_iterable(map(_BUFFERS, self._buffers))
-        addresses = [*map(torch.Tensor.data_ptr, buffers)]
-        modes, events = [*map(_MODE, self.maps)], [*map(_EVENTS, self.activities)]
-        return addresses, modes, events, [*map(_VERSION, self._versioned)]
+        return [
+            *map(torch.Tensor.data_ptr, buffers),
+            *map(attrgetter("_version"), self._versioned),
+            *map(attrgetter("training"), self.maps),
+            *map(attrgetter("frozen"), self.maps),
+            *map(attrgetter("resets"), self.activities),
+            *map(attrgetter("log.unfinished"), self.activities),
+        ]
 
     def run(
         self,

@@ -1,10 +1,10 @@
 """The ranks that share a table, and how they act together.
 
-Every collective call, a forward included, opens with the same three all-to-alls: the sizes of the
-other two, a header for each rank, and a forward's requests. A header says which call its rank is
-making and whether that has failed. So ranks that disagree find out, and none is left waiting.
+Every collective call, a forward included, opens with the same two all-to-alls: of sizes, and of
+int32 words. Those for each rank start with a header, which says what call the sender is making and
+whether that has failed. So ranks that disagree find out, and none is left waiting.
 
-    header    int32: its length, a digest of the call, the length of a text, that text, any numbers
+    header    a digest of the call, the length of a text, that text, and a forward's numbers
 """
 
 import zlib
@@ -33,7 +33,7 @@ _KINDS = (
     RuntimeError,
 )
 _CPU = torch.device("cpu")
-_PREFIX, _LONGEST_TEXT = 3, 2000
+PREFIX, _LONGEST_TEXT = 2, 2000
 
 
 def describe_failure(error: Exception) -> str:
@@ -55,35 +55,32 @@ def headers_of(digest: int, text: str, numbers: np.ndarray) -> np.ndarray:
 
     The `text` names the call, unless that is a forward. A NUL and its failure may follow.
     """
-    letters = list(text[:_LONGEST_TEXT].encode(errors="replace"))
-    start = [_PREFIX + len(letters) + numbers.shape[1], digest & 0x7FFFFFFF, len(letters), *letters]
-    headers = np.empty((len(numbers), start[0]), np.int64)
-    headers[:, : len(start)], headers[:, len(start) :] = start, numbers
+    letters = text[:_LONGEST_TEXT].encode(errors="replace")
+    headers = np.empty((len(numbers), PREFIX + len(letters) + numbers.shape[1]), np.int32)
+    headers[:, : PREFIX + len(letters)] = digest & 0x7FFFFFFF, len(letters), *letters
+    headers[:, PREFIX + len(letters) :] = numbers
     return headers
 
 
-def numbers_in(words: np.ndarray, ranks: int) -> np.ndarray | None:
+def numbers_in(headers: np.ndarray) -> np.ndarray | None:
     """The numbers in all ranks' headers, if those are of one forward that has failed on none."""
-    if words[2] or len(words) != words[0] * ranks:
-        return None
-    lines = words.reshape(ranks, -1)
-    return lines[:, _PREFIX:] if (lines[:, :_PREFIX] == words[:_PREFIX]).all() else None
+    return headers[:, PREFIX:] if (headers[:, :PREFIX] == (headers[0, 0], 0)).all() else None
 
 
-def error_in(words: np.ndarray, preface: str) -> Exception | None:
-    """The first failure in all ranks' headers, after a `preface` that takes the rank.
+def error_in(words: torch.Tensor, splits: list[int], preface: str) -> Exception | None:
+    """The first failure in all ranks' words, after a `preface` that takes the rank.
 
     If there is none, how their calls differ.
     """
     calls: list[str] = []
     digests = set()
-    while len(words):
-        call, _, failure = bytes(words[_PREFIX:][: words[2]].tolist()).decode().partition("\0")
+    for own in words.cpu().split(splits):
+        digest, length = own[:PREFIX].tolist()
+        call, _, failure = bytes(own[PREFIX:][:length].tolist()).decode().partition("\0")
         if failure:
             return failure_from(failure, preface.format(len(calls)))
         calls.append(call or "a forward")
-        digests.add(words[1])
-        words = words[words[0] :]
+        digests.add(digest)
     if len(digests) == 1:
         return None
     how = f"they made, in order: {calls}"
@@ -150,12 +147,10 @@ class Ranks:
     def _objection(self, call: str, failure: Exception | None) -> Exception | None:
         text = call[: _LONGEST_TEXT // 4] + (f"\0{describe_failure(failure)}" if failure else "")
         ours = headers_of(zlib.crc32(call.encode(errors="replace")), text, np.empty((self.size, 0)))
-        sizes = upload([ours.shape[1], 0] * self.size, self.device)
-        sizes = self.all_to_all(sizes, [2] * self.size, [2] * self.size).view(-1, 2).T.tolist()
-        words = upload(ours.ravel(), self.device).int()
-        words = self.all_to_all(words, [ours.shape[1]] * self.size, sizes[0])
-        self.all_to_all(words[:0], [0] * self.size, sizes[1])
-        return error_in(words.cpu().numpy(), "On rank {}: ")
+        sent, ones = [ours.shape[1]] * self.size, [1] * self.size
+        received = self.all_to_all(upload(sent, self.device), ones, ones).tolist()
+        words = self.all_to_all(upload(ours.ravel(), self.device), sent, received)
+        return error_in(words, received, "On rank {}: ")
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -66,7 +66,7 @@ def counting_bytes():
     before = group._get_sequence_number_for_group()
     with mock.patch.object(dist, "all_to_all_single", counted):
         yield sent
-    assert group._get_sequence_number_for_group() - before == len(sent) == 5
+    assert group._get_sequence_number_for_group() - before == len(sent) == 4
 
 
 def traffic(bag, place, samples=512, dim=32):
@@ -181,7 +181,7 @@ def train_past_bad_batches(case):
         before = dist.group.WORLD._get_sequence_number_for_group()
         with pytest.raises(kind, match=f"Rank 1 has a bad batch.*{cause}"):
             trainer.sparse(features)
-        assert dist.group.WORLD._get_sequence_number_for_group() - before == 3  # as for a good one
+        assert dist.group.WORLD._get_sequence_number_for_group() - before == 2  # as for a good one
         results += trainer.train([samples])
     return results, trainer.contents(), None
 

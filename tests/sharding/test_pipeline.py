@@ -85,7 +85,7 @@ def test_the_collection_is_pipelined_and_fused_with_a_sibling(ranks, sequence, s
     expected = {
         "pipelined": True,
         "child is ready and idle": True,
-        "tensors in each exchange of splits": [5],
+        "tensors in each exchange of splits": [4],
         "steps that the map has taken": [4],  # although the fifth batch has been routed
     }
     assert ranks(2, observe_pipeline, case) == [expected] * 2
