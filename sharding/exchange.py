@@ -21,7 +21,7 @@ from mc_modules.batch.outputs import keyed, remapped_features, sequences, writte
 from mc_modules.batch.select import select
 from mc_modules.core import requests as wire
 from mc_modules.core.bags import Bags, edges_of
-from mc_modules.core.memory import repeat, upload
+from mc_modules.core.memory import empty, repeat, upload
 from mc_modules.core.requests import Form, Layout
 from mc_modules.tables.ranks import PREFIX, describe_failure, error_in, headers_of, numbers_in
 from mc_modules.tables.table_set import TableSet
@@ -149,7 +149,7 @@ class Exchange:
         if counted.is_bad.any():
             raise ValueError(self._own[counted.is_bad.argmax()].rows_wanted)
         layout = self._layout(counted.counts)
-        words = batch.lengths.new_empty(sum(layout.words))
+        words = empty((sum(layout.words),), torch.int32, self._device)
         terms = counted.write(layout.segments, words)
         return Sent(self._kept(batch, learns_scales), terms, layout), words, counted.counts
 

@@ -15,6 +15,7 @@ from mc_modules.batch.features import Batch
 from mc_modules.core.backends import Backend
 from mc_modules.core.bags import FLOAT_BYTES, ROWS, SUMS, Bags, edges_of, parts_of
 from mc_modules.core.guards import is_last_backward
+from mc_modules.core.memory import empty
 from mc_modules.tables.ranks import Ranks
 
 _Arrival = Callable[[], torch.Tensor]
@@ -50,7 +51,7 @@ class Wire:
             sent, received = (
                 [codec.calc_quantized_size(n, context) for n in own] for own in (sent, received)
             )
-        result = values.new_empty(sum(received))
+        result = empty((sum(received),), values.dtype, values.device)
         work: Any = dist.all_to_all_single(result, values, received, sent, self.ranks.group, True)
 
         def arrival() -> torch.Tensor:
@@ -132,7 +133,9 @@ class _Arrive(torch.autograd.Function):
         trip, kernels, terms, parts = job
         replies = trip.wait()
         ctx.job = *job, None if learned_scales is None else replies
-        sums = replies.new_zeros(shape) if is_padded else replies.new_empty(shape)
+        sums = empty(shape, replies.dtype, replies.device)
+        if is_padded:
+            sums.zero_()
         kernels.sum_rows(_at(parts, replies, sums), terms, sums.device)
         return sums
 
@@ -143,7 +146,8 @@ class _Arrive(torch.autograd.Function):
             del ctx.job
         gradient, link, dots = gradient.contiguous(), None, None
         if ctx.needs_input_grad[0]:
-            totals, link = gradient.new_zeros(sum(trip.received)), gradient.new_empty(0)
+            totals = empty((sum(trip.received),), gradient.dtype, gradient.device).zero_()
+            link = gradient.new_empty(0)
             kernels.spread_sums(_at(parts, totals, gradient), terms, gradient.device)
             trip.arrival = trip.wire.send(trip.wire.codecs[1], totals, trip.received, trip.sent)
         if ctx.needs_input_grad[1]:

@@ -5,12 +5,14 @@ import ctypes
 import math
 import mmap
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
 
 _HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14
 _MADV_COLLAPSE = 25  # Linux 6.1. An older kernel refuses it, and collapses pages in its own time.
 _SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
@@ -53,11 +55,33 @@ def repeat(
     return upload(values, device).repeat_interleave(times, output_size=int(np.sum(sizes)))
 
 
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty` for a step's large tensors, which a CPU's allocator maps anew each time.
+
+    On huge pages they take one page fault for 512.
+    """
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu:
+        _advise(tensor, _MADV_HUGEPAGE)
+    return tensor
+
+
 def use_huge_pages(tensor: torch.Tensor) -> None:
-    """Move all of a CPU tensor's storage onto huge pages, unless those are off."""
+    """Move all of a CPU tensor's storage onto huge pages."""
+    _advise(tensor, _MADV_HUGEPAGE)
+    _advise(tensor, _MADV_COLLAPSE)
+
+
+def _advise(tensor: torch.Tensor, advice: int) -> None:
     storage = tensor.untyped_storage()
     start = storage.data_ptr() + -storage.data_ptr() % _HUGE_PAGE
     size = (storage.data_ptr() + storage.nbytes() - start) // _HUGE_PAGE * _HUGE_PAGE
-    if size > 0 and _SETTING.exists() and "[never]" not in _SETTING.read_text():
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+    if size > 0 and (library := _library_with_huge_pages()) is not None:
+        library.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+
+
+@cache
+def _library_with_huge_pages() -> ctypes.CDLL | None:
+    """The C library, unless this system has no huge pages or has them off."""
+    is_on = _SETTING.exists() and "[never]" not in _SETTING.read_text()
+    return ctypes.CDLL(None) if is_on else None

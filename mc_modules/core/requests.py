@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from .bags import Bags
+from .memory import empty
 
 # A lookup: its table, its share of the batch, and then each rank's first partition or row. An
 # unmanaged table has no PARTITIONS, and if it has weights, ids must be under its NUM_ROWS.
@@ -59,15 +60,15 @@ class Unpacked(NamedTuple):
     places: torch.Tensor  # int64[requests]: where each one's reply starts
 
     @classmethod
-    def empty(cls, segments: np.ndarray, scaled: bool, device: torch.device) -> "Unpacked":
+    def allocate(cls, segments: np.ndarray, scaled: bool, device: torch.device) -> "Unpacked":
         last = segments[-1, -1].tolist()
         ids, requests = last[FIRST_ID] + last[IDS], last[FIRST_REQUEST] + last[REQUESTS]
         return cls(
-            torch.empty(ids, dtype=torch.int64, device=device),
-            torch.empty(ids, dtype=torch.int32, device=device),
-            torch.empty(ids, dtype=torch.float32, device=device) if scaled else None,
-            torch.empty(requests + 1, dtype=torch.int64, device=device),
-            torch.empty(requests, dtype=torch.int64, device=device),
+            empty((ids,), torch.int64, device),
+            empty((ids,), torch.int32, device),
+            empty((ids,), torch.float32, device) if scaled else None,
+            empty((requests + 1,), torch.int64, device),
+            empty((requests,), torch.int64, device),
         )
 
 

@@ -13,6 +13,7 @@ import torch
 
 from . import guards, jobs
 from .backends import Backend, backend_for
+from .memory import empty
 from .policies import Rules
 from .state import ROW_BUFFERS, Admissions, MapState
 
@@ -181,7 +182,9 @@ class MapStack:
 
     def start_log(self, ids: torch.Tensor, spans: np.ndarray) -> Log:
         """An empty one, for a `run`."""
-        return Log(ids.new_empty((4, len(ids) if self._stepping else 0)), spans[:, 0])
+        return Log(
+            empty((4, len(ids) if self._stepping else 0), ids.dtype, ids.device), spans[:, 0]
+        )
 
     def warn_of_overflow(self) -> None:
         """Call it last in a step: a warning can be an error."""

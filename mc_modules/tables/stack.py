@@ -14,6 +14,7 @@ import torch
 
 from ..batch.features import Stored
 from ..core.guards import refuse_recomputation
+from ..core.memory import empty
 from ..core.stack import Log, MapStack
 from ..core.state import MAX_STEP
 from ..store.paging import Fetch, Found
@@ -108,7 +109,7 @@ class Stack:
         """
         spans = spans[self.places]
         found = self._find_stored(ids, spans, fetches) if self._keepers else {}
-        rows = ids.clone() if self._has_unmanaged else torch.empty_like(ids)
+        rows = ids.clone() if self._has_unmanaged else empty(ids.shape, ids.dtype, ids.device)
         step = Step(self, ids, spans, counts, rows, self.maps.start_log(ids, spans), found)
         holds = self._holds_for_gradients()
         for table in self.tables if self._is_write else ():

@@ -10,6 +10,7 @@ import torch
 from mc_modules.batch.features import Reads
 from mc_modules.core.bags import edges_of
 from mc_modules.core.guards import is_last_backward
+from mc_modules.core.memory import empty
 from mc_modules.tables.table_set import stage
 from mc_modules.tables.weights import NEVER, Guarding, RowState, Weights, WeightStack
 
@@ -50,9 +51,9 @@ class FusedStack(WeightStack):
 
     def _sums(self, reads: Reads, learning: np.ndarray) -> tuple[torch.Tensor, list[Any]]:
         """The replies, and what each of the kernels keeps for its update."""
-        is_padded = self._dims @ reads.bags < reads.extent
-        make = torch.zeros if is_padded else torch.empty
-        sums = make(reads.extent, dtype=torch.float32, device=self._anchor.device)
+        sums = empty((reads.extent,), torch.float32, self._anchor.device)
+        if self._dims @ reads.bags < reads.extent:  # padded for a codec
+            sums.zero_()
         updated = learning[self._tables] & (self.waiting is None)
         return sums, [kernels.read(reads, sums, updated) for kernels in self.kernels]
 

@@ -351,7 +351,7 @@ def _unpack_kernel(job: Pointer) -> None:
 
 
 def unpack_requests(segments: np.ndarray, words: torch.Tensor, scaled: bool) -> Unpacked:
-    result = Unpacked.empty(segments, scaled, words.device)
+    result = Unpacked.allocate(segments, scaled, words.device)
     args = words.data_ptr(), segments.ctypes.data, *probe.addresses(*result)
     _unpack_kernel(args, segments.size // wire.SEGMENT_FIELDS, threads_for(len(result.ids) // 8))
     return result

@@ -250,7 +250,7 @@ def _write(
 
 
 def unpack_requests(segments: np.ndarray, words: torch.Tensor, scaled: bool) -> Unpacked:
-    result = Unpacked.empty(segments, scaled, words.device)
+    result = Unpacked.allocate(segments, scaled, words.device)
     size, count = len(result.ids), segments.size // wire.SEGMENT_FIELDS
     with launching_on(words.device):
         given = upload(segments, words.device), count, words, size, len(result.places)
