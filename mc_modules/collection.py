@@ -1,5 +1,6 @@
 """The maps of several tables: a KeyedJaggedTensor of ids to one of rows."""
 
+from abc import ABCMeta
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, cast
@@ -28,7 +29,16 @@ from .tables.table_set import TableSet
 from .tracing import eager_or_traced
 
 
-class HasTables(nn.Module):
+class _NamesItsSharders(ABCMeta):
+    """Where TorchRec finds no sharder for a class, all that its error has of ours is this."""
+
+    def __repr__(cls) -> str:
+        is_sharded = hasattr(cls, "input_dist")
+        advice = "" if is_sharded else ", whose sharder is in sharding.default_sharders()"
+        return f"{super().__repr__()[:-1]}{advice}>"
+
+
+class HasTables(nn.Module, metaclass=_NamesItsSharders):
     """A collection, of maps or of embeddings. It refuses a state dict before loading any part."""
 
     _tables: TableSet
@@ -37,6 +47,14 @@ class HasTables(nn.Module):
     def table_set(self) -> TableSet:
         """For this library's own use."""
         return self._tables
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # DistributedModelParallel assigns each child again of a module that it has no sharder for.
+        if name == "_tables" and value is getattr(self, name, None) and _has_replicas():
+            for table in self._tables.tables.values():
+                if table.id_map is not None:
+                    table.id_map.activity.is_replicated = True
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         self._tables.finish_step()
@@ -58,6 +76,10 @@ class HasTables(nn.Module):
 
     def _check_maps(self, state_dict: Any, prefix: str) -> None:
         """Refuse maps that contradict themselves, if this is the collection that has them."""
+
+
+def _has_replicas() -> bool:
+    return torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
 
 
 class MapsByTable(HasTables):

@@ -1,8 +1,9 @@
 """Unsharded embedding collections that take raw ids."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
@@ -115,15 +116,23 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
     def __setattr__(self, name: str, value: Any) -> None:
         # DistributedModelParallel assigns what it made of the children of a module that it skips.
         if name == "_embedding_module" and hasattr(value, "input_dist"):
-            raise RuntimeError(
-                f"The embedding collection inside a {type(self).__name__} was sharded without its "
-                "id maps. Pass sharders=sharding.default_sharders() to the planner and to "
-                "DistributedModelParallel. Sharders match the exact class, so wrap the "
-                "collection rather than subclass it."
-            )
+            self._refuse_other_sharders()
         if name == "_embedding_module" and self._modules.get(name, value) is not value:
             self._tables = self._tables_around(value)
         super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        if hasattr(module, "input_dist"):  # shard_modules' way to do the same
+            self._refuse_other_sharders()
+        super().add_module(name, module)
+
+    def _refuse_other_sharders(self) -> NoReturn:
+        raise RuntimeError(
+            f"The embedding collection inside a {type(self).__name__} was sharded without its "
+            "id maps. Pass sharders=sharding.default_sharders() to the planner and to "
+            "DistributedModelParallel. Sharders match the exact class, so wrap the "
+            "collection rather than subclass it."
+        )
 
     def _tables_around(self, embeddings: Any) -> TableSet:
         """The tables, with the weights of a collection that replaces the one inside."""
@@ -238,6 +247,9 @@ class ManagedCollisionEmbeddingBagCollection(_UnshardedEmbeddings, EmbeddingBagC
         return self._embedding_module.embedding_bags
 
     def embedding_bag_configs(self) -> list[BaseEmbeddingConfig]:
+        # TorchRec's sharder of feature processors takes any collection in them for a plain one.
+        if sys._getframe(1).f_globals.get("__name__") == "torchrec.distributed.embeddingbag":
+            self._refuse_other_sharders()
         return self._embedding_module.embedding_bag_configs()
 
     def is_weighted(self) -> bool:

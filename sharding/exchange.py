@@ -204,7 +204,8 @@ class Exchange:
     def _clip_gradient(self, sums: torch.Tensor, batch: Batch) -> None:
         """FBGEMM's limit applies to a gradient that has been divided by the number of ranks."""
         if self._limits and sums.requires_grad:
-            own = np.float32(self._limits) * (self._ranks.size if get_gradient_division() else 1)
+            own = np.array(self._limits, np.float32)
+            own *= self._ranks.size if get_gradient_division() else 1
             if self._outline.pooled:
                 limits = upload(own.repeat(self._dims), sums.device)
             else:

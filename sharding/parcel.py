@@ -29,7 +29,8 @@ class Parcel:
     def __init__(self, words: torch.Tensor, splits: list[int], header_size: int) -> None:
         self.words, self.splits, self._header_size = words, splits, header_size
         self.output_splits = splits
-        self.headers = np.empty(0)  # once it has arrived: as much of each rank's as ours is long
+        # Once it has arrived: as much of each rank's words as our own header is long.
+        self.headers: np.ndarray = np.empty(0)
 
     @classmethod
     def of(cls, headers: np.ndarray, words: torch.Tensor, splits: list[int]) -> "Parcel":

@@ -46,19 +46,26 @@ class Wire:
         if self.ranks.size == 1:
             return values.detach
         context = codec.create_context()
-        values = codec.encode(values.to(self._cast), context)
+        values = codec.encode(values.to(self._cast).view(-1, self.unit), context).view(-1)
         if not isinstance(codec, NoOpQuantizedCommCodec):
             sent, received = (
                 [codec.calc_quantized_size(n, context) for n in own] for own in (sent, received)
             )
         result = empty((sum(received),), values.dtype, values.device)
-        work: Any = dist.all_to_all_single(result, values, received, sent, self.ranks.group, True)
+        work: Any = dist.all_to_all_single(
+            output=result,
+            input=values,
+            output_split_sizes=received,
+            input_split_sizes=sent,
+            group=self.ranks.group,
+            async_op=True,
+        )
 
         def arrival() -> torch.Tensor:
             work.wait()
             if result.is_cuda:  # a pipeline may have sent on another stream
                 result.record_stream(torch.cuda.current_stream(result.device))
-            return codec.decode(result, context).float()
+            return codec.decode(result.view(-1, 1), context).view(-1).float()
 
         return arrival
 

@@ -25,6 +25,12 @@ def assemble(
     if batch.inverse is not None:
         most = max(batch.bags)
         vectors = [pad(sums, (0, 0, 0, most - len(sums))) for sums in vectors]
+    if outline.means and torch.compiler.is_compiling():  # so that a graph needs no constants
+        parts = zip(batch.lookups, vectors, batch.lengths.split(batch.bags), strict=True)
+        vectors = [
+            v / n.clamp(min=1)[:, None] if x.table in outline.means else v for x, v, n in parts
+        ]
+        outline = outline._replace(means=())
     dims = list(map(torch.Tensor.size, vectors, [1] * len(vectors)))
     return keyed(outline, batch, dims, torch.cat(list(vectors), dim=1))
 
@@ -38,7 +44,7 @@ def keyed(
 ) -> KeyedTensor:
     """A pooled output, from each lookup's `sums` side by side, padded to the most bags of any."""
     if outline.means or batch.inverse is not None:
-        lookup_of_column = upload(_repeated(dims), sums.device)
+        lookup_of_column = upload(np.arange(len(dims)).repeat(dims), sums.device)
     if batch.inverse is not None:
         sums = sums.gather(0, batch.inverse.T[:, lookup_of_column])
     if outline.means:
@@ -93,13 +99,6 @@ def _names(batch: Batch) -> list[str]:
     return list(map(itemgetter(2), batch.lookups))
 
 
-def _repeated(dims: list[int]) -> np.ndarray | list[int]:
-    """Each lookup's number, as often as it has columns."""
-    if torch.compiler.is_compiling():
-        return [lookup for lookup, dim in enumerate(dims) for _ in range(dim)]
-    return np.arange(len(dims)).repeat(dims)
-
-
 def _bags_by_sample(batch: Batch) -> torch.Tensor:
     assert batch.inverse is not None
     return batch.inverse + upload(edges_of(batch.bags)[:-1, None], batch.inverse.device)
@@ -108,5 +107,5 @@ def _bags_by_sample(batch: Batch) -> torch.Tensor:
 def _lengths_by_sample(batch: Batch) -> torch.Tensor:
     """[lookups, samples]."""
     if batch.inverse is None:
-        return torch.stack(batch.lengths.split(batch.bags))
+        return batch.lengths.view(len(batch.bags), batch.bags[0])
     return batch.lengths[_bags_by_sample(batch)]

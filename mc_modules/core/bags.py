@@ -33,7 +33,7 @@ class Bags(NamedTuple):
     def record_stream(self, stream: torch.Stream) -> None:
         for tensor in (*self[:4], *(self.by_row[0][:4] if self.by_row else ())):
             if tensor is not None:
-                tensor.record_stream(stream)  # type: ignore[union-attr]
+                tensor.record_stream(stream)
 
 
 def parts_of(

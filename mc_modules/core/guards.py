@@ -8,13 +8,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-def refuse_replicas(id_map: nn.Module, owner: str) -> None:
+def refuse_replicas(id_map: nn.Module, owner: str, was_left_whole: bool) -> None:
     """Raise if an unsharded map is about to train under a wrapper that replicates it."""
     ddp = DistributedDataParallel._get_active_ddp_module()
     if "_is_fsdp_managed_module" in vars(id_map):
         wrapper = "FSDP"
     elif ddp is not None and ddp.process_group.size() > 1:
         wrapper = "DistributedDataParallel"
+    elif was_left_whole:
+        wrapper = "DistributedModelParallel"
     else:
         return
     raise RuntimeError(

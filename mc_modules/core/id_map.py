@@ -393,7 +393,8 @@ class IdMap(leaves.Leaf):
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "IdMap":
         self.activity.state = None
-        if any(fn(buffer[:0]).dtype != buffer.dtype for buffer in self._buffers.values()):
+        buffers = (getattr(self, name) for name in self._buffers)
+        if any(fn(buffer[:0]).dtype != buffer.dtype for buffer in buffers):
             raise TypeError(f"{self.label}: its integers cannot be cast. Use .to(dtype) instead.")
         if guards.keeps_values(fn, self.device):
             self.count_overwrites()

@@ -69,7 +69,7 @@ def describe_maps(maps: Sequence[MapState], bounds: Sequence[int] | None = None)
     """The lines on which `maps[t]` takes the ids from `bounds[t]` to `bounds[t + 1]`."""
     lines = [
         (
-            *map(torch.Tensor.data_ptr, state[: STARTS + 1]),
+            *map(torch.Tensor.data_ptr, state[:7]),
             *(state.num_partitions, state.first_partition, len(state.starts) - 1, *state.rules),
             *(bounds[t : t + 2] if bounds else (0, 0)),
             *(0, 0),

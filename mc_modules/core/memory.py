@@ -40,8 +40,6 @@ def upload(values: np.ndarray | Sequence[int], device: torch.device) -> torch.Te
     CUDA may wait for the stream before it copies from memory that is not pinned. PyTorch keeps the
     pinned copy until the stream has read it.
     """
-    if torch.compiler.is_compiling():
-        return torch.tensor(values, device=device)
     dtype = values.dtype if isinstance(values, np.ndarray) else np.int64
     host = torch.from_numpy(np.ascontiguousarray(values, dtype))
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)

@@ -71,7 +71,7 @@ class Activity:
         self.log, self.index = _NO_LOG, 0  # the latest training call's, and the map's place in it
         # Of the launches in which it came first: their overflows, and their maps.
         self.overflows: deque[tuple[Callable[[], np.ndarray | None], _Maps]] = deque(maxlen=64)
-        self.warned = False
+        self.warned = self.is_replicated = False
         self.state: MapState | None = None
         self.owner: Owner | None = None
         self.version = self.overwrites = 0  # see `IdMap.count_overwrites`
@@ -160,7 +160,7 @@ class MapStack:
             first = self.maps[self._stepping[0][0]]
             guards.refuse_recomputation(first.label)
             if not first.is_shard:
-                guards.refuse_replicas(first, first.label)
+                guards.refuse_replicas(first, first.label, first.activity.is_replicated)
         if self._screening:
             counts = torch.ones_like(ids, dtype=torch.int32) if counts is None else counts.clone()
             for index, id_map, rules in self._screening:

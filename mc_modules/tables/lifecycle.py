@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 
 from ..core import lifecycle
-from ..core.checks import whole_number
 from ..core.lifecycle import CHUNK
+from ..core.state import MAX_STEP
 from ..store.paging import Fetch
 from .by_id import deliver, fetch
 from .table import Table
@@ -22,13 +22,8 @@ _SCAN_BYTES = 4 << 20
 def steps(tables: TableSet, name: str) -> int:
     """The table's training steps so far."""
     with tables.ranks.call("steps", name):
-        own = _own_steps(tables[name])
-    return tables.ranks.sum(own)
-
-
-def _own_steps(table: Table) -> int:
-    id_map = table.managed_map
-    return lifecycle.steps_of(id_map) if 0 in id_map.partitions else 0
+        id_map = tables[name].managed_map
+    return tables.ranks.sum(lifecycle.steps_of(id_map) if 0 in id_map.partitions else 0)
 
 
 def set_frozen(tables: TableSet, name: str, frozen: bool) -> None:
@@ -68,11 +63,11 @@ def remove(tables: TableSet, name: str, ids: torch.Tensor) -> torch.Tensor:
 def expire(tables: TableSet, name: str, before: int) -> int:
     """Remove the ids that were last used before a step. Returns their number over all ranks."""
     with tables.ranks.call("expire", name) as arguments:
-        table, owner = tables[name], f"Table '{name}'"
-        own = _own_steps(table)
-        arguments.append(whole_number(f"{owner}: the step `before`", before, -(2**63), 2**63 - 1))
-    newest, removed = lifecycle.newest_expired(before, table.ranks.sum(own), owner), 0
-    keeper = _prepare_to_remove(table)
+        table = tables[name]
+        taken = lifecycle.steps_of(id_map) if (id_map := table.managed_map).partitions else MAX_STEP
+        newest = lifecycle.newest_expired(before, taken, f"Table '{name}'")
+        arguments.append(f"before={int(before)}")
+    keeper, removed = _prepare_to_remove(table), 0
     with table.ranks.together():
         for ids, rows in _expired(keeper, newest):
             if keeper.store is not None:

@@ -48,8 +48,10 @@ class Guard:
         """
         stack, removed = self._stack, self._removal.since()
         calls, resets = stack.versions()
-        late = np.flatnonzero((resets != self._resets) | (calls - self._calls >= stack.holds))
-        if len(late):
+        late = np.flatnonzero(
+            (resets != self._resets) | (calls - self._calls >= stack.holds)
+        ).tolist()
+        if late:
             moved = stack.ranks.sum([self._count_moved(index, removed) for index in late])
             for index, count in zip(late, moved, strict=True):
                 self._object(index, count, calls[index] - self._calls[index] + 1)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import compress
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -84,9 +84,10 @@ class ModuleStack(WeightStack):
     def read(self, reads: Reads, guard: Guarding | None) -> list[torch.Tensor]:
         holders = picked(self._holders(), self._table_of)
         weights = [holder.weight for holder in holders]
-        rows, offsets, scales = by_lookup(reads, self._pooled)
+        rows, offsets, scales = cast(tuple[Any, ...], by_lookup(reads, self._pooled))
+        vectors: list[Any]
         if reads.scales is not None:
-            scales = [own.to(weight.dtype) for own, weight in zip(scales, weights, strict=True)]  # type: ignore[union-attr]
+            scales = [own.to(weight.dtype) for own, weight in zip(scales, weights, strict=True)]
         parts, bag = zip(weights, rows, offsets, scales, holders, strict=True), torch.embedding_bag
         if self._pooled:
             vectors = [bag(w, r, o, False, 0, h.sparse, s, True)[0] for w, r, o, s, h in parts]

@@ -137,7 +137,7 @@ class Ranks:
             yield given
         except Exception as error:
             failure = error
-        call = f"{name}({', '.join(map(repr, given))})"
+        call = f"{name}({', '.join(map(str, given))})"
         objection = (
             self._objection(call, failure) if self.size > 1 and self.device.type != "meta" else None
         )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import compress, repeat
 from operator import attrgetter, is_not
+from typing import cast
 
 import numpy as np
 import torch
@@ -84,7 +85,7 @@ class FreshRows:
                 continue
             gradients = picked(gradients, tables.tolist())
             exist = [*map(is_not, gradients, repeat(None))]
-            own, found = own[exist], [*compress(gradients, exist)]
+            own, found = own[exist], cast(list[torch.Tensor], [*compress(gradients, exist)])
             if any(map(attrgetter("is_sparse"), found)) or not all(map(_IS_CONTIGUOUS, found)):
                 others = [*others, *zip(own.tolist(), found, repeat(0.0))]
             else:

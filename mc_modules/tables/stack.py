@@ -55,7 +55,7 @@ class Stack:
         self.ranks, self._is_write = tables[0].ranks, is_write
         self.weights = tables[0].weights.stack if tables[0].has_weights else None
         self.places = np.flatnonzero([table.id_map is not None for table in tables])
-        self.tables = [tables[place] for place in self.places]  # the managed ones
+        self.tables = [tables[place] for place in self.places.tolist()]  # the managed ones
         self._has_unmanaged = len(self.tables) < len(tables)
         steps = [table.name in stepping for table in self.tables]
         if any(steps):  # here too, so that nothing is finished or started in a backward

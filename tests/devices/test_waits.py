@@ -120,3 +120,10 @@ def test_a_map_alone_does_not_wait(kind):
         with listing_waits(waits := []):
             id_map(ids), id_map.find(ids), id_map.eval()(ids)
         assert waits == []
+
+
+@pytest.mark.parametrize("kind", ["pretended"], indirect=True)
+def test_nor_do_the_launchers_of_a_gpus_own_kernels(gpus):
+    pytest.importorskip("triton")
+    case = Case(MIXED[1:3] + MIXED[-1:], weighted=True, backend="triton")
+    assert not any(waits := gpus(2, waits_after_the_first_step, case, managed, False)), waits

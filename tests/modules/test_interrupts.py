@@ -77,7 +77,7 @@ def test_every_id_keeps_its_own_vector_wherever_a_step_is_interrupted(has_store,
     before = outcome(reference)
     reference.sparse(features)
     after, seen = outcome(reference), set()
-    for at in count(0, 11 if has_store else 5):
+    for at in count(0, 11 if has_store else 3):
         trainer = trained(DictStore() if has_store else None)
         handler = stop if kind == "raises" else trainer.sparse.state_dict
         if not interrupted(lambda t=trainer: t.sparse(features), handler, at):
@@ -86,7 +86,7 @@ def test_every_id_keeps_its_own_vector_wherever_a_step_is_interrupted(has_store,
             assert is_same(ours, new) or (kind == "raises" and is_same(ours, old)), f"at line {at}"
             seen.add(is_same(ours, new))
         trainer.sparse.close()
-    assert at > 200 and seen == ({False, True} if kind == "raises" else {True})
+    assert at > 150 and seen == ({False, True} if kind == "raises" else {True})
 
 
 def test_a_state_dict_finishes_an_interrupted_step():

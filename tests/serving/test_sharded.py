@@ -99,7 +99,7 @@ def test_a_failure_on_one_rank_is_raised_on_all(ranks, folder):
     for messages in ranks(2, failures, folder):
         causes = [
             "holds no snapshot",
-            "same dtype, delta and keep",
+            "delta=True, keep=None)', 'export(dtype=None, delta=False",
             "all ranks share",
             "cannot hold",
         ]

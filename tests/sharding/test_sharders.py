@@ -173,9 +173,10 @@ def test_the_planner_counts_the_maps_memory(device):
         )
         totals = {(o.name, o.sharding_type): o.total_storage for o in options}
         sizes.append({key: s.ddr if device == "cpu" else s.hbm for key, s in totals.items()})
+    unsent = 2 * 512 * 4 * 4  # a sample's vector comes from one of the two ranks, not from both
     per_row = sum(t.nbytes for t in mc.IdMap(10**4).buffers()) // 10**4
     assert {key: sizes[1][key] - size for key, size in sizes[0].items()} == {
-        (table, sharding_type): extra
+        (table, sharding_type): extra - unsent * (sharding_type == "row_wise")
         for table, extra in [("a", per_row * 10**6), ("p", 0)]
         for sharding_type in ("row_wise", "table_wise")
     }
