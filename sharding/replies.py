@@ -18,6 +18,8 @@ from mc_modules.core.guards import is_last_backward
 from mc_modules.core.memory import empty
 from mc_modules.tables.ranks import Ranks
 
+from .torchrec_internals import name_of_codec
+
 _Arrival = Callable[[], torch.Tensor]
 
 
@@ -39,6 +41,19 @@ class Wire:
             *(max(getattr(c.create_context(), "row_dim", 1), 1) for c in self.codecs)
         )
 
+        for codec in self.codecs if ranks.device.type != "meta" else ():
+            self._refuse_unless_it_works(codec)
+
+    def _refuse_unless_it_works(self, codec: Any) -> None:
+        values, context = torch.ones(1, self.unit, device=self.ranks.device), codec.create_context()
+        try:
+            codec.decode(codec.encode(values, context), context).view(self.unit)
+        except Exception as error:  # each of FBGEMM's kernels has its own way to refuse
+            raise ValueError(
+                f"The quantised comms {name_of_codec(codec)} do not work on {values.device}: "
+                f"{error}. Choose another precision in QCommsConfig."
+            ) from error
+
     def send(
         self, codec: Any, values: torch.Tensor, sent: list[int], received: list[int]
     ) -> _Arrival:
@@ -46,15 +61,15 @@ class Wire:
         if self.ranks.size == 1:
             return values.detach
         context = codec.create_context()
-        values = codec.encode(values.to(self._cast).view(-1, self.unit), context).view(-1)
+        values = codec.encode(values.to(self._cast).view(-1, self.unit), context)
         if not isinstance(codec, NoOpQuantizedCommCodec):
             sent, received = (
                 [codec.calc_quantized_size(n, context) for n in own] for own in (sent, received)
             )
-        result = empty((sum(received),), values.dtype, values.device)
+        line, result = values.shape[1:], empty((sum(received),), values.dtype, values.device)
         work: Any = dist.all_to_all_single(
             output=result,
-            input=values,
+            input=values.view(-1),
             output_split_sizes=received,
             input_split_sizes=sent,
             group=self.ranks.group,
@@ -65,7 +80,7 @@ class Wire:
             work.wait()
             if result.is_cuda:  # a pipeline may have sent on another stream
                 result.record_stream(torch.cuda.current_stream(result.device))
-            return codec.decode(result.view(-1, 1), context).view(-1).float()
+            return codec.decode(result.view(-1, *line), context).view(-1).float()
 
         return arrival
 

@@ -72,6 +72,11 @@ def as_sequences(option: Any, lengths: list[float]) -> Any:
     return result
 
 
+def name_of_codec(codec: Any) -> str:
+    """That of its `CommType`."""
+    return getattr(getattr(codec, "_comm_precision", None), "name", type(codec).__name__)
+
+
 def with_bags(processed: Any, bags: nn.Module) -> nn.Module:
     """A `FeatureProcessedEmbeddingBagCollection` with the same processors, around other `bags`."""
     result = copy.copy(processed)

@@ -114,6 +114,7 @@ class MapStack:
                 if own is None:
                     state = state._replace(counters=id_map.counters.evaluation)
                 groups.setdefault((kernels, own is not None), {})[index] = state
+        self._by_device = {id_map.device: id_map for id_map in reversed(maps)}
         self._states = groups  # so that no other tensor gets one of their addresses
         self._launches = [
             _Launch(
@@ -154,8 +155,8 @@ class MapStack:
 
         `Backend` explains the rest.
         """
-        if self.maps:
-            self.maps[0].refuse_call(ids)
+        for id_map in self._by_device.values():
+            id_map.refuse_call(ids)
         if self._stepping:
             first = self.maps[self._stepping[0][0]]
             guards.refuse_recomputation(first.label)

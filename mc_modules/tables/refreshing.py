@@ -13,6 +13,8 @@ from ..core import jobs
 from ..core.backends import backend_for
 from ..core.jobs import RowReset
 from ..core.stack import Log
+from ..core.state import Admissions
+from .reused import ReusedRows
 from .row_access import fill_rows, suits_kernels
 from .table import Table
 from .weights import WeightStack
@@ -29,16 +31,18 @@ class FreshRows:
     """
 
     def __init__(self, tables: Mapping[int, Sequence[Table]]) -> None:
+        self._backend = "auto"
         members: dict[WeightStack, list[tuple[int, int]]] = {}
         resets: dict[int, tuple[int, RowReset]] = {}  # by address, since weights can be shared too
         self._others: list[tuple[int, torch.Tensor, float]] = []  # that kernels cannot write
         self._copying: list[tuple[int, Table]] = []  # with a state that starts as the weights
-        self._bare: list[tuple[int, Table]] = []  # whose user refreshes what evict() lists
+        self._bare: list[tuple[int, ReusedRows, int]] = []  # their user refreshes the rows
         for index, table in ((i, table) for i, own in tables.items() for table in reversed(own)):
             id_map = table.managed_map
             self._backend, no_rows = id_map.backend, id_map.ids[:0]
             if not table.has_weights:
-                self._bare.append((index, table))
+                assert table.mapping is not None
+                self._bare.append((index, table.mapping.reused, len(table.rows)))
                 continue
             weights = table.weights
             members.setdefault(weights.stack, []).append((index, weights.index))
@@ -67,13 +71,13 @@ class FreshRows:
         lines[:, jobs.ROWS] = log.columns.data_ptr() + _LOG_BYTES * log.begins[maps]
         lines[:, jobs.ROW_IDS] = lines[:, jobs.ROWS] + _LOG_BYTES * log.columns.shape[1]
         backend_for(self._backend, log.columns.device).launch_resets(lines, log.columns.device)
+        begins, ends = log.begins, log.begins + sizes
         for index, tensor, value in others:
-            fill_rows(tensor, log.of(index).rows, value)
+            fill_rows(tensor, log.columns[0, begins[index] : ends[index]], value)
         for index, table in self._copying:
-            table.weights.copy_to_states(log.of(index).rows)
-        for index, table in self._bare:
-            assert table.mapping is not None
-            table.mapping.reused.add(log.of(index), len(table.rows))
+            table.weights.copy_to_states(log.columns[0, begins[index] : ends[index]])
+        for index, reused, rows in self._bare:
+            reused.add(Admissions(log.columns, begins[index], ends[index]), rows)
 
     def _with_gradients(
         self,

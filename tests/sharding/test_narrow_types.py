@@ -56,7 +56,6 @@ NARROW = {
     "bf16": (comms_of(CommType.BF16, CommType.BF16), {}, LARGE),
     "int8": (comms_of(CommType.INT8, CommType.INT8), {}, LARGE),
     "fp8": (comms_of(CommType.FP8, CommType.FP8), {}, LARGE / 128),
-    "fp8 in rows": (comms_of(CommType.FP8, CommType.FP8, fp8_quantize_dim=16), {}, LARGE),
     "mx4": (comms_of(CommType.MX4, CommType.MX4), {}, LARGE),
     "mx4, then fp32": (comms_of(CommType.FP32, CommType.MX4), {}, LARGE),
     "fp16 output": (None, {"output_dtype": SparseType.FP16}, LARGE),
@@ -78,3 +77,13 @@ def test_a_hot_id_and_a_rare_one_move_by_their_samples_gradients(ranks, sequence
         gradients = NARROW[name][2]
         wanted = -RATE * torch.stack([gradients[1:].sum(), gradients[0]])
         torch.testing.assert_close(moved, wanted, rtol=0.03, atol=0, msg=f"{name}: {moved}")
+
+
+def refuse_fp8_in_rows():
+    comms = comms_of(CommType.FP8, CommType.FP8, fp8_quantize_dim=16)
+    with pytest.raises(ValueError, match="comms FP8 do not work on cpu"):
+        moves(Case((Spec("a", ("x",)),)), managed, comms, {}, LARGE)
+
+
+def test_a_codec_that_the_device_lacks_is_refused_by_name_when_sharding(ranks):
+    ranks(2, refuse_fp8_in_rows)
