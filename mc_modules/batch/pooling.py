@@ -30,11 +30,10 @@ def sum_bags(
     rows: torch.Tensor,
     offsets: torch.Tensor,
     scales: torch.Tensor | None,
-    sparse: bool = False,
 ) -> torch.Tensor:
     """[bags, dim]: each bag's sum of `weight`'s rows."""
     scales = None if scales is None else scales.to(weight.dtype)
-    return torch.embedding_bag(weight, rows, offsets, False, 0, sparse, scales, True)[0]
+    return torch.embedding_bag(weight, rows, offsets, False, 0, False, scales, True)[0]
 
 
 def without_stored(reads: Reads, stored: Mapping[str, Stored]) -> Reads:
