@@ -62,8 +62,10 @@ class HasTables(nn.Module, metaclass=_NamesItsSharders):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # A state dict with none of the module's keys is left to `strict`, as for any module.
-        if any(key.startswith(prefix) for key in state_dict):
-            with self._tables.ranks.call("load_state_dict", list(self._tables.tables)):
+        has_keys = any(key.startswith(prefix) for key in state_dict)
+        wanted = list(self._tables.tables) if has_keys else "without this collection's keys"
+        with self._tables.ranks.call("load_state_dict", wanted):
+            if has_keys:
                 for name, child in self.named_modules():
                     if isinstance(child, ManagedCollisionModule):
                         child.id_map.check_format(state_dict, f"{prefix}{name}.id_map.")
@@ -71,6 +73,7 @@ class HasTables(nn.Module, metaclass=_NamesItsSharders):
                     own = self.state_dict(keep_vars=True)
                     check_entries(state_dict, prefix, own, type(self).__name__)
                 self._tables.refuse_rivals()
+        if has_keys:
             self._check_maps(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 

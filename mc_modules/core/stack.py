@@ -126,8 +126,7 @@ class MapStack:
             )
             for key, states in groups.items()
         ]
-        # Only a move or a load replaces a shard's buffers, since a model does not show them.
-        self._buffers = [id_map._buffers for id_map in maps if not id_map.is_shard]
+        self._buffers = [id_map._buffers for id_map in maps]
         self._versioned = [id_map.ids for id_map in maps if not id_map.ids.is_inference()]
 
     def fingerprint(self) -> object:

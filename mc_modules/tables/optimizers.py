@@ -68,7 +68,7 @@ def known_optimizers(parameter: torch.Tensor) -> list[Known]:
 
 def state_addresses(parameters: Sequence[torch.Tensor]) -> object:
     """Where the optimizers' states of `parameters` are. Unless all are plain, no two are equal."""
-    known = map(_index().get, map(id, parameters), repeat(()))
+    known = list(map(_index().get, map(id, parameters), repeat(())))
     pairs = chain.from_iterable(map(zip, known, map(repeat, parameters)))
     states = [(getattr(own.optimizer(), "state", None) or {}).get(p, {}) for own, p in pairs]
     if not all(map(isinstance, states, repeat(dict))):
@@ -77,7 +77,8 @@ def state_addresses(parameters: Sequence[torch.Tensor]) -> object:
     tensors = [*filter(torch.Tensor.__instancecheck__, values)]
     if not _PLAIN.issuperset(map(type, values)) or any(map(attrgetter("is_sparse"), tensors)):
         return object()
-    return [*map(len, states)], [*map(torch.Tensor.data_ptr, tensors)]
+    sizes = [*map(len, states), *map(attrgetter("nbytes"), tensors)]
+    return known, sizes, [*map(torch.Tensor.data_ptr, tensors)]
 
 
 def state_holders(parameter: torch.Tensor) -> list[Known]:

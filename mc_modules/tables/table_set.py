@@ -230,6 +230,8 @@ def ranks_of(*models: object) -> Ranks:
 
 def tables_of(model: nn.Module) -> dict[str, Table]:
     """The tables of every managed embedding collection in `model`, by name."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a model, an nn.Module, not {type(model).__name__}.")
     tables: dict[str, Table] = {}
     for own in table_sets(model):
         if repeated := sorted(tables.keys() & own.tables.keys()):

@@ -77,17 +77,24 @@ class OwnKernels(RowKernels):
         super().__init__(kernels, module, tables, first)
         # The first lookup of each table, and then the end of the last.
         self._edges = first + np.searchsorted(tables, np.arange(len(self._dims) + 1))
-        self._parts = parts_of(0, self._dims, 0, 1, self._dims, self._edges)
-        for part, (weight, states) in zip(self._parts, module.tables.values(), strict=True):
-            part[fields.ROWS] = weight.data_ptr()
-            if (state := states.get("sum")) is not None:
-                part[fields.STATE], part[fields.STATE_DIM] = state.data_ptr(), state[0].numel()
-        for tensor in (weight, *states.values()):  # all tables' are in one storage
-            use_huge_pages(tensor)
+        # All tables' weights are in one storage, and so are their sums of squares.
+        weights = [weight for weight, _ in module.tables.values()]
+        states = [own.get("sum", weight) for weight, own in module.tables.values()]
+        self._storages = weights[0].untyped_storage(), states[0].untyped_storage()
+        rows, squares = (
+            FLOAT_BYTES * np.array([t.storage_offset() for t in own]) for own in (weights, states)
+        )
+        self._parts = parts_of(rows, self._dims, 0, 1, self._dims, self._edges)
+        self._parts[:, fields.STATE] = squares
+        self._parts[:, fields.STATE_DIM] = [state[0].numel() for state in states]
+        use_huge_pages(weights[0])
+        use_huge_pages(states[0])
 
     def _parts_for(self, reads: Reads, sums: torch.Tensor) -> np.ndarray:
         parts, edges = self._parts.copy(), edges_of(reads.bags)[self._edges]
         parts[:, fields.FIRST_BAG], parts[:, fields.END_BAG] = edges[:-1], edges[1:]
+        parts[:, fields.ROWS] += self._storages[0].data_ptr()
+        parts[:, fields.STATE] += self._storages[1].data_ptr()
         parts[:, fields.SUMS] = sums.data_ptr()
         return parts
 
@@ -118,6 +125,11 @@ class FbgemmKernels(RowKernels):
     def __init__(self, kernels: Any, module: FbgemmModule, tables: np.ndarray, first: int) -> None:
         super().__init__(kernels, module, tables, first)
         self._slots = Slots(module.module)
+        # On a CPU, row-wise Adagrad follows these only in a table of several slots. There a lookup
+        # keeps its one, as in TorchRec, or the result would depend on the other lookups' sizes.
+        is_row_wise = module.module.optimizer == EmbOptimType.EXACT_ROWWISE_ADAGRAD
+        has_options = any(map(module.options.get, ("weight_decay_mode", "max_norm")))
+        self._keeps_slots = module.module.use_cpu and is_row_wise and has_options
 
     def read(self, reads: Reads, sums: torch.Tensor, learning: np.ndarray) -> Any:
         if learning[self.lookups].all():
@@ -149,6 +161,8 @@ class FbgemmKernels(RowKernels):
         height = max(-(-int(edges[-1]) // (_SLOTS_PER_LOOKUP * len(lookups))), 1)
         counts = -((edges[:-1] - edges[1:]) // height)
         counts[0] = max(counts[0], 1)  # so that every rank counts every step
+        if self._keeps_slots:
+            height, counts = max(*reads.bags, 1), np.ones_like(counts)
         lookup = np.arange(len(lookups)).repeat(counts)
         firsts = edges[lookup] + height * (np.arange(len(lookup)) - edges_of(counts)[lookup])
         edges, tables = (

@@ -1,8 +1,9 @@
 """Gradients that wait for `step()`, summed by row, and the parameter that stands for them.
 
 A rank has the gradient of its own rows only, and `GradScaler` and clipping must do the same on all.
-So they get a parameter whose `grad` is the norm over all ranks, beside a tiny probe. Scaling
-changes both, and a limit on values only the norm, so what was done can be read off and done again.
+So they get a parameter whose `grad` is the norm over all ranks, beside two tiny probes of
+opposite signs. Scaling changes all three, a limit on values only the norm, and anything else parts
+the probes. So what was done can be read off, and done again.
 """
 
 import math
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from mc_modules.batch.features import Lookup, Reads
 from mc_modules.batch.pooling import sum_bags
@@ -25,23 +27,30 @@ from ..torchrec_internals import allow_foreach, mark_as_fused
 
 BYTES_PER_ROW, STAND_IN = 4, "waiting_gradients"
 _PROBE = 2.0**-60
+_WHAT = "The gradients that wait in a managed collection"
 _NORMS = torch._foreach_norm, torch.linalg.vector_norm, torch.norm, torch.Tensor.norm
 
 
 @allow_foreach
 class _Norm(torch.Tensor):
-    """The stand-in's `grad`. It can tell the 2-norm only."""
+    """The stand-in's `grad`. It can tell the 2-norm only, and only until values are clipped."""
+
+    is_clipped = False
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        ours = [own for own in tree_leaves(args[:1]) if isinstance(own, cls)]
         if func in _NORMS:
             kind = args[1] if len(args) > 1 else kwargs.get("ord", kwargs.get("p", 2))
             if kind not in (2, "fro"):
                 raise ValueError(
-                    "The gradients that wait in a managed collection can be clipped by value or "
-                    f"with norm_type=2, not {kind}."
+                    f"{_WHAT} can be clipped by value or with norm_type=2, not {kind}."
                 )
+            if any(own.is_clipped for own in ours):
+                raise ValueError(f"{_WHAT} have no norm once clipped by value. Take it before.")
+        for own in ours if "clamp" in name and name.endswith("_") else ():
+            own.is_clipped = True
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
@@ -87,7 +96,7 @@ class WaitingGradients:
         self._square = torch.zeros(1, dtype=torch.float64, device=ranks.device)
         self._shown: torch.Tensor | None = None  # the stand-in's grad, as it was set
         self.shown_in: dict[str, nn.Parameter | None] = {}  # a module's parameters
-        self.stand_in = mark_as_fused(nn.Parameter(self._square.new_zeros(2, dtype=torch.float32)))
+        self.stand_in = mark_as_fused(nn.Parameter(self._square.new_zeros(3, dtype=torch.float32)))
 
     def add(self, reads: Reads, gradient: torch.Tensor, learning: np.ndarray) -> None:
         """Add the `gradient` of the replies, for the lookups that are `learning`. All ranks do."""
@@ -137,7 +146,7 @@ class WaitingGradients:
         rows -= repeat(self._edges[:-1], sizes, device)
         offsets = torch.arange(len(rows) + 1, device=device)
         reads = Reads(self._lookups, rows, sizes, offsets, sizes, None, torch.cat(places)[order])
-        return reads, torch.cat(values)
+        return reads, values[1] if len(values) == 2 else torch.cat(values)
 
     def drop(self, table: int, rows: torch.Tensor | None = None) -> None:
         """Forget the gradient of a table, or of some of its `rows`. `recount` should follow."""
@@ -178,7 +187,8 @@ class WaitingGradients:
     def _show(self) -> None:
         square = self._square.clamp(min=0)
         dist.all_reduce(square, group=self._ranks.group)
-        self._shown = torch.cat([square.sqrt(), torch.full_like(square, _PROBE)]).float()
+        probes = upload(np.array([_PROBE, -_PROBE]), square.device)
+        self._shown = torch.cat([square.sqrt(), probes]).float()
         self.stand_in.grad = self._shown.clone().as_subclass(_Norm)
         self.shown_in[STAND_IN] = self.stand_in
 
@@ -186,14 +196,19 @@ class WaitingGradients:
         """Do to the gradients what has been done to their stand-in."""
         if self._shown is None or self.stand_in.grad is None:
             return
-        was, _, norm, probe = torch.cat([self._shown, self.stand_in.grad]).tolist()
+        was, _, _, norm, probe, mirror = torch.cat([self._shown, self.stand_in.grad]).tolist()
+        if abs(probe + mirror) > 0:
+            raise RuntimeError(f"{_WHAT} can be scaled and clipped, and changed in no other way.")
         factor = probe / _PROBE
-        is_limited = math.isfinite(norm) and not abs(norm) >= abs(was * factor) * (1 - 1e-5)
-        if factor != 1 or is_limited:
+        is_cleaned = math.isnan(was) and not math.isnan(norm)  # by nan_to_num_
+        is_limited = abs(norm) < abs(was * factor) * (1 - 1e-5)
+        if factor != 1 or is_limited or is_cleaned:
             for sums in self._by_width.values():
                 sums.gradients.mul_(factor)
+                if is_cleaned:
+                    sums.gradients.nan_to_num_()
                 if is_limited:
-                    sums.gradients.clamp_(-norm, norm)
+                    sums.gradients.clamp_(-abs(norm), abs(norm))
             self._square = self._count_square()
 
 

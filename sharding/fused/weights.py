@@ -42,7 +42,11 @@ class FusedStack(WeightStack):
         self.learning = np.ones(len(self.earliest), bool)
         # Every rank's replies must take part in the backward, also if it has no rows.
         self._anchor = torch.empty(0, device=device, requires_grad=True)
+        self.storages: set[torch.UntypedStorage] = set()  # of the weights and states: a few
         self._updated: torch.Event | None = None
+
+    def fingerprint(self) -> object:
+        return [storage.data_ptr() for storage in self.storages]  # share_memory_() moves them
 
     def read(self, reads: Reads, guard: Guarding | None) -> list[torch.Tensor]:
         if guard is None or not self.learning.any():
@@ -166,6 +170,8 @@ class FusedWeights(Weights):
             for key, state in states.items()
             if state.shape[:1] == tensor.shape[:1] and key != "iter"
         }
+        held = tensor, *(state.tensor for state in self._states.values())
+        stack.storages |= {own.untyped_storage() for own in held if own.numel()}
         if accumulator and "sum" in self._states:
             self._states["sum"].tensor.fill_(accumulator)
 
@@ -186,6 +192,12 @@ class FusedWeights(Weights):
 
     def state_widths(self) -> dict[str, int] | None:
         return super().state_widths() if len(self._tensor) else None
+
+    def check(self, shape: tuple[int, int], device: torch.device) -> None:
+        self.stack.wait_for_update()
+
+    def note_load(self) -> None:
+        self.stack.zero_grad()
 
     def clear_gradient(self, rows: torch.Tensor) -> None:
         if self.stack.waiting is not None:

@@ -50,6 +50,10 @@ def replace_parameters_and_optimizer(trainer):
     trainer.optimizer.load_state_dict(saved)
 
 
+def share_memory(trainer):
+    trainer.model.share_memory()
+
+
 def cast_and_back(trainer):
     trainer.model.double().float()
 
@@ -68,6 +72,7 @@ def evaluate(trainer):
         move_buffers,
         swap_buffers,
         replace_parameters_and_optimizer,
+        share_memory,
         cast_and_back,
         evaluate,
     ],
@@ -81,6 +86,16 @@ def test_a_change_that_keeps_all_values_changes_no_result(change):
         changed.train(STEPS[first + 4 : first + 5])
     assert min(own.evictions for own in changed.sparse.stats().values()) > 10
     assert_same_contents(changed.contents(), untouched.contents(), tolerance=0)
+
+
+def test_a_new_optimizer_that_takes_over_the_state_starts_new_rows_its_own_way():
+    trainer = Trainer(CASE)
+    trainer.train(STEPS[:4])
+    state, parameters = trainer.optimizer.state, trainer.model.parameters()
+    trainer.optimizer = torch.optim.Adagrad(parameters, initial_accumulator_value=7)
+    trainer.optimizer.state = state
+    trainer.sparse(ids_only(x=[5], y=[5], z=[5]))
+    assert trainer.contents()["a"][5][2][4:].tolist() == [7] * 4
 
 
 def test_two_models_that_train_and_evaluate_in_turns_keep_their_stacks():

@@ -41,7 +41,11 @@ def calls_of(trainer, other, folder):
         "freeze": (sparse.freeze, ("a",), [("b",), ("c",)]),
         "unfreeze": (sparse.unfreeze, ("a",), [("c",)]),
         "stats": (partial(sparse.stats, all_ranks=True), (), []),
-        "load_state_dict": (sparse.load_state_dict, (state,), [(dict(list(state.items())[1:]),)]),
+        "load_state_dict": (
+            sparse.load_state_dict,
+            (state,),
+            [(dict(list(state.items())[1:]),), ({},)],
+        ),
         "save": (checkpoint.save, (folder / "new", sparse), [(None, sparse), (folder, sparse, 3)]),
         "load": (checkpoint.load, (folder / "old", sparse), [(folder / "none", sparse)]),
         "export": (serving.export, (sparse, folder / "new"), [(sparse, None)]),

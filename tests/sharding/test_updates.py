@@ -261,3 +261,47 @@ def steps_counted(step_in_backward):
 @pytest.mark.parametrize(("step_in_backward", "steps"), [(True, 3), (False, 1)])
 def test_only_updates_count_as_steps_of_the_optimizer(ranks, step_in_backward, steps):
     assert ranks(2, steps_counted, step_in_backward) == [[steps]] * 2
+
+
+def train_through_shared_memory(case):
+    trainer, steps = Trainer(case), draw_samples(case, 8)
+    results = trainer.train(steps[:4])
+    trainer.model.share_memory()
+    for value in trainer.model.state_dict().values():
+        for shard in value.local_shards() if hasattr(value, "local_shards") else ():
+            shard.tensor.share_memory_()
+    return results + trainer.train(steps[4:]), trainer.contents(), None
+
+
+@BOTH_PATHS
+def test_tensors_may_move_to_shared_memory_between_steps(ranks, like_a_gpu):
+    case = Case(like_a_gpu=like_a_gpu)
+    expected = run(case, draw_samples(case, 8))
+    assert_same_run(ranks(2, train_through_shared_memory, case), expected)
+
+
+def decay_beside(busy_ids):
+    tables = Spec("a", ("x",), rows=4000), Spec("b", ("y",)), Spec("c", ("z", "p"))
+    sparse, ids = Trainer(Case(tables, fused=DECAY)).sparse, torch.arange(40)
+    values, lengths = torch.cat([torch.arange(busy_ids), ids, ids]), [busy_ids, 40, 40, 0]
+    lengths = torch.cat([torch.arange(2000) < own for own in lengths]).int()
+    sparse(
+        torchrec.KeyedJaggedTensor(list("xyzp"), values, lengths=lengths)
+    ).values().sum().backward()
+    return [sparse.read_vectors(name, ids)[0] for name in "bc"]
+
+
+def test_a_tables_weight_decay_does_not_depend_on_how_busy_another_is(ranks):
+    torch.testing.assert_close(ranks(1, decay_beside, 2000), ranks(1, decay_beside, 0))
+
+
+def buffers_by_feature():
+    tables = [Spec(name, tuple(f"{name}{n}" for n in range(5))) for name in "abc"]
+    (kernels,) = Trainer(Case(tables, like_a_gpu=True)).sparse._weights.kernels
+    found = {name for name, own in kernels._module.named_buffers() if own.shape in [(15,), (16,)]}
+    return found - kernels._slots._values.keys()
+
+
+def test_fbgemm_describes_its_features_in_no_tensor_that_slots_miss(ranks):
+    """They make the first afresh, and only a call with variable batch sizes reads the second."""
+    assert ranks(1, buffers_by_feature)[0] <= {"D_offsets", "feature_dims"}

@@ -57,6 +57,12 @@ def cleared_by_the_model(trainer):
     trainer.model.zero_grad()
 
 
+def without_nans(trainer):
+    for parameter in trainer.model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.nan_to_num_()
+
+
 def untouched(trainer):
     pass
 
@@ -122,6 +128,43 @@ def train_in_torchrecs_clipper():
 
 def test_torchrecs_clipping_optimizer(ranks):
     assert_same_contents(merged(ranks(2, train_in_torchrecs_clipper)), train(CASE, by_norm)[0])
+
+
+def clean_one_nan():
+    trainer = Trainer(replace(CASE, tables=TABLES[:1]))
+    ids = torch.tensor([1, 2]) + 2 * dist.get_rank()
+    output = trainer.sparse(ids_only(x=ids, y=ids))["x"]
+    (output * torch.tensor([[torch.nan], [2.0]])).sum().backward()
+    without_nans(trainer)
+    trainer.optimizer.step()
+    return trainer.sparse.read_vectors("a", ids)[0] - output.detach()
+
+
+def test_nan_to_num_spares_the_healthy_rows(ranks):
+    for moved in ranks(2, clean_one_nan):
+        torch.testing.assert_close(moved, torch.tensor([[0.0], [-0.1]]).expand(2, 4))
+
+
+def do_what_cannot_be_followed():
+    trainer = Trainer(CASE)
+    trainer.model(batches_of(CASE, STEPS)[0])[0].backward()
+    before = trainer.contents()
+    by_value(trainer)
+    with pytest.raises(ValueError, match="no norm once clipped by value"):
+        by_norm(trainer)
+    for parameter in trainer.model.parameters():
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad + torch.randn_like(parameter)
+    with pytest.raises(RuntimeError, match="changed in no other way"):
+        trainer.optimizer.step()
+    trainer.model.load_state_dict(trainer.model.state_dict())
+    assert by_norm(trainer) == 0
+    trainer.optimizer.step()
+    assert_same_contents(trainer.contents(), before, tolerance=0)
+
+
+def test_other_changes_raise_and_a_load_drops_all_that_waits(ranks):
+    ranks(2, do_what_cannot_be_followed)
 
 
 def look_at_the_stand_in(folder):
