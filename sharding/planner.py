@@ -1,6 +1,8 @@
 """Has TorchRec's planner choose among the shards that we build, at what those cost."""
 
+import copy
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
@@ -35,17 +37,26 @@ def _layout_of(option: ShardingOption) -> Layout | None:
     return None if module is None else module.id_map.layout
 
 
-def _as_exchanged(option: ShardingOption) -> ShardingOption:
-    """An option that TorchRec gives the traffic and the buffers that `option` has with us.
-
-    Its row-wise bags get a vector from every rank. Ours get one from each rank that holds any of
-    their ids, like a sequence of that length.
-    """
-    if _maps_of(option) is None or option.sharding_type != ROW_WISE or not option.is_pooled:
-        return option
+def _replies(option: ShardingOption) -> list[float]:
+    """For a bag of each feature: one from each rank that holds any of its ids."""
     ranks = len(option.shards)
-    parts = [min(n, ranks * (1 - (1 - 1 / ranks) ** n)) for n in option.input_lengths]
-    return as_sequences(option, parts)
+    return [min(n, ranks * (1 - (1 - 1 / ranks) ** n)) for n in option.input_lengths]
+
+
+def _as_exchanged(option: ShardingOption) -> ShardingOption:
+    """An option that TorchRec gives the buffers that `option` has with us.
+
+    Its row-wise bags get a vector from every rank, and ours as many as a sequence of their replies.
+    """
+    is_same = _maps_of(option) is None or option.sharding_type != ROW_WISE or not option.is_pooled
+    return option if is_same else as_sequences(option, _replies(option))
+
+
+def _as_table_wise(option: ShardingOption) -> ShardingOption:
+    whole = copy.copy(option)
+    whole.sharding_type, whole.shards = TABLE_WISE, [Shard(list(option.tensor.shape), [0, 0])]
+    whole.partition_by = get_partition_by_type(TABLE_WISE)
+    return whole
 
 
 class ManagedCollisionStorageEstimator(EmbeddingStorageEstimator):
@@ -66,7 +77,10 @@ class ManagedCollisionStorageEstimator(EmbeddingStorageEstimator):
 
 
 class _PerfEstimator(EmbeddingPerfEstimator):
-    """TorchRec's estimate of time, with our exchange's, and each managed shard's remap."""
+    """A shard of ours does its share of a table-wise table's work and of the remap.
+
+    Its traffic is that share too, times the replies that a bag gets.
+    """
 
     def __init__(self, topology: Topology, constraints: Any) -> None:
         super().__init__(topology, constraints)
@@ -75,17 +89,21 @@ class _PerfEstimator(EmbeddingPerfEstimator):
         self._time_per_id = topology.world_size * _BYTES_PER_REMAP / bandwidth
 
     def estimate(self, sharding_options: list[ShardingOption], *args: Any, **kwargs: Any) -> None:
-        super().estimate(exchanged := list(map(_as_exchanged, sharding_options)), *args, **kwargs)
-        super().estimate(sharding_options, *args, **kwargs)
-        for option, twin in zip(sharding_options, exchanged, strict=True):
+        ours = [option for option in sharding_options if _maps_of(option) is not None]
+        wholes = list(map(_as_table_wise, ours))
+        super().estimate(sharding_options + wholes, *args, **kwargs)
+        for option, whole in zip(ours, wholes, strict=True):
             ids = sum(option.input_lengths) * option.batch_size * (_layout_of(option) is not None)
-            for shard, priced in zip(option.shards, twin.shards, strict=True):
-                remap = ids * self._time_per_id * shard.size[0] / len(option.tensor)
+            replies = max(fmean(_replies(option)), 1) if option.is_pooled else 1
+            perf = whole.shards[0].perf
+            for shard in option.shards:
+                share = shard.size[0] / len(option.tensor)
                 shard.perf = replace(
                     shard.perf,
-                    fwd_compute=shard.perf.fwd_compute + remap,
-                    fwd_comms=priced.perf.fwd_comms,
-                    bwd_comms=priced.perf.bwd_comms,
+                    fwd_compute=share * (perf.fwd_compute + ids * self._time_per_id),
+                    bwd_compute=share * perf.bwd_compute,
+                    fwd_comms=share * replies * perf.fwd_comms,
+                    bwd_comms=share * replies * perf.bwd_comms,
                 )
 
 
@@ -97,16 +115,14 @@ class _Enumerator(EmbeddingEnumerator):
         kept = []
         for option in sharding_options:
             if _maps_of(option) is not None and option.sharding_type == ROW_WISE:
-                rows, dim = option.tensor.shape
                 if (layout := _layout_of(option)) is not None:
-                    spans = partition_rows(layout, len(option.shards))
+                    spans, dim = partition_rows(layout, len(option.shards)), option.tensor.shape[1]
                     option.shards = [Shard([len(span), dim], [span.start, 0]) for span in spans]
                 if not all(shard.size[0] for shard in option.shards):
                     if option.fqn in whole:
                         continue
                     warn_of_too_few(option.name, layout is not None)
-                    option.sharding_type, option.shards = TABLE_WISE, [Shard([rows, dim], [0, 0])]
-                    option.partition_by = get_partition_by_type(TABLE_WISE)
+                    option = _as_table_wise(option)
             kept.append(option)
         sharding_options[:] = kept
         super().populate_estimates(sharding_options)

@@ -92,4 +92,11 @@ def test_row_wise_bags_are_priced_by_the_ranks_that_hold_their_ids(bag, share):
         for managed in (True, False)
     )
     assert share / 2 < ours.fwd_comms / plain.fwd_comms < share * 2
-    assert ours.fwd_compute > plain.fwd_compute
+
+
+def test_the_remap_is_priced():
+    ours, plain = (
+        options_of(model_of([2**24], managed=own), Topology(2, "cpu"))["table_wise", "fused"].perf
+        for own in (True, False)
+    )
+    assert ours.fwd_compute > plain.fwd_compute and ours.bwd_compute == plain.bwd_compute
