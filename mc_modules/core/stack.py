@@ -126,10 +126,7 @@ class MapStack:
             )
             for key, states in groups.items()
         ]
-        # A model does not show a shard's buffers, so only their memory can move.
-        self._buffers = [id_map._buffers for id_map in maps if not id_map.is_shard]
-        shards = chain.from_iterable(_BUFFERS(own._buffers) for own in maps if own.is_shard)
-        self._storages = [buffer.untyped_storage() for buffer in shards]
+        self._buffers = [id_map._buffers for id_map in maps]
         self._versioned = [id_map.ids for id_map in maps if not id_map.ids.is_inference()]
 
     def fingerprint(self) -> object:
@@ -137,7 +134,6 @@ class MapStack:
         buffers = chain.from_iterable(map(_BUFFERS, self._buffers))
         return [
             *map(torch.Tensor.data_ptr, buffers),
-            *map(torch.UntypedStorage.data_ptr, self._storages),
             *map(attrgetter("_version"), self._versioned),
             *map(attrgetter("training"), self.maps),
             *map(attrgetter("frozen"), self.maps),
