@@ -1,7 +1,7 @@
 """The store at 64 floats a row: rows a second, its cost in a step, and memory (Linux only)."""
 
-import os
-import platform
+import argparse
+import math
 import shutil
 import socket
 import subprocess
@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from statistics import median
+from itertools import chain, count, pairwise
+from statistics import mean, median, quantiles
 from typing import Any
 
 import torch
@@ -25,15 +26,15 @@ import mc_modules as mc
 import sharding
 
 from . import waiting
+from .measuring import machine, report
 from .workloads import CPU, Batch
 
 DIM = 64
 STORED_IDS = 1 << 20
 WRITE_BATCH, READ_BATCH = 1 << 16, 1 << 12
-TABLE_ROWS, HOT_IDS = 1 << 18, 1 << 17
-SAMPLES, BAG = 4096, 16
-COLD_PER_STEP = SAMPLES * BAG // 100
-ROUNDS, WARM_STEPS, TIMED_STEPS = 5, 10, 45
+TABLES, ROWS, SAMPLES, VOCABULARY = ["a", "b", "c", "d"], 50_000, 8192, 1_000_000
+WAYS, ROUNDS, STEPS = ("unsharded", "sharded", "pipelined"), 5, 100
+MOST_RATIO = {"MemoryStore": 1.4, "LMDB": 2.4}
 LONG_RUN_STEPS = 3000
 
 
@@ -47,7 +48,7 @@ def random_ids(count: int) -> torch.Tensor:
 
 
 def features_of(ids: torch.Tensor) -> torchrec.KeyedJaggedTensor:
-    lengths = torch.full((len(ids) // BAG,), BAG, dtype=torch.int32)
+    lengths = torch.full((len(ids) // 16,), 16, dtype=torch.int32)
     return torchrec.KeyedJaggedTensor(["item"], ids, lengths=lengths)
 
 
@@ -74,60 +75,55 @@ class Model(torch.nn.Module):
 
     def __init__(self, store: Any) -> None:
         super().__init__()
-        self.sparse = collection(TABLE_ROWS, store)
+        configs = [torchrec.EmbeddingBagConfig(ROWS, DIM, n, feature_names=[n]) for n in TABLES]
+        self.sparse = mc.manage(torchrec.EmbeddingBagCollection(configs), store=store)
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, None]:
         return self.sparse(batch.features).values().square().mean(), None
 
 
-class Run:
-    """A full table on one rank, under fused row-wise Adagrad."""
+def log_uniform_batch() -> Batch:
+    count = len(TABLES) * SAMPLES
+    ids = (torch.rand(count, dtype=torch.float64) * math.log(VOCABULARY)).exp().long()
+    lengths = torch.ones(count, dtype=torch.int32)
+    return Batch(torchrec.KeyedJaggedTensor(TABLES, ids, lengths=lengths))
 
-    def __init__(self, store: Any, hot: torch.Tensor, cold: torch.Tensor) -> None:
+
+class Run:
+    """Unsharded under Adagrad, or on one rank under fused row-wise Adagrad."""
+
+    def __init__(self, store: Any, how: str) -> None:
+        self.model: Any = Model(store)
+        self.sparse, self.is_pipelined = self.model.sparse, how == "pipelined"
+        if how == "unsharded":
+            self.optimizer = torch.optim.Adagrad(self.model.parameters(), 0.01)
+            return
         fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.01}
         sharder = sharding.ManagedCollisionEmbeddingBagCollectionSharder(fused_params=fused)
-        model, places = Model(store), {"products": table_wise(0, compute_kernel="fused")}
-        plan = construct_module_sharding_plan(model.sparse, places, sharder, 1, 1, "cpu")
+        places = {name: table_wise(0, compute_kernel="fused") for name in TABLES}
+        plan = construct_module_sharding_plan(self.sparse, places, sharder, 1, 1, "cpu")
         self.model = DistributedModelParallel(
-            model, device=CPU, plan=ShardingPlan({"sparse": plan}), sharders=[sharder]
+            self.model, device=CPU, plan=ShardingPlan({"sparse": plan}), sharders=[sharder]
         )
-        self.sparse = self.model.module.sparse
-        with torch.no_grad():
-            for ids in torch.cat([cold, hot.repeat(4)]).split(SAMPLES * BAG // 2):
-                self.model(Batch(features_of(ids)))
-        self.sparse.flush()
+        self.sparse, self.optimizer = self.model.module.sparse, self.model.fused_optimizer
 
-    def seconds(self, batches: list[torch.Tensor], pipelined: bool) -> float:
-        """The mean time of a step, over about one cycle of the background writer."""
-        source = (Batch(features_of(ids)) for ids in batches)
-        pipeline = TrainPipelineSparseDist(self.model, self.model.fused_optimizer, CPU)
-        times = []
-        for _ in batches:
-            if pipelined:
+    def seconds(self, batches: list[Batch]) -> list[float]:
+        """Those of each step. The last has a flush, so that no write goes uncounted."""
+        source, times = iter(batches), [time.perf_counter()]
+        pipeline = self.is_pipelined and TrainPipelineSparseDist(self.model, self.optimizer, CPU)
+        for batch in batches:
+            if pipeline:
                 pipeline.progress(source)
             else:
-                self.model(next(source))[0].backward()
+                self.optimizer.zero_grad()
+                self.model(batch)[0].backward()
+                self.optimizer.step()
             times.append(time.perf_counter())
-        if pipelined:
+        if pipeline:
             pipeline.detach()
         self.sparse.flush()
-        return (times[-1] - times[WARM_STEPS - 1]) / (len(batches) - WARM_STEPS)
-
-
-def batches_from(hot: torch.Tensor, cold: torch.Tensor) -> Callable[[int], list[torch.Tensor]]:
-    """Batches whose cold ids come in turn, and so have all been evicted since their last one."""
-    position = 0
-
-    def draw(count: int) -> list[torch.Tensor]:
-        nonlocal position
-        batches = [hot[torch.randint(len(hot), (SAMPLES * BAG,))] for _ in range(count)]
-        for ids in batches:
-            places = torch.randperm(len(ids))[:COLD_PER_STEP]
-            ids[places] = cold[(position + torch.arange(COLD_PER_STEP)) % len(cold)]
-            position += COLD_PER_STEP
-        return batches
-
-    return draw
+        times[-1] = time.perf_counter()
+        return [later - earlier for earlier, later in pairwise(times)]
 
 
 def anonymous_megabytes() -> float:
@@ -150,40 +146,39 @@ def redis_server(folder: str) -> Iterator[str]:
         waiting.stop(server)
 
 
-def report(what: str, figure: str, bar: str = "", met: bool = True) -> None:
-    verdict = f"bar {bar}: {'met' if met else 'MISSED'}" if bar else "no bar"
-    print(f"{what:<52}{figure:>22}   {verdict}", flush=True)
-
-
-def report_throughput(name: str, store: Any, has_bar: bool) -> None:
+def report_throughput(name: str, store: Any) -> None:
     rates = zip(("written", "read"), throughput(store), (100_000, 200_000), strict=True)
     for verb, rate, bar in rates:
-        report(
-            f"{name}: rows {verb} a second", f"{rate:,.0f}", f">= {bar:,}" * has_bar, rate >= bar
-        )
+        report(f"{name}: rows {verb} a second", rate, "", least=bar if name == "LMDB" else None)
 
 
-def report_steps(stores: dict[str, Any]) -> None:
-    hot, cold = random_ids(HOT_IDS), random_ids(STORED_IDS // 2)
-    draw = batches_from(hot, cold)
-    runs = {name: Run(store, hot, cold) for name, store in {"none": None, **stores}.items()}
-    for pipelined, names in ((False, ["none", "LMDB"]), (True, list(runs))):
-        step = "a pipelined step" if pipelined else "a step"
-        before = runs["LMDB"].sparse.stats()["products"]
-        times: dict[str, list[float]] = {name: [] for name in names}
-        for _ in range(ROUNDS):
-            batches = draw(WARM_STEPS + TIMED_STEPS)
-            for name in names:
-                times[name].append(runs[name].seconds(batches, pipelined))
-        after = runs["LMDB"].sparse.stats()["products"]
-        share = (after.admissions - before.admissions) / (after.lookups - before.lookups)
-        report(f"no store: {step}", f"{median(times['none']) * 1e3:.1f} ms")
-        for name in names[1:]:
-            ratio = median(a / b for a, b in zip(times[name], times["none"], strict=True))
-            what = f"{name}: {step}, {share:.2%} stored"
-            report(what, f"{ratio:.2f}x", "<= 1.3x" * (name == "LMDB"), ratio <= 1.3)
+def report_steps(how: str, stores: dict[str, Any]) -> None:
+    runs = {name: Run(store, how) for name, store in {"none": None, **stores}.items()}
+    times: dict[str, list[list[float]]] = {name: [] for name in runs}
+    for _ in range(ROUNDS + 1):  # the first fills the tables
+        batches = [log_uniform_batch() for _ in range(STEPS)]
+        for name, run in runs.items():
+            times[name].append(run.seconds(batches))
+    plain = [mean(own) for own in times["none"][1:]]
+    report(f"{how}, no store: a step", median(plain) * 1e3, "ms")
+    for name in stores:
+        ratio = median(mean(own) / base for own, base in zip(times[name][1:], plain, strict=True))
+        report(f"{how}, {name}: a step", ratio, "x", most=MOST_RATIO.get(name))
+        slow = quantiles(chain.from_iterable(times[name][1:]), n=50)[-1]
+        report(f"{how}, {name}: the slowest step in 50", slow * 1e3, "ms")
     for run in runs.values():
         run.sparse.close()
+
+
+def report_memory_store() -> None:
+    sparse, vectors = collection(64, mc.store.MemoryStore()), torch.randn(READ_BATCH, DIM)
+    sparse.write_vectors("products", random_ids(len(vectors)), vectors)
+    before, worst = anonymous_megabytes(), 0.0
+    for batches in range(1, 2 * STORED_IDS // len(vectors)):
+        sparse.write_vectors("products", random_ids(len(vectors)), vectors)
+        if batches * len(vectors) >= STORED_IDS // 4:
+            worst = max(worst, (anonymous_megabytes() - before) * 2**20 / vectors.nbytes / batches)
+    report("MemoryStore: most memory, over its vectors' bytes", worst, "x", most=1.3)
 
 
 def report_memory(store: Any) -> None:
@@ -195,31 +190,38 @@ def report_memory(store: Any) -> None:
     evictions, quarter = sparse.stats()["products"].evictions, len(sizes) // 4
     sparse.close()
     early, late = max(sizes[quarter : 2 * quarter]), max(sizes[-quarter:])
-    what = f"LMDB: peak memory over {evictions:,} evictions"
-    report(what, f"{early:,.0f} -> {late:,.0f} MB", "flat, within 5%", late <= 1.05 * early)
+    report(f"LMDB: peak memory early in {evictions:,} evictions", early, "MB")
+    report("LMDB: peak memory late in them, over that", late / early, "x", most=1.05)
 
 
 def main() -> None:
-    threads = torch.get_num_threads()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["memory", "rates", *WAYS])
+    parser.add_argument("--stores", nargs="+", default=["MemoryStore", "LMDB", "Redis"])
+    args = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    print(f"{platform.machine()}, {os.cpu_count()} cores, one PyTorch thread; {DIM} floats a row")
+    print(f"{machine()}; one PyTorch thread")
     with ExitStack() as cleanup:
-        cleanup.callback(torch.set_num_threads, threads)
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory())
-        report_memory(f"{folder}/memory")
-        report_throughput("LMDB", f"{folder}/rates", has_bar=True)
-        stores: dict[str, Any] = {"LMDB": f"{folder}/steps"}
+        folder, numbers = cleanup.enter_context(tempfile.TemporaryDirectory()), count()
+        kinds: dict[str, Callable[[], Any]] = {
+            "MemoryStore": lambda: mc.store.MemoryStore(),
+            "LMDB": lambda: f"{folder}/{next(numbers)}",
+        }
         if shutil.which("redis-server"):
             url = cleanup.enter_context(redis_server(folder))
-            report_throughput("Redis", f"{url}/0", has_bar=False)
-            stores["Redis"] = f"{url}/1"
-        else:
-            print("Redis: not measured, as redis-server is not installed")
+            kinds["Redis"] = lambda: f"{url}/{next(numbers)}"
+        kinds = {name: new for name, new in kinds.items() if name in args.stores}
+        if args.only in (None, "memory"):
+            report_memory_store()
+            report_memory(f"{folder}/memory")
+        for name, new in kinds.items() if args.only in (None, "rates") else ():
+            report_throughput(name, new())
         timeout = timedelta(seconds=waiting.SECONDS)
         dist.init_process_group("gloo", f"file://{folder}/group", timeout, rank=0, world_size=1)
         cleanup.callback(dist.destroy_process_group)
-        report_steps(stores)
+        for how in (how for how in WAYS if args.only in (None, how)):
+            report_steps(how, {name: new() for name, new in kinds.items()})
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from .core.stats import Changes, Stats, numbers_of, stats_from
 from .legacy.states import collection_state
 from .module import ManagedCollisionModule
 from .settings import check_configs, check_map_class
-from .store.base import Store
+from .store.locations import AnyStore
 from .store.table_store import set_aside
 from .tables.module_stack import ModuleStack
 from .tables.module_weights import ModuleWeights
@@ -69,7 +69,7 @@ class HasTables(nn.Module, metaclass=_NamesItsSharders):
                 for name, child in self.named_modules():
                     if isinstance(child, ManagedCollisionModule):
                         child.id_map.check_format(state_dict, f"{prefix}{name}.id_map.")
-                with set_aside(self._tables.stores.values()):
+                with set_aside(self._tables.stores):
                     own = self.state_dict(keep_vars=True)
                     check_entries(state_dict, prefix, own, type(self).__name__)
                 self._tables.refuse_rivals()
@@ -181,7 +181,7 @@ class ManagedCollisionCollection(MapsByTable):
         """Lengths never change, whatever `mutate_miss_lengths` is."""
         return _remap_features(self._tables, self._managed_collision_modules, features)
 
-    def tables_for(self, embeddings: Any, stores: Mapping[str, Store]) -> TableSet:
+    def tables_for(self, embeddings: Any, stores: Mapping[str, AnyStore]) -> TableSet:
         """For this library's own use: these maps with the weights of `embeddings`, if any."""
         parts = self._managed_collision_modules, self._embedding_configs, self.need_preprocess
         return ManagedCollisionCollection.build_tables(*parts, embeddings, stores)
@@ -192,7 +192,7 @@ class ManagedCollisionCollection(MapsByTable):
         configs: Sequence[BaseEmbeddingConfig],
         hashes: bool,
         embeddings: Any,
-        stores: Mapping[str, Store],
+        stores: Mapping[str, AnyStore],
     ) -> TableSet:
         """What `tables_for` returns. Pickles call it, so its name and its arguments stay."""
         recipe = partial(

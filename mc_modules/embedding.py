@@ -106,7 +106,7 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
             embeddings, stores_by_table(store, maps.managed_collision_modules)
         )
         check_modules(maps, embeddings, self._tables)
-        for own in self._tables.stores.values():
+        for own in self._tables.stores:
             own.open()
         self._start_untrained()
 
@@ -144,9 +144,10 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
                 "optimizer, shard the model with sharding.default_sharders(fused_params=...)."
             )
         self._tables.flush()
-        stores = {name: own.store for name, own in self._tables.stores.items()}
+        for store in self._tables.stores:
+            store.disconnect()
         maps: Any = self._managed_collision_collection
-        return maps.tables_for(_checked(embeddings, kind), stores)
+        return maps.tables_for(_checked(embeddings, kind), self._tables.own_stores)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         """Refuses quantization, which marks what it will swap while it walks through these."""
@@ -216,8 +217,9 @@ class ManagedCollisionEmbeddingBagCollection(_UnshardedEmbeddings, EmbeddingBagC
         managed_collision_collection: Their maps, built from the same configs.
         return_remapped_features: Also return the features with rows in place of ids.
         allow_in_place_embed_weight_update: Has no effect: rows are always refreshed in place.
-        store: Where evicted rows are kept until their ids return: a folder, a `redis://` URL or a
-            `mc_modules.store.Store`. One for all tables, or a dict by table name.
+        store: Where evicted rows are kept until their ids return: a `MemoryStore()` or another
+            store of `mc_modules.store`, a folder or a `redis://` URL. One for all tables, or a dict
+            by table name.
     """
 
     def __init__(

@@ -54,8 +54,8 @@ class ManagedEmbeddings(HasTables):
 
         It counts as one step of that table, in which each id is seen once. A full table evicts,
         but no id that was written since the last training step. The last vector given for an id
-        wins. Returns which ids were written, and warns unless all were. With a store it is no step,
-        and ids that have no row are written there. Sharded, every rank must call it, with any ids.
+        wins. Returns which ids were written, and warns unless all were. With a store, ids that
+        have no row are written there. Sharded, every rank must call it, with any ids.
         """
         self._tables.refuse_if_sharded()
         return by_id.write_vectors(self._tables, table, ids, vectors)
@@ -118,11 +118,16 @@ class ManagedEmbeddings(HasTables):
         lifecycle.set_frozen(self._tables, table, False)
 
     def flush(self) -> None:
-        """Return once the stores have every row that this rank evicted. `state_dict()` calls it."""
-        self._tables.flush()
+        """Return once the stores have every evicted row, and raise if they have lost any.
+
+        Sharded and with a store, every rank must call it.
+        """
+        self._tables.flush_together()
 
     def close(self) -> None:
-        """Flush, and release the stores for good. A process that exits without it loses nothing."""
-        self.flush()  # so that a failure leaves all of them open
-        for store in self._tables.stores.values():
-            store.close()
+        """Flush, and let go of the stores for good, so that another module can write to them.
+
+        A process that exits without it loses nothing. Sharded and with a store, every rank must
+        call it.
+        """
+        self._tables.flush_together(closes=True)

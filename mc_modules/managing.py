@@ -29,8 +29,9 @@ def manage(
         collection: Its weights are used in place. An id gets fresh ones when it is admitted.
         tables: The tables to manage, by default all. The others go on taking row numbers.
         read_only_features: Features that read rows, but neither admit ids nor raise their counts.
-        store: Where evicted rows are kept until their ids return: a folder, a `redis://` URL or a
-            `mc_modules.store.Store`. One for all tables, or a dict by table name.
+        store: Where evicted rows are kept until their ids return: a `MemoryStore()` or another
+            store of `mc_modules.store`, a folder or a `redis://` URL. One for all tables, or a dict
+            by table name.
         **options: Those of `IdMap`. Each is one value for all tables, or a dict by table name.
     """
     refuse_feature_processors(collection)

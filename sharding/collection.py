@@ -14,7 +14,6 @@ from torchrec.streamable import Multistreamable
 
 from mc_modules.batch.features import Outline
 from mc_modules.collection import ManagedCollisionCollection, MapsByTable
-from mc_modules.store.paging import Fetch
 from mc_modules.tables.ranks import Ranks
 from mc_modules.tables.stack import Step
 from mc_modules.tables.table import Table
@@ -34,7 +33,6 @@ class Context(Multistreamable):
     """One batch on its way. A pipeline has several at once."""
 
     sent: Any = None  # a `Sent`, or the error of a bad batch
-    fetches: dict[str, Fetch] = field(default_factory=dict)  # reads of stores that began early
     sharding_contexts: list[Parcel] = field(default_factory=list)  # TorchRec fills these in
     received: Received = field(init=False)
     step: Step = field(init=False)

@@ -2,8 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 import mc_modules as mc
 from mc_modules.interface import ManagedEmbeddings
 from mc_modules.settings import check_sharding
-from mc_modules.store import StoreError
 from mc_modules.tables.lookup import look_up
 from mc_modules.tables.ranks import Ranks, numbers_in
 from mc_modules.tables.starting import start_tables
@@ -97,22 +95,23 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
             _output_dtype(plan, sharder.fused_params or {}),
             options.gradient_limits(by_table),
         )
-        internals.offer_for_fusion(self, [] if stores else [self._exchange.input_dist])
+        self._reads_ahead = not all(store.is_in_memory for store in self._tables.stores)
+        internals.offer_for_fusion(self, [] if self._reads_ahead else [self._exchange.input_dist])
         self.returns_pair, self.training = module.returns_pair, module.training
         self._unsharded_type, whole.sharded_copy = type(module), weakref.ref(self)
 
     def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
         with stage("route"):
             sending = ctx.send(self._exchange, features)
-        if self._tables.stores:
-            sending = Arrival(sending, ctx, partial(self._fetch_early, ctx))
+        if self._reads_ahead:
+            sending = Arrival(sending, ctx, self._read_ahead)
         return KJTListSplitsAwaitable([sending], ctx)
 
     def compute(self, ctx: Context, dist_input: KJTList) -> list[torch.Tensor]:
         with stage("remap"):
             self._weights.wait_for_update()
             ctx.received = self._exchange.receive(ctx.sent, dist_input[0])
-            ctx.step, ctx.fetches = self._tables.remap(ctx.received.reads, ctx.fetches), {}
+            ctx.step = self._tables.remap(ctx.received.reads)
         with stage("refresh"):
             self._tables.refresh(ctx.step)
         with stage("look_up"):
@@ -126,10 +125,9 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
             features = self._exchange.reply_with_rows(ctx.sent, ctx.received, ctx.step.rows)
         return result, Deferred(lambda: features)
 
-    def _fetch_early(self, ctx: Context, parcel: Parcel) -> None:
+    def _read_ahead(self, parcel: Parcel) -> None:
         if numbers_in(parcel.headers) is not None:
-            with suppress(StoreError):  # the step asks again, and then raises on every rank
-                ctx.fetches = self._tables.fetch(self._exchange.receive(None, parcel).reads)
+            self._tables.read_ahead(self._exchange.receive(None, parcel).reads)
 
     def attach_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Does nothing: sharded tables are trained by their fused optimizer, which is known."""

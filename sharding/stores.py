@@ -6,8 +6,7 @@ from typing import Any
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.types import Awaitable
 
-from mc_modules.store import Store
-from mc_modules.store.drivers import place_of
+from mc_modules.store.locations import AnyStore
 from mc_modules.tables.ranks import Ranks
 from mc_modules.tables.table_set import TableSet
 
@@ -15,15 +14,16 @@ from .parcel import Parcel
 from .torchrec_internals import mark_as_waited
 
 
-def carry_over_stores(unsharded: TableSet, ranks: Ranks) -> dict[str, Store]:
-    """The stores of a collection that is being sharded, once they have all of its rows."""
-    stores = {name: own.store for name, own in unsharded.stores.items()}
+def carry_over_stores(unsharded: TableSet, ranks: Ranks) -> dict[str, AnyStore]:
+    """The stores of a collection that is being sharded, once it has flushed and let go of them."""
+    stores = unsharded.own_stores
     if not stores:
         return stores
     with ranks.together():
-        for own in unsharded.stores.values():
+        unsharded.flush()
+        for own in unsharded.stores:
             own.disconnect()
-        own_places = {name: place_of(store) for name, store in stores.items()}
+        own_places = {own.name: own.place() for own in unsharded.stores}
     gathered = ranks.gather(own_places)
     for name in stores:
         if len(places := {str(theirs.get(name)) for theirs in gathered}) > 1:
@@ -40,7 +40,7 @@ class Arrival(Awaitable):
 
     In a pipeline that is before the backward of the batch ahead, so reads from a store can overlap
     it. A fused exchange shows its requests to nobody until their own forward, so a collection
-    with a store stays out of the fusion.
+    with a store outside memory stays out of the fusion.
     """
 
     def __init__(

@@ -18,7 +18,7 @@ from . import rank_state
 from .model import Model, PlacedTable, plain_key, shape_of
 from .optimizer_loading import OptimizerLoad
 from .optimizers import given_optimizers, slots_of
-from .restoring import comparing_stores, restoring_stores
+from .restoring import restoring_stores
 from .saved import Saved, SavedTable
 
 _CHUNK_VALUES = 1 << 21
@@ -53,8 +53,7 @@ def load(folder: Location, model: nn.Module, optimizer: Any = None) -> Any:
         if len(set(ranks.gather(saved.manifest and saved.manifest.token))) > 1:
             raise CheckpointError(f"The ranks see different checkpoints in {saved.folder}.")
         saved.note_verified()
-        stores = comparing_stores if saved.manifest is None else restoring_stores
-        with stores(whole, saved), set_aside(whole.stores):
+        with restoring_stores(whole, saved, resized), set_aside(whole.stores):
             with ranks.together():
                 _read_state(whole, saved, resized, optimizers.prepare())
                 if own is not None and is_own:

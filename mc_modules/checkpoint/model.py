@@ -61,7 +61,7 @@ class Model:
         if isinstance(module, DistributedDataParallel):
             module, groups = module.module, [module.process_group]
         self.module, self._sets = module, table_sets(module)
-        self.stores: list[TableStore] = [s for own in self._sets for s in own.stores.values()]
+        self.stores: list[TableStore] = [s for own in self._sets for s in own.stores]
         with set_aside(self.stores):
             self.state: dict[str, Any] = module.state_dict()
         self.tables = self._place_tables()
@@ -87,7 +87,7 @@ class Model:
                         key = f"{prefix}_embedding_module.embeddings.{name}.weight"
                     placed.append(PlacedTable(table, key, f"{maps}.{name}.id_map."))
         # Of those that share a map, the one with the store decides which ids it holds.
-        return sorted(placed, key=lambda own: own.table.store is None)
+        return sorted(placed, key=lambda own: own.table.own_store is None)
 
     def _find_ranks(self, groups: list[dist.ProcessGroup]) -> Ranks:
         sharded = {own.ranks.group: own.ranks for own in self._sets if own.ranks}

@@ -9,8 +9,8 @@ from ..core.checkpoint import FORMAT_KEY, CheckpointError, check_format
 from ..core.layout import Layout
 from ..core.refill import pace_of
 from ..files import Folder, LocalFolder
-from ..store.keys import Rows, Share
-from ..store.records import Records, decode
+from ..store.keys import Share
+from ..store.records import Records
 from ..tables.moving import Source, Stream, ranges_of, scores_only
 from . import rank_state
 from .manifest import MANIFEST, open_file, read_manifest, verify_files
@@ -73,7 +73,7 @@ class Saved:
         fields = self.table_note(placed, "store")
         return None if fields is None else SavedRows.from_json(fields)
 
-    def stored_rows(self, saved: SavedRows, share: Share) -> Iterator[Rows]:
+    def stored_rows(self, saved: SavedRows, share: Share) -> Iterator[Records]:
         return read_rows(self.folder, self._to_check, saved, share)
 
     def step(self, placed: PlacedTable) -> int:
@@ -142,17 +142,17 @@ class SavedTable:
         saved, table = self._saved.stored(self._placed), self._placed.table
         if saved is None:
             return None
-        initial = {name: state.initial for name, state in table.weights.states().items()}
+        widths = saved.header.states or {}
 
         def records(_: int) -> Iterator[Records]:
             parts = [chunk.ids for chunk in self._scores(1 << 18)]
             resident = torch.cat([torch.tensor([2**63 - 1], device="cpu"), *parts]).sort().values
-            for rows in self._saved.stored_rows(saved, self._share):
-                chunk = decode(rows, saved.header, initial, f"The checkpoint {self._saved.folder}")
+            for chunk in self._saved.stored_rows(saved, self._share):
+                chunk = chunk if chunk.states else table.weights.with_states(chunk, widths)
                 places = torch.searchsorted(resident, chunk.ids)
                 yield chunk.pick((resident[places] != chunk.ids) | (places == len(resident) - 1))
 
-        return Stream(records, saved.header.states or {})
+        return Stream(records, widths)
 
     def _column(self, model_key: str, rows: range) -> torch.Tensor:
         return self._saved.tensors.rows(self._saved.key(model_key) or model_key, rows)

@@ -9,6 +9,7 @@ from torch import nn
 from ..core.checkpoint import CheckpointError
 from ..files import Folder, Location, folder_at
 from ..tables.moving import hash_signature
+from ..tables.ownership import reading_whole
 from ..tables.ranks import Ranks
 from . import rank_state
 from .manifest import (
@@ -49,21 +50,20 @@ def save(folder: Location, model: nn.Module, optimizer: Any = None, *, extra: An
     with ExitStack() as stack:
         with ranks.together():
             own = rank_state.serialized(extra, buffers)
-            for store in whole.stores:
-                store.flush()
             if ranks.rank == 0:
                 stack.enter_context(_alone_in(place))
         tokens, notes = zip(*ranks.gather((new_token(), notes_of(slots))), strict=True)
         manifest = Manifest(tokens[0], ranks.size)
+        with reading_whole([placed.table for placed in whole.tables], ranks), ranks.together():
+            writers = _save_stores(place, whole, manifest)
         state = {MODEL + plain_key(key): value for key, value in whole.state.items()}
         seals = save_tensors(
             place / manifest.tensors, state | entries_of(slots, list(notes)), ranks
         )
         with ranks.together():
-            manifest.files = {f"{manifest.tensors}/{name}": seal for name, seal in seals.items()}
+            manifest.files |= {f"{manifest.tensors}/{name}": seal for name, seal in seals.items()}
             name = manifest.rank_file(ranks.rank)
             manifest.files[name] = write_file(place, name, [own])
-            writers = _save_stores(place, whole, manifest)
         _gather_into(manifest, whole, writers)
         with ranks.together():
             if ranks.rank == 0:
@@ -98,10 +98,10 @@ def _save_stores(folder: Folder, model: Model, manifest: Manifest) -> dict[str, 
         if (
             store is not None
             and placed.table.rows
-            and all(w.raw is not store.raw for w in writers.values())
+            and all(w.store is not store for w in writers.values())
         ):
             stem = f"{manifest.token}-{number}-{model.ranks.rank}"
-            writer = writers[placed.weight_key] = PartWriter(folder, stem, store.raw, store.share)
+            writer = writers[placed.weight_key] = PartWriter(folder, stem, store)
             writer.write()
             manifest.files |= writer.seals
     return writers
@@ -110,7 +110,7 @@ def _save_stores(folder: Folder, model: Model, manifest: Manifest) -> dict[str, 
 def _gather_into(manifest: Manifest, model: Model, writers: dict[str, PartWriter]) -> None:
     """Complete `manifest` with the other ranks' files, and with what it says of each table."""
     ranks: Ranks = model.ranks
-    own = {key: (w.raw.header, Part(w.share, w.files)) for key, w in writers.items()}
+    own = {key: (w.store.header, Part(w.store.share, w.files)) for key, w in writers.items()}
     gathered = ranks.gather((manifest.files, own))
     manifest.files = {name: seal for files, _ in gathered for name, seal in files.items()}
     for placed in model.tables:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -19,10 +19,10 @@ from ..files import Folder
 from ..store.drivers import CHUNK_ROWS
 from ..store.header import Header
 from ..store.journal import Journal
-from ..store.keys import KEY_BYTES, Rows, Share, keys_of
-from ..store.raw_table import RawTable
-from ..store.values import as_bytes, blocks_of, check
-from .manifest import ROWS, Seal, open_file, write_file
+from ..store.keys import KEY_BYTES, Share, pieces
+from ..store.records import Records, decode, encode
+from ..store.table_store import TableStore
+from .manifest import ROWS, Seal, damaged, open_file, write_file
 
 _FILE_BYTES = 32 << 20
 _BATCH_BYTES = 16 << 20
@@ -68,9 +68,8 @@ class Base:
     """The checkpoint whose part, with the journal's changes, is this rank's share of the store."""
 
     folder: Folder
-    part: Part
+    files: list[RowFile]
     seals: dict[str, Seal]
-    writer: bytes | None  # the store's token, which shows that no other module has written since
 
 
 @dataclass
@@ -79,53 +78,47 @@ class PartWriter:
 
     folder: Folder
     stem: str
-    raw: RawTable
-    share: Share
+    store: TableStore
     files: list[RowFile] = field(default_factory=list)
     seals: dict[str, Seal] = field(default_factory=dict)
 
     def write(self) -> None:
-        """Call it once every rank has flushed."""
-        journals, name = self.raw.channel.journals, self.raw.name
-        earlier, self._journal = journals.get(name), Journal()
-        journals[name], self._writer = self._journal, self.raw.writer_token()
-        changed = None if earlier is None else self._share_files_of(earlier)
+        """Only a store's owner knows what has changed in it since its last save."""
+        store, self._journal = self.store, Journal()
+        changed = self._share_files_of(store.journal) if store.is_owner else None
+        store.journal = self._journal
         if changed is None:
-            self._write_files(self.raw.scan(self.share), is_change=False)
+            self._write_files(store.records(whole=False), is_change=False)
         else:
-            pieces = np.array_split(changed, len(changed) // CHUNK_ROWS + 1)
-            self._write_files((self.raw.answer(self.raw.request(ids)) for ids in pieces), True)
+            chunks = map(store.changed, pieces(changed, CHUNK_ROWS))
+            self._write_files(chain.from_iterable(chunks), is_change=True)
 
     def note_commit(self) -> None:
         """The checkpoint is complete, so the next may build on it."""
-        part = Part(self.share, self.files)
-        self._journal.base = Base(self.folder, part, self.seals, self._writer)
+        self._journal.base = Base(self.folder, self.files, self.seals)
 
-    def _share_files_of(self, journal: Journal) -> np.ndarray | None:
+    def _share_files_of(self, journal: Journal | None) -> np.ndarray | None:
         """Take over the files of the journal's base, and return the ids that changed; or None."""
-        base, ids = journal.base, journal.ids()
-        if base is None or ids is None or base.part.share != self.share:
+        if journal is None or (base := journal.base) is None:
             return None
-        if base.writer != self._writer or not _is_worth_sharing(base, len(ids)):
+        if (ids := journal.ids()) is None or not _is_worth_sharing(base, len(ids)):
             return None
         sizes = (base.folder / ROWS).files()
         for name, seal in base.seals.items():
             is_there = sizes.get(name.removeprefix(f"{ROWS}/")) == seal.size
             if not is_there or not self.folder.share(base.folder, name):
                 return None
-        self.files, self.seals = list(base.part.files), dict(base.seals)
-        return ids[self.share.has(ids)]
+        self.files, self.seals = list(base.files), dict(base.seals)
+        return ids
 
-    def _write_files(self, chunks: Iterable[Rows], is_change: bool) -> None:
+    def _write_files(self, chunks: Iterable[Records], is_change: bool) -> None:
         waiting: dict[int, list[np.ndarray]] = defaultdict(list)
-        for rows in chunks:
-            for ids, values in blocks_of(rows):
-                check(ids, values, self.raw.owner)
-                keys = ids.astype(">i8").view(np.uint8).reshape(-1, KEY_BYTES)
-                blocks = waiting[values.shape[1]]
-                blocks.append(np.concatenate([keys, values], axis=1))
-                if sum(block.nbytes for block in blocks) >= _FILE_BYTES:
-                    self._write_file(waiting.pop(values.shape[1]), is_change)
+        for records in chunks:
+            keys = records.ids.numpy().astype(">i8").view(np.uint8).reshape(-1, KEY_BYTES)
+            block = np.concatenate([keys, encode(records)], axis=1)
+            (blocks := waiting[block.shape[1]]).append(block)
+            if sum(own.nbytes for own in blocks) >= _FILE_BYTES:
+                self._write_file(waiting.pop(block.shape[1]), is_change)
         for blocks in waiting.values():
             self._write_file(blocks, is_change)
 
@@ -134,16 +127,16 @@ class PartWriter:
         block = np.concatenate(blocks)
         blocks.clear()
         order = _keys_in(block).argsort(kind="stable")
-        pieces = (block[rows].data for rows in np.array_split(order, len(order) // CHUNK_ROWS + 1))
-        self.seals[name] = write_file(self.folder, name, pieces)
+        parts = (block[rows].data for rows in pieces(order, CHUNK_ROWS))
+        self.seals[name] = write_file(self.folder, name, parts)
         self.files.append(RowFile(name, block.shape[1], is_change))
 
 
 def _is_worth_sharing(base: Base, changed_rows: int) -> bool:
     rows = {False: 0, True: changed_rows}
-    for file in base.part.files:
+    for file in base.files:
         rows[file.is_change] += base.seals[file.name].size // file.width
-    added = sum(file.is_change for file in base.part.files)
+    added = sum(file.is_change for file in base.files)
     return rows[True] <= _MOST_CHANGES * rows[False] and added < _MOST_ADDED_FILES
 
 
@@ -175,26 +168,26 @@ class _SortedFile:
         return np.frombuffer(data, np.uint8).reshape(-1, self.width)
 
 
-def _merged(files: Sequence[_SortedFile], share: Share) -> Iterator[Rows]:
+def _merged(files: Sequence[_SortedFile], share: Share) -> Iterator[np.ndarray]:
     """In ascending ranges of keys, which LMDB writes several times faster than random ones."""
     samples = np.sort(np.concatenate([file.samples for file in files]))
     stride = max(_BATCH_BYTES // (_ROWS_PER_SAMPLE * (max(f.width for f in files) + 128)), 1)
     for low, high in pairwise([None, *samples[stride::stride], None]):
-        rows: Rows = {}
-        for file in files:
-            if len(block := file.between(low, high)):
-                ids = _keys_in(block).view(np.int64)
-                if not (mine := share.has(ids)).all():
-                    ids, block = ids[mine], block[mine]
-                rows.update(zip(keys_of(ids), as_bytes(block[:, KEY_BYTES:]), strict=True))
-        if rows:
-            yield rows
+        blocks = [file.between(low, high) for file in files]
+        ids = np.concatenate([_keys_in(block) for block in blocks]).view(np.int64)
+        is_last = np.zeros(len(ids), bool)
+        is_last[len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]] = True
+        wanted = np.split(is_last & share.has(ids), np.cumsum([len(own) for own in blocks]))
+        for width in {file.width for file in files}:
+            own = [b[w] for b, w in zip(blocks, wanted, strict=False) if b.shape[1] == width]
+            if len(block := np.concatenate(own)):
+                yield block
 
 
 def read_rows(
     folder: Folder, seals: Mapping[str, Seal], saved: SavedRows, share: Share
-) -> Iterator[Rows]:
-    """The saved rows of `share`, in chunks. If an id comes again, its last value counts."""
+) -> Iterator[Records]:
+    """The saved rows of `share`, in chunks. If an id comes again, its last record counts."""
     files = [file for part in saved.parts if part.share.overlaps(share) for file in part.files]
     for start in range(0, len(files), _MERGED_FILES):
         with ExitStack() as stack:
@@ -202,4 +195,9 @@ def read_rows(
                 _SortedFile(stack.enter_context(open_file(folder, name, seals.get(name))), width)
                 for name, width, _ in files[start : start + _MERGED_FILES]
             ]
-            yield from _merged(opened, share)
+            for block in _merged(opened, share):
+                ids = _keys_in(block).view(np.int64)
+                records, others = decode(ids, block[:, KEY_BYTES:], saved.header)
+                if len(others):
+                    raise damaged(folder, f"the row of id {others[0]} does not match its checksum")
+                yield records

@@ -10,7 +10,7 @@ import torch
 
 from .backends import RowReset
 from .checks import whole_number
-from .hashing import fingerprint_of, first_draw_of, id_hash, partition_of_hash
+from .hashing import GOLDEN, fingerprint_of, first_draw_of, id_hash, partition_of_hash
 from .layout import local_starts
 from .state import COUNT_BITS, HISTORY_WAYS, MAX_COUNT, OCCUPIED, STEP
 
@@ -24,6 +24,17 @@ CHUNK = 1 << 16
 def steps_of(id_map: "IdMap") -> int:
     """The map's training steps so far; 0 on a rank that holds none of it."""
     return 0 if id_map.clock.is_meta or not id_map.partitions else int(id_map.clock[0, STEP])
+
+
+def digest_of(id_map: "IdMap", partitions: range) -> int:
+    """Of the ids and uses in some of a map's `partitions`. Modulo 2^64, those of parts add up."""
+    if not partitions:
+        return 0
+    rows, first = id_map.layout.rows(partitions), id_map.partitions.start
+    span = slice(rows.start - id_map.rows.start, rows.stop - id_map.rows.start)
+    spare = id_map.fallback_rows()[partitions.start - first : partitions.stop - first]
+    ids, uses = (int(own[span].sum() - own[spare].sum()) for own in (id_map.ids, id_map.uses))
+    return (ids * GOLDEN + uses) % 2**64
 
 
 def uses_of(id_map: "IdMap", ids: torch.Tensor) -> torch.Tensor:

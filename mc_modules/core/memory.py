@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14
 _MADV_COLLAPSE = 25  # Linux 6.1. An older kernel refuses it, and collapses pages in its own time.
 _SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -24,10 +24,10 @@ def zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> to
     """
     count = math.prod(size)
     nbytes = count * dtype.itemsize
-    if device.type != "cpu" or nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if device.type != "cpu" or nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.zeros(size, dtype=dtype, device=device)
-    pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    offset = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % _HUGE_PAGE
+    pages = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    offset = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % HUGE_PAGE
     with contextlib.suppress(OSError):  # advice only: a refusal leaves ordinary pages
         pages.madvise(mmap.MADV_HUGEPAGE, offset, nbytes)
     # Touched now, so that no training step pays for the page faults.
@@ -59,7 +59,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     On huge pages they take one page fault for 512.
     """
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu:
+    if tensor.nbytes >= 2 * HUGE_PAGE and tensor.is_cpu:
         _advise(tensor, _MADV_HUGEPAGE)
     return tensor
 
@@ -72,8 +72,8 @@ def use_huge_pages(tensor: torch.Tensor) -> None:
 
 def _advise(tensor: torch.Tensor, advice: int) -> None:
     storage = tensor.untyped_storage()
-    start = storage.data_ptr() + -storage.data_ptr() % _HUGE_PAGE
-    size = (storage.data_ptr() + storage.nbytes() - start) // _HUGE_PAGE * _HUGE_PAGE
+    start = storage.data_ptr() + -storage.data_ptr() % HUGE_PAGE
+    size = (storage.data_ptr() + storage.nbytes() - start) // HUGE_PAGE * HUGE_PAGE
     if size > 0 and (library := _library_with_huge_pages()) is not None:
         library.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
 

@@ -180,6 +180,17 @@ class MapStack:
             overflows = launch.kernels.remap(lines, ids, counts, rows, log.columns)
             launch.first.overflows.append((overflows, launch.maps))
 
+    def find(self, ids: torch.Tensor, spans: np.ndarray) -> torch.Tensor:
+        """The row of each id in a map's span, or -1. Other ids get 0, and nothing changes."""
+        for id_map in self._by_device.values():
+            id_map.refuse_call(ids)
+        rows = torch.zeros_like(ids)
+        for launch in self._launches:
+            lines = launch.lines.copy()
+            lines[:, jobs.BEGIN : jobs.END + 1] = spans[launch.indices]
+            launch.kernels.find(lines, ids, rows)
+        return rows
+
     def start_log(self, ids: torch.Tensor, spans: np.ndarray) -> Log:
         """An empty one, for a `run`."""
         return Log(

@@ -5,6 +5,7 @@ Importing this needs neither PyTorch nor a client library.
 
 from .base import Store, StoreError
 from .lmdb_store import LmdbStore
+from .memory_store import MemoryStore
 from .redis_store import RedisStore
 
-__all__ = ["LmdbStore", "RedisStore", "Store", "StoreError"]
+__all__ = ["LmdbStore", "MemoryStore", "RedisStore", "Store", "StoreError"]

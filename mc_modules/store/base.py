@@ -8,6 +8,7 @@ from typing import Any
 
 # The built-in stores put this before a table's name, in a database that others may use too.
 NAMESPACE = "mc-modules:"
+RESTORE = "Restore it from a copy, or load a checkpoint with mc_modules.checkpoint.load."
 
 
 class StoreError(RuntimeError):
@@ -17,8 +18,8 @@ class StoreError(RuntimeError):
 class Store(ABC):
     """For each table, a map from bytes to bytes. Subclass it to keep rows anywhere.
 
-    Reads come from several threads, also during a write. Writes and deletes come one at a time. A
-    method that fails must raise. Messages name the store by `str(store)`.
+    Calls come one at a time, from a thread that is not the main one. A method that fails must
+    raise. Messages name the store by `str(store)`.
     """
 
     @abstractmethod

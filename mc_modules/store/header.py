@@ -1,26 +1,26 @@
 """What a store says about a table: notes in JSON, under keys that no id has.
 
     format      format_version, table, embedding_dim and dtype; has_version_1 until every row
-                has been migrated; and is_restoring while a checkpoint is being loaded
+                has been migrated; and is_restoring while its rows are being replaced
     optimizer   states: the values per row of each; absent or null until an optimizer is known
 
-In version 2 each note has a `checksum` of its other fields. In version 1, `optimizer` is the bare
-states.
+`ledger.py` has the others. Each note has a `checksum` of its other fields, except in version 1,
+where `optimizer` is the bare states.
 """
 
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from ..legacy.store_v1 import upgraded
-from .base import StoreError
-from .keys import Rows
-from .values import SEAL_BYTES, USES_BYTES, without_tombstones
+from .base import RESTORE, StoreError
+from .keys import Items
+from .values import SEAL_BYTES, USES_BYTES
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FORMAT_KEY, OPTIMIZER_KEY = HEADER_KEYS = b"format", b"optimizer"
 DTYPE_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
@@ -47,7 +47,7 @@ def reading_notes(owner: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise StoreError(f"{owner} has a damaged header. Restore it from a copy.") from error
+        raise StoreError(f"{owner} has a damaged header. {RESTORE}") from error
 
 
 class Header(NamedTuple):
@@ -58,14 +58,12 @@ class Header(NamedTuple):
     is_restoring: bool = False
     version: int = FORMAT_VERSION
 
-    def encoded(self, table: str) -> Rows:
+    def encoded(self, table: str) -> Items:
         """The keys and their values, in the current version."""
         fields = {"table": table, "embedding_dim": self.embedding_dim, "dtype": self.dtype}
         flags = {name: True for name in ("has_version_1", "is_restoring") if getattr(self, name)}
-        notes = {FORMAT_KEY: encode_note(format_version=FORMAT_VERSION, **fields, **flags)}
-        if self.states is not None:
-            notes[OPTIMIZER_KEY] = encode_note(states=self.states)
-        return notes
+        format_ = encode_note(format_version=FORMAT_VERSION, **fields, **flags)
+        return {FORMAT_KEY: format_, OPTIMIZER_KEY: encode_note(states=self.states)}
 
     def value_bytes(self) -> tuple[int, int]:
         """The length of a row's value, without optimizer state and with it."""
@@ -73,27 +71,17 @@ class Header(NamedTuple):
         bare = USES_BYTES + self.embedding_dim * size + SEAL_BYTES
         return bare, bare + sum((self.states or {}).values()) * max(size, 4)
 
-    def check_length(self, length: int, owner: str) -> None:
-        if length not in (due := self.value_bytes()):
-            raise StoreError(
-                f"{owner} has rows of {length} bytes, where {due[1]} are due. "
-                "It is damaged: restore it from a copy."
-            )
 
-    def current(self, rows: Rows) -> Rows:
-        """`rows`, which were read after this header, in the current version and none gone."""
-        return without_tombstones(rows | upgraded(rows) if self.has_version_1 else rows)
-
-
+@lru_cache(maxsize=1024)
 def parse_header(format_: bytes | None, optimizer: bytes | None, owner: str) -> Header | None:
     """The header with these values of its keys; None if the table has not been written."""
     if format_ is None:
         return None
     with reading_notes(owner):
         fields = json.loads(format_)
-        if (version := fields["format_version"]) not in (1, FORMAT_VERSION):
+        if (version := fields["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise StoreError(
-                f"{owner} has format version {version}, and this release reads versions 1 and "
+                f"{owner} has format version {version}, and this release reads versions 1 to "
                 f"{FORMAT_VERSION}. Upgrade mc-modules."
             )
         if version != 1 or "checksum" in fields:
@@ -104,6 +92,15 @@ def parse_header(format_: bytes | None, optimizer: bytes | None, owner: str) -> 
         dim, is_restoring = int(fields["embedding_dim"]), fields.get("is_restoring", False)
         states = None if optimizer is None else _states(optimizer, is_old or is_restoring)
         return Header(dim, fields["dtype"], states, is_old, is_restoring, version)
+
+
+def may_have_version_1(format_: bytes | None) -> bool:
+    """Whether a table with this value of its `format` key may have rows of version 1."""
+    try:
+        header = parse_header(format_, None, "")
+    except StoreError:
+        return False
+    return header is not None and header.has_version_1
 
 
 def _states(note: bytes, may_be_old: bool) -> dict[str, int] | None:

@@ -4,27 +4,27 @@ from typing import Any
 
 import numpy as np
 
-from .keys import Rows, distinct, ids_of
+from .keys import distinct
 
 _MOST_IDS = 1 << 22
 
 
 class Journal:
-    """The ids of one table that this process has stored since `base`, in bounded memory."""
+    """The ids of one table that its owner has stored since `base`, in bounded memory."""
 
-    def __init__(self) -> None:
-        self.base: Any = None  # what the checkpoint that started it wants to remember
+    def __init__(self, base: Any = None) -> None:
+        self.base = base  # what the checkpoint that started it wants to remember
         self._parts: list[np.ndarray] | None = []
         self._count = 0
 
-    def note(self, rows: Rows) -> None:
+    def note(self, ids: np.ndarray) -> None:
         if self._parts is None:
             return
-        self._parts.append(ids_of(rows))
-        self._count += len(rows)
+        self._parts.append(ids)
+        self._count += len(ids)
         if self._count > 2 * _MOST_IDS or len(self._parts) > 1 << 16:
-            ids = self.ids()
-            self._parts, self._count = (None, 0) if ids is None else ([ids], len(ids))
+            kept = self.ids()
+            self._parts, self._count = (None, 0) if kept is None else ([kept], len(kept))
 
     def ids(self) -> np.ndarray | None:
         """Each once, in ascending order; None if they were too many to keep."""

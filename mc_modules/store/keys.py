@@ -3,7 +3,7 @@
 An id's key is its 8 bytes, big-endian. Keys of any other length are notes about the table.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import compress
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 KEY_BYTES = 8
 
-Rows = dict[bytes, bytes]
+Items = dict[bytes, bytes]
 
 
 def keys_of(ids: np.ndarray) -> list[bytes]:
@@ -32,7 +32,19 @@ def distinct(ids: np.ndarray) -> np.ndarray:
     return ordered[is_first]
 
 
-def without_notes(rows: Rows) -> Rows:
+def next_keys(ids: np.ndarray, last: np.int64, count: int) -> np.ndarray:
+    """Those `count` of `ids` whose keys come next after that of `last`, going round at the end."""
+    distances = (ids - last - 1).view(np.uint64)
+    if len(distances) > count:
+        distances = np.partition(distances, count)[:count]
+    return np.sort(distances).view(np.int64) + last + 1
+
+
+def pieces(ids: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    return (ids[start : start + size] for start in range(0, len(ids), size))
+
+
+def without_notes(rows: Items) -> Items:
     """Those of `rows` whose keys are ids."""
     if set(map(len, rows)) <= {KEY_BYTES}:
         return rows
@@ -76,7 +88,7 @@ class Share(NamedTuple):
         partitions = partitions_of(ids, self.total)
         return (partitions >= self.start) & (partitions < self.stop)
 
-    def pick(self, rows: Rows) -> Rows:
+    def pick(self, rows: Items) -> Items:
         """Those of `rows` whose keys are ids in this share."""
         rows = without_notes(rows)
         if self.is_whole:

@@ -1,5 +1,6 @@
-"""The data file of an LMDB folder: makes it whole, and refuses it if it has lost its end."""
+"""The data file of an LMDB folder: makes it whole, and finds out if it is not."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -85,3 +86,11 @@ def extend_to_last_page(folder: str, environment: Any) -> None:
     """Spare the next process the reading of a short file. Call it in a write transaction."""
     if os.path.getsize(data_file(folder)) < (needed := _needed_bytes(environment)):
         os.truncate(data_file(folder), needed)
+
+
+def broken_page(folder: str, environment: Any) -> str | None:
+    """What is wrong with the first page that is damaged. Only py-lmdb 3 can tell."""
+    if importlib.util.find_spec("lmdb.verify") is None:
+        return None
+    with environment.begin():  # so that no writer reuses a page meanwhile
+        return next(iter(importlib.import_module("lmdb.verify").verify(folder)), None)

@@ -6,26 +6,28 @@ from collections.abc import Collection, Mapping
 from ..files.locations import is_address, is_url, shown
 from .base import Store
 from .lmdb_store import LmdbStore
+from .memory_store import MemoryStore
 from .redis_store import RedisStore
 
-Location = str | os.PathLike[str] | Store
+AnyStore = Store | MemoryStore
+Location = str | os.PathLike[str] | AnyStore
 StoreOption = Location | Mapping[str, Location | None] | None
 
 
-def store_at(location: Location) -> Store:
+def store_at(location: Location) -> AnyStore:
     """The store that a folder or a URL names. It is opened at first use."""
-    if isinstance(location, Store):
+    if isinstance(location, AnyStore):
         return location
     if not isinstance(location, str | os.PathLike):
         raise TypeError(
-            "store takes a folder, a redis:// URL or a mc_modules.store.Store, or a dict of those "
-            f"by table, not {type(location).__name__}."
+            "store takes a folder, a redis:// URL, a mc_modules.store.MemoryStore() or a Store, or "
+            f"a dict of those by table, not {type(location).__name__}."
         )
     text = os.fsdecode(location)
     return RedisStore(text) if is_url(text) or is_address(text) else LmdbStore(text)
 
 
-def stores_by_table(option: StoreOption, managed: Collection[str]) -> dict[str, Store]:
+def stores_by_table(option: StoreOption, managed: Collection[str]) -> dict[str, AnyStore]:
     """The store of each of the `managed` tables that has one."""
     if option is None:
         return {}

@@ -1,23 +1,37 @@
-"""Rows as tensors, to and from the values that `values.py` describes."""
+"""Rows as tensors: a batch of them, a set of them by id, and their values as a store's bytes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .header import Header
-from .keys import KEY_BYTES, Rows
-from .values import SEAL_BYTES, USES_BYTES, blocks_of, check, sealed
+from .values import SEAL_BYTES, damaged_among, sealed
 
 
 class Records(NamedTuple):
-    """Some rows of a table, by id."""
+    """Some rows of a table, by id. With no columns of vectors, they say that their ids are gone."""
 
     ids: torch.Tensor  # int64[n]
     uses: torch.Tensor  # int64[n]: the step of the last use << 24 | the count
     vectors: torch.Tensor  # [n, dim]
     states: dict[str, torch.Tensor]  # [n, width] each
+
+    @classmethod
+    def gone(cls, ids: np.ndarray) -> "Records":
+        own = torch.from_numpy(ids)
+        return cls(own, own, own.new_empty((len(ids), 0)), {})
+
+    @classmethod
+    def joined(cls, parts: Sequence["Records"]) -> "Records":
+        ids, uses, vectors, states = zip(*parts, strict=True)
+        named = {name: torch.cat([state[name] for state in states]) for name in states[0]}
+        return cls(torch.cat(ids), torch.cat(uses), torch.cat(vectors), named)
+
+    @property
+    def are_gone(self) -> bool:
+        return not self.vectors.shape[1]
 
     def pick(self, index: torch.Tensor) -> "Records":
         states = {name: state[index] for name, state in self.states.items()}
@@ -27,64 +41,88 @@ class Records(NamedTuple):
         states = {name: state.cpu() for name, state in self.states.items()}
         return Records(self.ids.cpu(), self.uses.cpu(), self.vectors.cpu(), states)
 
-    @classmethod
-    def joined(cls, parts: Sequence["Records"]) -> "Records":
-        ids, uses, vectors, states = zip(*parts, strict=True)
-        named = {name: torch.cat([state[name] for state in states]) for name in states[0]}
-        return cls(torch.cat(ids), torch.cat(uses), torch.cat(vectors), named)
+    def columns(self) -> list[torch.Tensor]:
+        return [self.ids, self.uses, self.vectors, *self.states.values()]
 
 
-def _state_dtype(vectors: torch.dtype) -> torch.dtype:
-    return torch.promote_types(vectors, torch.float32)
+class RowSet:
+    """The latest record of each id, in host memory. Records can differ in their optimizer state."""
+
+    def __init__(self) -> None:
+        from ..core.cpu.slab import Slab  # Numba is imported only by those who run it
+
+        self._new_slab = Slab
+        self._slabs: dict[tuple[tuple[str, ...], object], Slab] = {}  # by states and shapes
+
+    def __len__(self) -> int:
+        return sum(map(len, self._slabs.values()))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(slab) * slab.width for slab in self._slabs.values())
+
+    def ids(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.int64), *(s.ids() for s in self._slabs.values())])
+
+    def get(self, ids: np.ndarray) -> tuple[list[Records], np.ndarray]:
+        """Copies of the records of `ids`, and those ids that have none."""
+        parts = []
+        for (names, _), slab in self._slabs.items():
+            if len(slab) and len(ids):
+                (own, uses, vectors, *states), found = slab.get(ids)
+                if len(own):
+                    parts.append(Records(own, uses, vectors, dict(zip(names, states, strict=True))))
+                    ids = ids[~found]
+        return parts, ids
+
+    def put(self, records: Records) -> None:
+        columns = records.columns()
+        form = tuple(records.states), tuple((own.shape[1:], own.dtype) for own in columns)
+        if form not in self._slabs:
+            self._slabs[form] = self._new_slab(columns)
+        self._slabs[form].put(columns)
+        for other, slab in self._slabs.items():
+            if other != form and len(slab):
+                slab.remove(records.ids.numpy())
+
+    def remove(self, ids: np.ndarray) -> None:
+        for slab in self._slabs.values():
+            slab.remove(ids)
+
+    def clear(self) -> None:
+        self._slabs = {}
 
 
-def pack(records: Records) -> torch.Tensor:
-    """uint8[n, bytes], on the records' device: each id, little-endian, and then its body."""
-    wide = _state_dtype(records.vectors.dtype)
-    states = [state.to(wide) for _, state in sorted(records.states.items())]
-    columns = (records.ids, records.uses, records.vectors, *states)
-    count = len(records.ids)
-    return torch.cat(
-        [c.contiguous().view(-1).view(torch.uint8).view(count, -1) for c in columns], 1
-    )
+def state_dtype(vectors: torch.dtype) -> torch.dtype:
+    """That in which optimizer state is stored."""
+    return torch.float64 if vectors == torch.float64 else torch.float32
 
 
-def split(block: np.ndarray) -> Rows:
-    """The keys and values in what `pack` made. They are copies."""
-    return sealed(block[:, :KEY_BYTES].view("<i8")[:, 0].copy(), block[:, KEY_BYTES:])
+def encode(records: Records) -> np.ndarray:
+    """uint8[n, bytes]: the values that `values.py` describes, of records on the CPU."""
+    flat = (own.contiguous().view(-1).view(torch.uint8).numpy() for own in records.columns()[1:])
+    bodies = np.concatenate([own.reshape(len(records.ids), -1) for own in flat], axis=1)
+    return sealed(records.ids.numpy(), bodies)
 
 
-def decode(rows: Rows, header: Header, initial: Mapping[str, Any], owner: str) -> Records:
-    """Checked records in ascending order of id, on the CPU.
-
-    A row without optimizer state gets `initial`'s numbers, or zeros. Where `initial` has a tensor,
-    the state starts as the row's vector.
-    """
-    dtype, widths = getattr(torch, header.dtype), header.states or {}
-    wide, full = _state_dtype(dtype), header.value_bytes()[1] - SEAL_BYTES
-    id_parts, body_parts = [np.empty(0, np.int64)], []
-    for ids, values in blocks_of(rows):
-        header.check_length(values.shape[1], owner)
-        check(ids, values, owner)
-        bodies = values[:, :-SEAL_BYTES]
-        if bodies.shape[1] < full:
-            vectors = torch.from_numpy(bodies[:, USES_BYTES:].copy()).view(dtype).to(wide)
-            starts = [(initial.get(name, 0.0), (len(ids), width)) for name, width in widths.items()]
-            fresh = [vectors if torch.is_tensor(v) else vectors.new_full(s, v) for v, s in starts]
-            bodies = np.concatenate([bodies, torch.cat(fresh, 1).numpy().view(np.uint8)], axis=1)
-        id_parts.append(ids)
-        body_parts.append(bodies)
-    ids, start = np.concatenate(id_parts), 0
-    order = ids.argsort(kind="stable")
-    nothing = np.empty((0, full), np.uint8)
-    block = body_parts[0] if len(body_parts) == 1 else np.concatenate([nothing, *body_parts])
+def decode(ids: np.ndarray, values: np.ndarray, header: Header) -> tuple[Records, np.ndarray]:
+    """The records of those `ids` whose uint8 `values` are sound, and the other ids."""
+    bare, full = header.value_bytes()
+    if values.shape[1] not in (SEAL_BYTES, bare, full):
+        return Records.gone(ids[:0]), ids
+    damaged = ids[is_damaged := damaged_among(ids, values)]
+    if len(damaged):
+        ids, values = ids[~is_damaged], values[~is_damaged]
+    if values.shape[1] == SEAL_BYTES:
+        return Records.gone(ids), damaged
+    dtype, start = getattr(torch, header.dtype), 0
 
     def column(width: int, kind: torch.dtype) -> torch.Tensor:
         nonlocal start
         begin, start = start, start + width * kind.itemsize
-        integers = np.ascontiguousarray(block[order, begin:start]).view(f"<i{kind.itemsize}")
-        return torch.from_numpy(integers).view(kind)
+        return torch.from_numpy(values[:, begin:start].copy().view(f"<i{kind.itemsize}")).view(kind)
 
     uses, vectors = column(1, torch.int64).view(-1), column(header.embedding_dim, dtype)
-    states = {name: column(width, wide) for name, width in widths.items()}
-    return Records(torch.from_numpy(ids[order]), uses, vectors, states)
+    widths = header.states or {} if values.shape[1] > bare else {}
+    states = {name: column(width, state_dtype(dtype)) for name, width in widths.items()}
+    return Records(torch.from_numpy(ids), uses, vectors, states), damaged

@@ -1,18 +1,15 @@
 """A store in Redis. A table is one hash for its notes, and up to 64 for its ids.
 
 Ids are spread over those by their partition in a map of 64, so a rank scans only the hashes that
-its own partitions meet. Format version 1 kept the ids beside the notes. Those are still found
-there, and each moves when it is next written.
-
-One more hash counts the ids, so that lost ones show. It is raised after a write and lowered before
-a delete, so a failure can only leave it too low.
+its own partitions meet. Format version 1 kept the ids beside the notes. While the header says that
+there may be such ids they are found there too, and each moves when it is next written.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import chain, compress, islice, pairwise
-from typing import Any
+from itertools import chain, islice, pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,10 +25,11 @@ from ..files.locations import (
 )
 from .base import NAMESPACE, Store, StoreError, client_library
 from .drivers import Driver, driver_of
-from .keys import KEY_BYTES, Rows, Share, ids_of, partitions_of, without_notes
-from .redis_client import Client, Command, passing_errors
-from .shelter import sheltered
+from .header import FORMAT_KEY, may_have_version_1
+from .keys import KEY_BYTES, Items, Share, ids_of, partitions_of, without_notes
+from .redis_client import Client, Command
 
+T = TypeVar("T")
 Group = tuple[bytes, list[bytes]]  # the name of a hash, and as many of its keys as a command takes
 
 _HASHES = 64
@@ -72,29 +70,29 @@ class RedisStore(Store):
     def __str__(self) -> str:
         return shown(self._url).replace("***@", "").partition("?")[0]
 
-    @sheltered
     def read(self, table: str, keys: Sequence[bytes]) -> list[bytes | None]:
-        parts = (RedisDriver(self).read(table, part) for part in _batched(keys, _KEYS_PER_TRIP))
+        parts = (_read(_client(self), _names(table), own) for own in _batched(keys, _KEYS_PER_TRIP))
         return list(chain.from_iterable(parts))
 
-    @sheltered
     def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
-        for part in _batched(values, _KEYS_PER_TRIP):
-            RedisDriver(self).set(table, part, values)
+        _write(_client(self), _names(table), values)
 
-    @sheltered
     def delete(self, table: str, keys: Sequence[bytes]) -> None:
-        for part in _batched(keys, _KEYS_PER_TRIP):
-            RedisDriver(self).unset(table, part)
+        _delete(_client(self), _names(table), keys)
 
     def scan(self, table: str) -> Iterator[tuple[bytes, bytes]]:
-        return RedisDriver(self).scan_all(table)
+        return _scan(self, _names(table), range(_HASHES))
 
-    @sheltered
     def close(self) -> None:
         client, self._client = self._client, None
         if client is not None:
-            client.pool.disconnect()
+            client.connection.disconnect()
+
+
+def _client(store: RedisStore) -> Client:
+    if store._client is None or store._client.process != os.getpid():
+        store._client = Client(with_secrets(store._url), store._retry_seconds)
+    return store._client
 
 
 def _batched(keys: Iterable[bytes], size: int) -> Iterator[list[bytes]]:
@@ -108,9 +106,8 @@ class _Names:
 
     def __init__(self, table: str) -> None:
         self.notes = (NAMESPACE + table).encode()
-        self.count = self.notes + b".count"
         self.ids = [b"%b.%02x" % (self.notes, number) for number in range(_HASHES)]
-        self.look_for_old_ids: Command = b"HSCAN", self.notes, (b"0", b"COUNT", b"32")
+        self.get_format: Command = b"HMGET", self.notes, FORMAT_KEY
 
     def beside_notes(self, keys: Iterable[bytes]) -> list[Group]:
         return [(self.notes, part) for part in _batched(keys, _FIELDS_PER_COMMAND)]
@@ -134,7 +131,7 @@ _names = lru_cache(maxsize=1024)(_Names)
 
 
 def _commands(verb: bytes, groups: Iterable[Group]) -> list[Command]:
-    return [(verb, name, keys) for name, keys in groups]
+    return [(verb, name, *keys) for name, keys in groups]
 
 
 def _paired(groups: Iterable[Group], answers: Iterable[list[Any]]) -> Iterator[tuple[bytes, Any]]:
@@ -142,175 +139,169 @@ def _paired(groups: Iterable[Group], answers: Iterable[list[Any]]) -> Iterator[t
     return zip(keys, chain.from_iterable(answers), strict=True)
 
 
-def _of_ids(groups: Sequence[Group], counts: Sequence[int]) -> int:
-    """The sum of the `counts` of those groups that hold ids."""
-    return sum(n for (_, keys), n in zip(groups, counts, strict=True) if len(keys[0]) == KEY_BYTES)
+def _read(client: Client, names: _Names, keys: Sequence[bytes]) -> list[bytes | None]:
+    groups = names.groups(keys)
+    (format_,), *answers = client.run([names.get_format, *_commands(b"HMGET", groups)])
+    found = dict(_paired(groups, answers))
+    if may_have_version_1(format_):
+        missing = [key for key, value in found.items() if value is None and len(key) == KEY_BYTES]
+        # The new place is asked again, and last, since an id may be moving there.
+        groups = names.beside_notes(missing) + names.groups(missing)
+        pairs = _paired(groups, client.run(_commands(b"HMGET", groups)))
+        found.update((key, value) for key, value in pairs if value is not None)
+    return list(map(found.get, keys))
 
 
-def _may_have_old_ids(answer: tuple[bytes, list[bytes]]) -> bool:
-    cursor, items = answer
-    return cursor != b"0" or KEY_BYTES in map(len, items[::2])
+def _write(client: Client, names: _Names, values: Mapping[bytes, bytes]) -> int:
+    added = 0
+    for keys in _batched(values, _KEYS_PER_TRIP):
+        commands: list[Command] = [
+            [b"HSET", name, *[word for key in own for word in (key, values[key])]]
+            for name, own in reversed(names.groups(keys))  # a note vouches for what came before
+        ]
+        (format_,), *counts = client.run([names.get_format, *commands])
+        added += sum(counts)
+        if may_have_version_1(format_):  # if they must stay, the new ones hide them
+            moved = names.beside_notes(key for key in keys if len(key) == KEY_BYTES)
+            client.run_if_allowed(_commands(b"HDEL", moved))
+    return added
 
 
-class _Seen:
-    """The keys that a scan has given, at 8 bytes for an id: HSCAN may repeat one."""
+def _delete(client: Client, names: _Names, keys: Sequence[bytes]) -> int:
+    deleted = 0
+    for part in _batched(keys, _KEYS_PER_TRIP):
+        old = names.beside_notes(part)
+        deleted += sum(client.run(_commands(b"HDEL", old + names.groups(part)))[len(old) :])
+    return deleted
 
-    def __init__(self) -> None:
-        self._notes: set[bytes] = set()
-        self._runs: list[np.ndarray] = []  # each is sorted, and longer than the next
 
-    def new_among(self, rows: Rows) -> Rows:
-        of_ids = without_notes(rows)
-        notes = {key: rows[key] for key in rows.keys() - of_ids.keys() - self._notes}
-        self._notes.update(notes)
-        ids, is_new = ids_of(of_ids), np.ones(len(of_ids), bool)
-        for run in self._runs:
-            is_new &= run[np.minimum(run.searchsorted(ids), len(run) - 1)] != ids
-        if len(run := ids[is_new]):
-            while self._runs and len(self._runs[-1]) <= 2 * len(run):
-                run = np.concatenate([self._runs.pop(), run])
-            self._runs.append(np.sort(run))
-        return notes | dict(compress(of_ids.items(), is_new.tolist()))
+def _scan(store: RedisStore, names: _Names, numbers: range) -> Iterator[tuple[bytes, bytes]]:
+    """The items beside a table's notes, and then those of the hashes with these `numbers`."""
+    client, first = _client(store), set[bytes]()
+    run, is_old = _run_id(client), may_have_version_1(*client.run([names.get_format])[0])
+    for items in _scan_hash(store, names.notes, run, first):
+        old = list(without_notes(items))
+        latest = _read(client, names, old) if is_old else [None] * len(old)
+        items |= zip(old, latest, strict=True)  # type: ignore[arg-type]
+        yield from (item for item in items.items() if item[1] is not None)
+    for number in numbers:
+        for items in _scan_hash(store, names.ids[number], run, first if is_old else set()):
+            yield from items.items()
+    _refuse_if_restarted(store, run)
+
+
+def _scan_hash(store: RedisStore, name: bytes, run: str, seen: set[bytes]) -> Iterator[Items]:
+    """HSCAN may repeat a key, so this leaves out those that have been `seen`."""
+    cursor, size = b"0", b"%d" % _FIELDS_PER_COMMAND
+    while True:
+        ((cursor, words),) = _client(store).run([(b"HSCAN", name, cursor, b"COUNT", size)])
+        items = dict(zip(words[::2], words[1::2], strict=True))
+        for key in items.keys() & seen:
+            del items[key]
+        seen.update(items)
+        yield items
+        if cursor == b"0":
+            return
+        _refuse_if_restarted(store, run)
+
+
+def _run_id(client: Client) -> str:
+    return client.info(b"server").get("run_id", "?")
+
+
+def _refuse_if_restarted(store: RedisStore, run: str) -> None:
+    if _run_id(_client(store)) != run:  # a cursor means nothing to a new server
+        raise StoreError(f"The store {store} restarted during a scan. Try again.")
 
 
 @driver_of.register(RedisStore)
 class RedisDriver(Driver):
-    """The commands behind a `RedisStore`."""
-
     store: RedisStore
+    settling_seconds = 0.05
+
+    def __init__(self, store: RedisStore) -> None:
+        super().__init__(store)
+        self._is_plain = type(store) is RedisStore
 
     @property
     def client(self) -> Client:
-        store = self.store
-        if store._client is None:
-            store._client = Client(with_secrets(store._url), store._retry_seconds)
-        return store._client
+        return _client(self.store)
 
     def place(self) -> str:
         """The same for all clients of one database, by whatever name they reach its server."""
-        database = int(self.client.pool.connection_kwargs.get("db", 0))
-        return f"Redis database {database} of server {(self._run_id() or '?')[:8]}"
+        database = int(self.client.options.get("db", 0))
+        return f"Redis database {database} of server {_run_id(self.client)[:8]}"
 
     def identity(self) -> Hashable:
-        options = self.client.pool.connection_kwargs
+        options = self.client.options
         place = options.get("path") or (options["host"], options.get("port", 6379))
         return place, int(options.get("db", 0))
 
     def check(self) -> None:
-        memory = self.client.info("memory")
-        policy = str(memory.get("maxmemory_policy"))
-        if memory.get("maxmemory") and policy.startswith("allkeys"):
+        settings, errors = self.client.info(b"default"), client_library("redis").exceptions
+        policy = settings.get("maxmemory_policy", "")
+        if int(settings.get("maxmemory", 0)) and policy.startswith("allkeys"):
             raise StoreError(
                 f"The store {self.store} has maxmemory-policy {policy}, so it would delete rows "
                 "when it is full. Configure it with maxmemory-policy noeviction."
             )
+        try:  # for a user who may not ask, a node sends some of these elsewhere
+            self.client.run_if_allowed([(b"HMGET", name, b"") for name in _names("").ids])
+        except (errors.AskError, errors.ClusterDownError):
+            settings["cluster_enabled"] = "1"
+        if settings.get("cluster_enabled") == "1":
+            raise StoreError(
+                f"The store {self.store} is a node of a Redis Cluster, which is not supported. "
+                "Use a server with cluster-enabled no."
+            )
+
+    def retrying(self, call: Callable[[], T], patient: bool = True) -> T:
+        return self.client.retrying(call, patient)
+
+    def write(self, table: str, values: Items) -> int:
+        if not self._is_plain:
+            return super().write(table, values)
+        return _write(self.client, _names(table), values)
 
     def can_delete(self) -> bool:
-        harmless = b"HDEL", NAMESPACE.encode(), [b"nothing"]
-        return super().can_delete() and self.client.run_if_allowed([harmless])
+        harmless = b"HDEL", NAMESPACE.encode(), b"nothing"
+        return super().can_delete() and self.client.run_if_allowed([harmless]) is not None
+
+    def delete(self, table: str, keys: Sequence[bytes]) -> int:
+        if not self._is_plain:
+            return super().delete(table, keys)
+        return _delete(self.client, _names(table), keys)
+
+    def count(self, table: str) -> int | None:
+        names = _names(table)
+        answers = self.client.run_if_allowed([names.get_format, *((b"HLEN", n) for n in names.ids)])
+        if answers is None or not self._is_plain or may_have_version_1(*answers[0]):
+            return None
+        return sum(answers[1:])
+
+    def count_of_version_2(self, table: str) -> int:
+        ((count,),) = self.client.run([(b"HMGET", _names(table).notes + b".count", b"ids")])
+        return max(int(count or 0), 0) if self._is_plain else 0
 
     def items(self, table: str, share: Share) -> Iterator[tuple[bytes, bytes]]:
         if type(self.store).scan is not RedisStore.scan:
             return super().items(table, share)
-        return self._walk(table, share.among(_HASHES))
+        return _scan(self.store, _names(table), share.among(_HASHES))
 
-    def clear(self, table: str, notes: Sequence[bytes]) -> None:
-        if type(self.store) is RedisStore:  # a subclass may keep its rows in another way
-            self.client.run_if_allowed([(b"UNLINK", _names(table).count, _names(table).ids)])
-        super().clear(table, notes)
+    def clear(self, table: str, share: Share) -> None:
+        if self._is_plain:
+            names, client = _names(table), self.client
+            client.run_if_allowed([(b"UNLINK", name) for name in names.ids])
+            for items in _scan_hash(self.store, names.notes, _run_id(client), set()):
+                if old := names.beside_notes(without_notes(items)):
+                    client.run_if_allowed(_commands(b"HDEL", old))
+        super().clear(table, share)
 
     def tables(self) -> list[str]:
         """The names of the tables that the database holds."""
-        scan = self.client.redis.scan_iter
-        found = self.client.retrying(lambda: set(scan(f"{NAMESPACE}*", 1000, "hash")))
-        return sorted({name.decode().removeprefix(NAMESPACE).partition(".")[0] for name in found})
-
-    def count(self, table: str) -> int:
-        """The number of a table's keys."""
-        names = _names(table)
-        return sum(self.client.run([(b"HLEN", name, ()) for name in (names.notes, *names.ids)]))
-
-    def missing(self, table: str) -> int:
-        """At least how many ids have left a table other than by `delete` or `clear`."""
-        names = _names(table)
-        lengths: list[Command] = [(b"HLEN", name, ()) for name in names.ids]
-        (due,), *held = self.client.run([(b"HMGET", names.count, [b"ids"]), *lengths])
-        return max(int(due or 0) - sum(held), 0)
-
-    def read(self, table: str, keys: Sequence[bytes]) -> list[bytes | None]:
-        names = _names(table)
-        groups = names.groups(keys)
-        old, *answers = self.client.run([names.look_for_old_ids, *_commands(b"HMGET", groups)])
-        found = dict(_paired(groups, answers))
-        if _may_have_old_ids(old):
-            missing = [k for k, value in found.items() if value is None and len(k) == KEY_BYTES]
-            # The new place is asked again, and last, since an id may be moving there.
-            groups = names.beside_notes(missing) + names.groups(missing)
-            pairs = _paired(groups, self.client.run(_commands(b"HMGET", groups)))
-            found.update((key, value) for key, value in pairs if value is not None)
-        return list(map(found.get, keys))
-
-    def set(self, table: str, keys: Sequence[bytes], values: Mapping[bytes, bytes]) -> None:
-        names = _names(table)
-        groups = names.groups(keys)
-        commands: list[Command] = [
-            (b"HSET", name, [word for key in own for word in (key, values[key])])
-            for name, own in groups
-        ]
-        old, *added = self.client.run([names.look_for_old_ids, *commands])
-        self._raise_count(names, _of_ids(groups, added))
-        if _may_have_old_ids(old):  # if they must stay, the new ones hide them
-            moved = names.beside_notes(key for key in keys if len(key) == KEY_BYTES)
-            self.client.run_if_allowed(_commands(b"HDEL", moved))
-
-    def unset(self, table: str, keys: Sequence[bytes]) -> None:
-        names = _names(table)
-        old, groups = names.beside_notes(keys), names.groups(keys)
-        commands = _commands(b"HDEL", old + groups)
-        self.client.run_if_allowed([(b"HINCRBY", names.count, (b"ids", b"%d" % -len(keys)))])
-        try:  # a second try would not know how many the first had deleted
-            deleted = self.client.run_once(commands)[len(old) :]
-        except passing_errors():
-            self.client.run(commands)
-        else:
-            self._raise_count(names, len(keys) - _of_ids(groups, deleted))
-
-    def _raise_count(self, names: _Names, added: int) -> None:
-        if added:
-            with suppress(client_library("redis").RedisError):  # a second try might count twice
-                self.client.run_once([(b"HINCRBY", names.count, (b"ids", b"%d" % added))])
-
-    def scan_all(self, table: str) -> Iterator[tuple[bytes, bytes]]:
-        return self._walk(table, range(_HASHES))
-
-    def _walk(self, table: str, numbers: range) -> Iterator[tuple[bytes, bytes]]:
-        """The items beside a table's notes, and then those of the hashes with these `numbers`."""
-        names, run, seen, has_old_ids = _names(table), self._run_id(), _Seen(), False
-        for rows in self._walk_hash(names.notes, run, seen):
-            if old := list(without_notes(rows)):
-                has_old_ids = True
-                latest = rows | dict(zip(old, self.read(table, old), strict=True))
-                rows = {key: value for key, value in latest.items() if value is not None}
-            yield from rows.items()
-        for number in numbers:
-            for rows in self._walk_hash(names.ids[number], run, seen if has_old_ids else _Seen()):
-                yield from rows.items()
-        self._refuse_if_restarted(run)
-
-    def _walk_hash(self, name: bytes, run: str | None, seen: _Seen) -> Iterator[Rows]:
-        cursor, size = b"0", b"%d" % _FIELDS_PER_COMMAND
-        while True:
-            ((cursor, items),) = self.client.run([(b"HSCAN", name, (cursor, b"COUNT", size))])
-            if items:
-                yield seen.new_among(dict(zip(items[::2], items[1::2], strict=True)))
-            if cursor == b"0":
-                return
-            self._refuse_if_restarted(run)
-
-    def _run_id(self) -> str | None:
-        run = self.client.info("server").get("run_id")
-        return None if run is None else str(run)
-
-    def _refuse_if_restarted(self, run: str | None) -> None:
-        if self._run_id() != run:  # a cursor means nothing to a new server
-            raise StoreError(f"The store {self.store} restarted during a scan. Try again.")
+        options = b"MATCH", f"{NAMESPACE}*".encode(), b"COUNT", b"1000", b"TYPE", b"hash"
+        cursor, names = None, set()
+        while cursor != b"0":
+            ((cursor, found),) = self.client.run([(b"SCAN", cursor or b"0", *options)])
+            names |= {name.decode().removeprefix(NAMESPACE).partition(".")[0] for name in found}
+        return sorted(names)

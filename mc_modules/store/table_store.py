@@ -1,26 +1,26 @@
-"""One table's rows in a store, as tensors: whether they fit the table, and who may write them."""
+"""One module's table in a store, as the thread that trains sees it. The worker does the work."""
 
-import gc
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Protocol
 
 import numpy as np
 import torch
 
 from ..core.id_map import IdMap
-from ..core.state import COUNT_BITS
-from . import channels
-from .base import Store, StoreError, reporting
-from .channel import Channel
-from .drivers import CHUNK_ROWS
+from ..core.lifecycle import digest_of
+from . import worker
+from .base import RESTORE, StoreError, reporting
+from .drivers import CHUNK_ROWS, driver_of
 from .header import DTYPE_BYTES, Header, check_fit, states_in_words
-from .keys import Rows, Share
-from .raw_table import RawTable, Request
-from .records import Records, decode, pack
-
-_EXACT = "For an exact resume use mc_modules.checkpoint.save and load, which include the store."
+from .journal import Journal
+from .keys import Share
+from .ledger import NOTHING_STORED, Ledger, Moment, emptied
+from .locations import AnyStore
+from .memory_store import MemoryStore
+from .records import Records, state_dtype
+from .stored_table import Answer, StoredTable, close_table, open_table
 
 
 class Resident(Protocol):
@@ -34,42 +34,42 @@ class Resident(Protocol):
     @property
     def has_optimizer(self) -> bool: ...
 
-    def states(self) -> Mapping[str, Any]:
-        """Each optimizer state, which has the `initial` value of a fresh row, or the weights."""
-
     def state_widths(self) -> dict[str, int] | None:
         """Each state's values per row; None while an optimizer may still make some."""
 
+    def with_states(self, records: Records, widths: Mapping[str, int]) -> Records:
+        """Records that have no optimizer state, with that of a new parameter."""
+
 
 class TableStore:
-    """The stored rows of the table `name` whose ids belong to `id_map`. Connects at first use."""
+    """The stored rows of the table `name` whose ids belong to `id_map`. Connects at first use.
 
-    def __init__(self, store: Store, name: str, id_map: IdMap, weights: Resident) -> None:
+    Anyone may read. `tables.ownership` must have made it the owner before it changes anything.
+    """
+
+    def __init__(self, store: AnyStore, name: str, id_map: IdMap, weights: Resident) -> None:
         self.store, self.name, self.id_map, self._weights = store, name, id_map, weights
-        self.is_closed = False
-        self._raw: RawTable | None = None
-        self._is_copy = self._is_superseded = self._is_set_aside = False
-        self._is_compared = self._is_loaded = False  # see `warn_unless_in_step`
+        self.is_in_memory = isinstance(store, MemoryStore)
+        self.label = f"Table '{name}': the store {store}"  # how messages begin
+        self.is_closed = self.is_set_aside = False
+        self.header: Header | None = None  # the latest that the store has shown
+        self.journal: Journal | None = None  # if a checkpoint may build on an earlier one
+        self._backend = store.contents if isinstance(store, MemoryStore) else store
+        if isinstance(store, MemoryStore):
+            store.contents.users.add(self)
+        self._table: StoredTable | None = None
+        self._settled: object = None  # the map's version when it was last found to fit the store
+        self._compared: object = None  # and when a reader last looked
         self._warnings: set[str] = set()
 
     @property
-    def owner(self) -> str:
-        """How messages begin."""
-        return f"Table '{self.name}': the store {self.store}"
-
-    @property
-    def raw(self) -> RawTable:
-        """The same rows, as bytes."""
+    def table(self) -> StoredTable:
+        """For the worker."""
         if self.is_closed:
-            raise StoreError(f"{self.owner} was closed. Build a new collection to use it again.")
-        if self._raw is None:
-            with reporting(self.store, "open"):
-                self._raw = RawTable(channels.join(self.store, self), self.name, self.owner)
-        return self._raw
-
-    @property
-    def channel(self) -> Channel:
-        return self.raw.channel
+            raise StoreError(f"{self.label} was closed. Build a new collection to use it again.")
+        if self._table is None:
+            self._table = worker.call(open_table, self._backend, self.name, self)
+        return self._table
 
     @property
     def share(self) -> Share:
@@ -78,185 +78,112 @@ class TableStore:
         return Share(partitions.start, partitions.stop, self.id_map.num_partitions)
 
     @property
-    def step(self) -> int:
-        """The map's step; 0 on a rank that holds none of it."""
-        return self.id_map.steps()
+    def is_holder(self) -> bool:
+        return self._table is not None and self._table.owner() is self
+
+    @property
+    def is_owner(self) -> bool:
+        """Whether it holds the store, and no load has since replaced the table's contents."""
+        return self.is_holder and self._settled == self._version()
+
+    def _version(self) -> tuple[int, int]:
+        return self.id_map.resets, self.id_map.count_overwrites()
+
+    def settle(self, fits: bool = True) -> None:
+        """From now on the table and the store change together, or else they do not."""
+        self._settled = self._version() if fits else None
+
+    def moment(self) -> Moment:
+        return Moment(self.id_map.steps(), digest_of(self.id_map, self.id_map.partitions))
+
+    def place(self) -> str | None:
+        """See `Driver.place`."""
+        with reporting(self.store, "open"):
+            return worker.call(driver_of(self._backend).place)
+
+    def wanted(self, states: Mapping[str, int] | None = None) -> Header:
+        """The header of a store that fits the table."""
+        weight = self._weights.tensor
+        if (dtype := str(weight.dtype).removeprefix("torch.")) not in DTYPE_BYTES:
+            raise TypeError(f"{self.label} takes weights of {list(DTYPE_BYTES)}, not {dtype}.")
+        return Header(weight.shape[1], dtype, states)
 
     def open(self) -> None:
         """Refuse a store that cannot be reached or has another width. The dtype may yet change."""
-        if (header := self.raw.read_header()) is not None:
-            check_fit(header, self.wanted()._replace(dtype=header.dtype), self.owner)
+        self.header = worker.call(self.table.read, np.empty(0, np.int64), False).header
+        if self.header is not None:
+            check_fit(self.header, self.wanted()._replace(dtype=self.header.dtype), self.label)
 
-    def request(self, ids: np.ndarray, background: bool = False) -> Request:
-        """Start to read distinct ids."""
-        return self.raw.request(ids, background)
+    def is_half_restored(self) -> bool:
+        header = worker.call(self.table.read, np.empty(0, np.int64), False).header
+        return header is not None and header.is_restoring
 
-    def answer(self, request: Request) -> Rows:
-        """The values of those requested ids that the store has."""
-        rows = self.raw.answer(request)
-        self._compare_at_first_use()
-        if self.raw.header is not None:
-            check_fit(self.raw.header, self.wanted(), self.owner)
-        return rows
+    def ledger(self, to_write: bool = False) -> Ledger:
+        """The notes of a store that fits the table, and its optimizer too if it is `to_write`."""
+        header, ledger = worker.call(self.table.ledger)
+        self._accept(header, self._weights.state_widths() if to_write else None)
+        return ledger
 
-    def decode(self, rows: Rows) -> Records:
-        """Checked, on the CPU, in ascending order of id."""
-        initial = {name: state.initial for name, state in self._weights.states().items()}
-        return decode(rows, self.raw.header or self.wanted(), initial, self.owner)
+    def has(self, ids: np.ndarray) -> np.ndarray:
+        """A mask of the distinct `ids` that are stored, whole or damaged."""
+        answer = worker.call(self.table.read, ids, self.is_owner)
+        self._accept(answer.header)
+        return np.isin(ids, np.concatenate([answer.damaged, *(p.ids for p in answer.parts)]))
 
-    def records(self, chunk_rows: int = CHUNK_ROWS) -> Iterator[Records]:
-        """Each stored id that this rank owns, once. The map may have a newer row of it.
+    def read_ahead(self, ids: np.ndarray) -> None:
+        """Have the worker fetch distinct `ids` meanwhile. It changes no result."""
+        if self._table is not None and len(ids):
+            worker.post(self._table.read_ahead, ids, self.is_owner)
 
-        Ids may be stored and deleted meanwhile. Whether those show is left open.
+    def scan(self, chunk_rows: int = CHUNK_ROWS) -> Iterator[Answer]:
+        """Each stored id of this rank once, those that also have a row included.
+
+        Ids may be stored and deleted meanwhile. New ones may be missed, and the others are current.
         """
-        if chunk_rows < 1:
-            raise ValueError(f"chunk_rows must be at least 1, not {chunk_rows}.")
         if self.id_map.partitions:
-            self.answer(self.request(np.empty(0, np.int64)))
-            yield from map(self.decode, self.raw.scan(self.share, chunk_rows))
+            answers = self.table.scan(self.share, chunk_rows, self.is_owner)
+            while (answer := worker.call(next, answers, None)) is not None:
+                self._accept(answer.header)
+                self._refuse_damage(self.outside(Records.gone(answer.damaged)).ids.numpy())
+                yield answer
 
-    def records_outside(self, chunk_rows: int = CHUNK_ROWS) -> Iterator[Records]:
-        """Those of `records` whose ids have no row in the map, in chunks that may be empty."""
-        for records in self.records(chunk_rows):
-            outside = (self.id_map.find(records.ids.to(self.id_map.device)) < 0).cpu()
-            yield records if outside.all() else records.pick(outside)
+    def records(self, chunk_rows: int = CHUNK_ROWS, whole: bool = True) -> Iterator[Records]:
+        """Those of `scan` whose ids have no row. If `whole`, all have optimizer state."""
+        self._warn_unless_at_its_moment()
+        for answer in self.scan(chunk_rows):
+            for records in map(self.outside, answer.parts):
+                if len(records.ids):
+                    yield self._whole(records) if whole else records
+
+    def changed(self, ids: np.ndarray) -> Iterator[Records]:
+        """The `records` of distinct `ids` that were stored, as they are, in chunks."""
+        ids = self.outside(Records.gone(ids)).ids.numpy()
+        answer = worker.call(self.table.read, ids, self.is_owner)
+        self._refuse_damage(answer.damaged)
+        if sum(len(records.ids) for records in answer.parts) < len(ids):
+            raise StoreError(f"{self.label} has lost rows that were written to it. {RESTORE}")
+        return iter(answer.parts)
+
+    def outside(self, records: Records) -> Records:
+        """A row in the table outranks its stored copy, so this leaves such copies out."""
+        rowless = (self.id_map.find(records.ids.to(self.id_map.device)) < 0).cpu()
+        return records if rowless.all() else records.pick(rowless)
 
     def prepare_to_write(self, states: Mapping[str, int] | None = None) -> None:
-        """Everything about a write that can fail or wait, so call it before changing the table.
-
-        `states` are the widths of the rows' optimizer state, for a table that has none yet.
-        """
-        self._compare_at_first_use()
+        """Refuse rows that the store could not take. `states` are theirs, if the table has none."""
+        assert self.header is not None
         known = self._weights.state_widths()
-        if (
-            known is None
-            and states
-            and not (self.raw.header and self.raw.header.states is not None)
-        ):
-            known = dict(sorted(states.items()))
-        self.raw.prepare_to_write(self.wanted(known), self.share, lambda: self.step)
+        if self.header.states is None and (known is not None or states):
+            named = dict(sorted((states or {}).items())) if known is None else known
+            self.header = worker.call(self.table.set_states, named) or self.header
+        check_fit(self.header, self.wanted(known), self.label)
 
-    def prepare_to_delete(self) -> None:
-        """Refuse a store that cannot delete. The module that does so becomes the one to train."""
-        if not self.can_delete():
-            raise StoreError(
-                f"{self.owner} cannot delete rows. A Store of your own needs a delete(table, keys) "
-                "method, a folder must be writable, and a Redis user needs HDEL."
-            )
-        with self._taking_over():
-            self.prepare_to_write()
-
-    def can_delete(self) -> bool:
-        return self.channel.can_delete()
-
-    def prepare_to_evict(self, learns: bool) -> None:
-        """`prepare_to_write`, for the one module of this process that trains the table."""
-        with self._taking_over():
-            self.prepare_to_write()
-            self._mind_stored_state(learns)
-
-    @contextmanager
-    def _taking_over(self) -> Iterator[None]:
-        trainers, name = self.channel.trainers, self.name
-        takes_over = trainers.get(name) is not self
-        if takes_over:
-            self._refuse_second_trainer()
-        yield
-        if takes_over:
-            if (earlier := trainers.get(name)) is not None:
-                earlier._is_superseded, earlier.raw.is_writer = True, False
-            trainers[name], self._is_superseded = self, False
-
-    def put(self, records: Records, is_edit: bool = False) -> None:
-        """Queue rows, after `prepare_to_write`. State that the header does not name is left out.
-
-        Unless it `is_edit`, the map's latest step evicted them. Repeating it does no harm.
-        """
-        if len(records.ids):
-            widths = {name: state.shape[1] for name, state in records.states.items()}
-            if self.raw.header is None or widths != self.raw.header.states:
-                records = records._replace(states={})
-            self.raw.put(pack(records), self.step, is_edit)
-
-    def put_moved(self, records: Records) -> None:
-        """Queue rows of another table. Their state is kept if this one has no optimizer yet."""
-        self.prepare_to_write({name: state.shape[1] for name, state in records.states.items()})
-        vectors = records.vectors.to(self._weights.tensor.dtype)
-        self.put(records._replace(vectors=vectors), is_edit=True)
-
-    def delete(self, ids: torch.Tensor) -> None:
-        """Queue the removal of any ids, after `prepare_to_delete`. Reads see it at once."""
-        if len(ids):
-            self.raw.delete(ids.cpu().numpy(), self.step)
-
-    def seen_once(self, ids: torch.Tensor) -> torch.Tensor:
-        """For each of `ids`, the `uses` of an id that was first seen in the map's latest step."""
-        return torch.full_like(ids, self.step << COUNT_BITS | 1)
-
-    def note_copy(self) -> None:
-        """This belongs to a deep copy, which may train only once the original has stopped."""
-        self._is_copy = self._is_compared = True
-
-    def note_load(self) -> None:
-        """The table's contents were replaced, as in a resume."""
-        self._is_superseded, self._is_loaded = False, not self._is_set_aside
-        if self._raw is not None:
-            self._raw.flushed_at = 0
-
-    def warn_unless_in_step(self) -> None:
-        """If a state dict was loaded, say so unless the store is as it was when that was taken."""
-        if self._is_loaded and self.id_map.partitions:
-            self._is_loaded = self._is_compared = False
-            with suppress(StoreError):  # the next use raises it, or else compares
-                self.compare_with(self.step)
-
-    def flush(self) -> None:
-        """Return once every row is durable in a store that still has the earlier ones."""
-        if self._raw is None or self._is_set_aside:
-            return
-        if (loss := self._raw.flush(self.step)) is not None:
-            warnings.warn(f"{self.owner} {loss} {_EXACT}", RuntimeWarning, stacklevel=2)
-
-    def disconnect(self) -> None:
-        """Flush, and leave the store open for other modules. Any use connects again."""
-        self.flush()
-        self._leave(close=False)
-
-    def close(self) -> None:
-        """If the flush fails, the store stays open and the rows are kept."""
-        self.flush()
-        self.is_closed = True
-        self._leave(close=True)
-
-    def _leave(self, close: bool) -> None:
-        raw, self._raw = self._raw, None
-        if raw is not None:
-            if raw.channel.trainers.get(self.name) is self:
-                del raw.channel.trainers[self.name]
-            channels.leave(raw.channel, self, close)
-
-    def _refuse_second_trainer(self) -> None:
-        if self._is_superseded:
-            raise StoreError(
-                f"{self.owner} has since been trained through another module with a table of this "
-                "name, and two would overwrite each other's rows. Give each its own store or table "
-                "name. To resume with this one, load a checkpoint into it."
-            )
-        if self._is_copy and self.name in self.channel.trainers:
-            gc.collect()  # modules refer to themselves, so a dropped one may linger
-            if self.name in self.channel.trainers:
-                raise StoreError(
-                    f"{self.owner} is being trained through another module, so this copy can only "
-                    "read it. Call eval() on the copy, or close() on the other."
-                )
-
-    def _mind_stored_state(self, learns: bool) -> None:
+    def mind_stored_state(self, learns: bool) -> None:
         """A table with no optimizer state cannot hold that of the rows that pass through it."""
-        weights, states = self._weights, self.raw.header and self.raw.header.states
-        if not states or weights.state_widths() is not None:
+        if not (self.header and self.header.states) or self._weights.state_widths() is not None:
             return
-        holds = f"{self.owner} holds the optimizer state {states_in_words(states)}"
-        if learns and weights.learns and not weights.has_optimizer:
+        holds = f"{self.label} holds the optimizer state {states_in_words(self.header.states)}"
+        if learns and self._weights.learns and not self._weights.has_optimizer:
             raise StoreError(
                 f"{holds}, which would be lost. Build the table's optimizer before training, and "
                 "if it is built already, pass it to attach_optimizer()."
@@ -266,45 +193,156 @@ class TableStore:
             "theirs afresh. Build the optimizer and load its state first."
         )
 
+    def make_room(self) -> None:
+        """Wait while too many changes are unwritten, and repeat a write that failed."""
+        worker.call(self.table.make_room)
+
+    def refuse_unless_it_deletes(self) -> None:
+        with reporting(self.store, "open"):
+            can_delete = worker.call(self.table.driver.can_delete)
+        if not can_delete:
+            raise StoreError(
+                f"{self.label} cannot delete rows. A Store of your own needs a delete(table, keys) "
+                "method, a folder must be writable, and a Redis user needs HDEL."
+            )
+
+    def put(self, records: Records) -> None:
+        """Queue rows, whose tensors nobody else may change. It neither waits nor fails.
+
+        State that the header does not name is left out. Repeating it does no harm.
+        """
+        if not len(records.ids):
+            return
+        assert self.header is not None
+        dtype, states = getattr(torch, self.header.dtype), sorted(records.states.items())
+        if {name: state.shape[1] for name, state in states} != self.header.states:
+            states = []
+        kept = {name: state.to("cpu", state_dtype(dtype)) for name, state in states}
+        ids, vectors = records.ids.cpu(), records.vectors.detach().to("cpu", dtype)
+        if self.journal is not None:
+            self.journal.note(ids.numpy())
+        worker.post(self.table.put, Records(ids, records.uses.cpu(), vectors, kept))
+
+    def put_moved(self, records: Records) -> None:
+        """Queue rows from elsewhere. Their state is kept if this table has no optimizer yet."""
+        self.prepare_to_write({name: own.shape[1] for name, own in records.states.items()})
+        self.make_room()
+        self.put(records)
+
+    def delete(self, ids: torch.Tensor) -> None:
+        """Queue the removal of any ids, as `put` does."""
+        if len(ids):
+            self.journal = None  # earlier checkpoints' files hold these rows, and no later one may
+            worker.post(self.table.put, Records.gone(ids.cpu().numpy().copy()))
+
+    def flush(self) -> None:
+        """Return once every row is durable in a store that has lost none."""
+        if self._table is not None and self.id_map.partitions and not self.is_set_aside:
+            moment = self.moment() if self.is_owner else None
+            header = worker.call(self._table.flush, self.is_owner, moment)
+            if header is None and self.header is not None:
+                raise emptied(self.label)
+
+    def release(self) -> None:
+        """Become a reader, after a flush."""
+        self.settle(False)
+        if self.is_holder:
+            worker.call(self.table.release)
+
+    def disconnect(self, for_good: bool = False) -> None:
+        """`release`, and leave the store. Unless that is `for_good`, any use connects again."""
+        self.release()
+        table, self._table, self.is_closed = self._table, None, self.is_closed or for_good
+        if table is not None:
+            worker.call(close_table, table, self, for_good)
+
+    def note_copy(self) -> None:
+        """This belongs to a deep copy, which is known to read whatever the original writes."""
+        self._compared = self._version()
+
+    def take(self, answer: Answer) -> Records | None:
+        """The records in an answer of the worker, with all of their optimizer state."""
+        self._accept(answer.header)
+        self._warn_unless_at_its_moment()
+        self._refuse_damage(answer.damaged)
+        parts = list(map(self._whole, answer.parts))
+        return None if not parts else parts[0] if len(parts) == 1 else Records.joined(parts)
+
+    def _accept(self, header: Header | None, states: Mapping[str, int] | None = None) -> None:
+        if header is None:
+            if self.header is not None:
+                raise emptied(self.label)
+            return
+        if header.is_restoring:
+            raise StoreError(
+                f"{self.label} is half restored: a load or a resize into it has not finished. "
+                "If that was stopped, repeat it."
+            )
+        check_fit(header, self.wanted(states), self.label)
+        self.header = header
+
+    def _refuse_damage(self, ids: np.ndarray) -> None:
+        if len(ids):
+            others = f" and {len(ids) - 1:,} more" * (len(ids) > 1)
+            raise StoreError(
+                f"{self.label} is damaged: the checksum or the length is wrong for the row of id "
+                f"{ids[0]}{others}. {RESTORE}"
+            )
+
+    def _whole(self, records: Records) -> Records:
+        widths = self.header and self.header.states
+        return (
+            records if records.states or not widths else self._weights.with_states(records, widths)
+        )
+
+    def _warn_unless_at_its_moment(self) -> None:
+        """Tell a reader once after each load. A new model is taken to be a viewer of the store."""
+        if self.is_owner or self._compared == self._version():
+            return
+        if step := self.id_map.steps():
+            parts = self.ledger().parts
+            said = (
+                part.objection(Moment(step)) for part in parts if part.share.overlaps(self.share)
+            )
+            if objection := next(filter(None, said), None if self.header else NOTHING_STORED):
+                self._warn_once(
+                    f"{self.label} {objection}. The model reads the store as that is now, and "
+                    "cannot be trained, saved or exported. mc_modules.checkpoint.save and load "
+                    "keep the two together."
+                )
+        self._compared = self._version()
+
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def wanted(self, states: Mapping[str, int] | None = None) -> Header:
-        """The header of a store that fits the table."""
-        dtype = str(self._weights.tensor.dtype).removeprefix("torch.")
-        if dtype not in DTYPE_BYTES:
-            raise TypeError(f"{self.owner} takes weights of {list(DTYPE_BYTES)}, not {dtype}.")
-        return Header(self._weights.tensor.shape[1], dtype, states)
 
-    def _compare_at_first_use(self) -> None:
-        """A resume need not go through `load_state_dict`, as a pickle's does not."""
-        if not self._is_compared and not self._is_set_aside and self.step:
-            self.compare_with(self.step)
-        self._is_compared = True
+def read_all(requests: Sequence[tuple[TableStore, np.ndarray, bool]]) -> list[Records | None]:
+    """For each store, its records of some distinct ids, in one turn of the worker.
 
-    def compare_with(self, step: int) -> None:
-        """Warn unless the store is as it was when a state dict was taken at `step`."""
-        header, mismatch = self.raw.read_header(), self.raw.mismatch(step)
-        self._is_compared = True
-        if header is None and step:
-            self._warn_once(
-                f"{self.owner} has nothing of this table, which has been trained. Any id that was "
-                f"evicted starts afresh. If that run had a store, name the same one. {_EXACT}"
-            )
-        elif mismatch is not None:
-            warnings.warn(f"{self.owner} {mismatch} {_EXACT}", RuntimeWarning, stacklevel=2)
+    Where a request says so, its owner is about to write, so this also makes room.
+    """
+    jobs = [(store.table, ids, store.is_owner, writes) for store, ids, writes in requests]
+
+    def work() -> list[Answer]:
+        for table, _, _, writes in jobs:
+            if writes:
+                table.make_room()
+        return [table.read(ids, is_owner) for table, ids, is_owner, _ in jobs]
+
+    answers = worker.call(work) if jobs else []
+    return [store.take(answer) for (store, *_), answer in zip(requests, answers, strict=True)]
 
 
 @contextmanager
 def set_aside(stores: Iterable[TableStore]) -> Iterator[None]:
-    """In the block, taking or loading a state dict neither flushes `stores` nor compares them."""
-    own = [store for store in stores if not store._is_set_aside]
+    """In the block, taking a state dict does not flush `stores`."""
+    own = [store for store in stores if not store.is_set_aside]
     try:
         for store in own:
-            store._is_set_aside = True
+            store.is_set_aside = True
         yield
     finally:
         for store in own:
-            store._is_set_aside = False
+            store.is_set_aside = False

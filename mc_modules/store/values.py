@@ -1,4 +1,4 @@
-"""A stored row's bytes, in format version 2. All numbers are little-endian.
+"""A stored row's bytes. All numbers are little-endian.
 
     body       int64 `uses` (last step << 24 | count), the vector in the table's dtype, and then
                each optimizer state in order of name, as float32 (float64 in a float64 table)
@@ -15,15 +15,13 @@ from collections.abc import Iterator
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from .base import StoreError
-from .keys import Rows, ids_of, keys_of
+from .keys import Items, ids_of, keys_of
 
 USES_BYTES, SEAL_BYTES = 8, 5
 _VERSION = 2
 
 
-def as_bytes(block: np.ndarray) -> list[bytes]:
-    """A copy of each row of a uint8 `block`."""
+def _as_bytes(block: np.ndarray) -> list[bytes]:
     if not block.size:
         return [b""] * len(block)
     return block.view(f"V{block.shape[1]}")[:, 0].tolist()
@@ -31,26 +29,30 @@ def as_bytes(block: np.ndarray) -> list[bytes]:
 
 def _seals(ids: np.ndarray, bodies: np.ndarray) -> np.ndarray:
     """uint8[n, SEAL_BYTES]: each body's checksum and the version."""
-    digests = map(xxh3_64_intdigest, as_bytes(bodies), ids.view(np.uint64).tolist())
+    digests = map(xxh3_64_intdigest, _as_bytes(bodies), ids.view(np.uint64).tolist())
     words = np.fromiter(digests, "<u8", len(ids)).view(np.uint8).reshape(-1, 8)
     words[:, SEAL_BYTES - 1] = _VERSION
     return words[:, :SEAL_BYTES]
 
 
-def sealed(ids: np.ndarray, bodies: np.ndarray) -> Rows:
-    """The keys and values of int64 `ids` with these uint8 `bodies`."""
-    values = as_bytes(np.concatenate([bodies, _seals(ids, bodies)], axis=1))
-    return dict(zip(keys_of(ids), values, strict=True))
+def sealed(ids: np.ndarray, bodies: np.ndarray) -> np.ndarray:
+    """The uint8 values of int64 `ids` with these uint8 `bodies`."""
+    return np.concatenate([bodies, _seals(ids, bodies)], axis=1)
 
 
-def tombstones(ids: np.ndarray) -> Rows:
-    """Values that say that `ids` are gone."""
-    return sealed(ids, np.empty((len(ids), 0), np.uint8))
+def damaged_among(ids: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """A mask of the uint8 `values` that do not match their checksums."""
+    return (_seals(ids, values[:, :-SEAL_BYTES]) != values[:, -SEAL_BYTES:]).any(axis=1)
 
 
-def blocks_of(rows: Rows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def items_of(ids: np.ndarray, values: np.ndarray) -> Items:
+    """As a store takes them."""
+    return dict(zip(keys_of(ids), _as_bytes(values), strict=True))
+
+
+def blocks_of(rows: Items) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each length of value: the ids, and their values as uint8[n, length]."""
-    groups: dict[int, Rows] = defaultdict(dict)
+    groups: dict[int, Items] = defaultdict(dict)
     if len(lengths := set(map(len, rows.values()))) == 1:
         groups[lengths.pop()] = rows
     else:
@@ -61,26 +63,6 @@ def blocks_of(rows: Rows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield ids_of(group), block.reshape(len(group), length)
 
 
-def damaged_ids(ids: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Those of `ids` whose uint8 `values` do not match their checksums."""
-    if values.shape[1] < SEAL_BYTES:
-        return ids
-    return ids[(_seals(ids, values[:, :-SEAL_BYTES]) != values[:, -SEAL_BYTES:]).any(axis=1)]
-
-
-def check(ids: np.ndarray, values: np.ndarray, owner: str) -> None:
-    """Refuse uint8 `values` unless all match their checksums."""
-    if len(damaged := damaged_ids(ids, values)):
-        others = f" and {len(damaged) - 1:,} more" * (len(damaged) > 1)
-        raise StoreError(
-            f"{owner} is damaged: the checksum is wrong for the row of id {damaged[0]}{others}. "
-            "Restore it from a copy, or load a checkpoint with mc_modules.checkpoint.load."
-        )
-
-
-def without_tombstones(rows: Rows) -> Rows:
-    """Those of `rows` that are not gone. A damaged tombstone stays, to be reported."""
-    if SEAL_BYTES not in set(map(len, rows.values())):
-        return rows
-    gone = tombstones(ids_of(key for key, value in rows.items() if len(value) == SEAL_BYTES))
-    return {key: value for key, value in rows.items() if gone.get(key) != value}
+def tombstones(ids: np.ndarray) -> Items:
+    """Values that say that `ids` are gone."""
+    return items_of(ids, sealed(ids, np.empty((len(ids), 0), np.uint8)))

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from ..core.checks import as_ids
-from ..store.paging import Fetch, Found
+from ..core.state import COUNT_BITS
 from ..store.records import Records
 from ..store.table_store import TableStore
+from .paging import Found, find_ids
 from .ranks import Delivery
 from .stack import Stack
 from .table import Table
@@ -50,17 +51,6 @@ def _checked_vectors(table: Table, ids: torch.Tensor, vectors: torch.Tensor) -> 
     return vectors.to_dense().reshape(-1, shape[-1]).to(table.weight)
 
 
-def fetch(table: Table, ids: torch.Tensor, to_write: bool = False) -> Found | None:
-    """What the table's store, if it has one, has of those of `ids` that have no row."""
-    if table.store is None:
-        return None
-    with table.ranks.together():
-        if to_write and table.rows:
-            table.store.prepare_to_evict(learns=False)
-        found = Fetch(table.store, ids).finish()
-    return found
-
-
 def read_vectors(
     tables: TableSet, name: str, ids: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -68,7 +58,7 @@ def read_vectors(
     table, delivery, asked = deliver(tables, "read_vectors", name, ids, writes=False)
     found = table.managed_map.find(asked) >= 0
     vectors = table.weight[table.managed_map.peek(asked)].float()
-    if (stored := fetch(table, asked)) is not None:
+    if (stored := find_ids(table, asked)) is not None:
         vectors[stored.places] = stored.records.vectors[stored.picks].to(vectors)
         found[stored.places] = True
     return (
@@ -90,16 +80,16 @@ def write_vectors(
     given = delivery.send(given)
     places = torch.arange(len(copies), device=copies.device)
     given = given[torch.zeros_like(distinct).scatter_reduce_(0, copies, places, "amax")]
-    stored = fetch(table, distinct, to_write=True)
-    if table.store is None:  # a store takes new ids itself, so that no load leaves every row held
-        stack = Stack([table], [name], is_write=True)
-        stack.refresh(stack.remap(distinct, np.array([[0, len(distinct)]])))
+    stored = find_ids(table, distinct, writes=True)
+    # A store takes new ids itself, so that no load leaves every row held.
+    stepped = distinct if table.store is None else distinct[table.managed_map.find(distinct) >= 0]
+    stack = Stack([table], [name], is_write=True)
+    stack.refresh(stack.remap(stepped, np.array([[0, len(stepped)]])))
     rows = table.managed_map.find(distinct)
     table.weight[rows[rows >= 0]] = given[rows >= 0]
     table.weights.copy_to_states(rows)
     if table.store is not None:
-        _write_to_store(table.store, distinct, given, rows < 0, stored)
-        table.managed_map.counters.store_writes += int((rows < 0).sum())
+        _write_to_store(table.store, distinct.cpu(), given.cpu(), (rows < 0).cpu(), stored)
         return torch.ones(ids.shape, dtype=torch.bool, device=asked.device)
     written = delivery.reply(rows[copies] >= 0).view(ids.shape)
     if not written.all():
@@ -119,14 +109,12 @@ def _write_to_store(
     rowless: torch.Tensor,
     stored: Found | None,
 ) -> None:
-    """Write the `rowless` of distinct `ids`. Those that were `stored` keep their state and uses."""
-    if not rowless.any():
-        return
-    records = Records(ids.cpu(), store.seen_once(ids).cpu(), vectors.cpu(), {})
-    is_new = rowless.to("cpu", copy=True)
+    """Write the `rowless` of distinct `ids`. Those that were `stored` keep state and count."""
+    step = store.id_map.steps()
+    store.id_map.counters.store_writes += int(rowless.sum())
     if stored is not None:
-        places = stored.places.cpu()
-        known = stored.records.pick(stored.picks)._replace(vectors=records.vectors[places])
-        store.put(known.pick(is_new[places]), is_edit=True)
-        is_new[places] = False
-    store.put(records.pick(is_new), is_edit=True)
+        known = stored.used_at(step, None).pick(torch.from_numpy(stored.picks))
+        store.put(known._replace(vectors=vectors[stored.places]))
+        rowless[stored.places] = False
+    uses = torch.full_like(ids, step << COUNT_BITS | 1)
+    store.put(Records(ids, uses, vectors, {}).pick(rowless))

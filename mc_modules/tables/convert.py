@@ -1,7 +1,7 @@
 """Takes over what TorchRec's own managed-collision collections have learned."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,11 +16,11 @@ from .moving import (
     Stream,
     fill,
     hash_signature,
-    prepare_store,
     ranges_of,
     refuse_other_hash,
     scores_only,
 )
+from .ownership import refilling
 from .ranks import Ranks
 from .table import Table
 from .table_set import ranks_of, tables_of
@@ -42,7 +42,7 @@ def convert(source: nn.Module | Mapping[str, Any], target: nn.Module) -> dict[st
     Returns the number of ids left out of each table, and warns if there are any.
     """
     state = source.state_dict() if isinstance(source, nn.Module) else source
-    with ranks_of(target).call("convert") as arguments:
+    with (ranks := ranks_of(target)).call("convert") as arguments:
         for module in source.modules() if isinstance(source, nn.Module) else ():
             if getattr(module, "_inference_dispatch_div_train_world_size", False):
                 raise ValueError(
@@ -55,9 +55,8 @@ def convert(source: nn.Module | Mapping[str, Any], target: nn.Module) -> dict[st
             if isinstance(source, nn.Module):
                 _refuse_other_hash(source, table)
             table.prepare(writes=True)
-    for name, table in tables.items():
-        prepare_store(table, contents[name].ranks)
-    left_out = {name: fill(table, contents[name]) for name, table in tables.items()}
+    with refilling(list(tables.values()), ranks or _ranks_in(contents.values())):
+        left_out = {name: fill(table, contents[name]) for name, table in tables.items()}
     if any(left_out.values()):
         warnings.warn(
             f"These tables had no room for this many of their weakest ids: {left_out}. The source "
@@ -66,6 +65,10 @@ def convert(source: nn.Module | Mapping[str, Any], target: nn.Module) -> dict[st
             stacklevel=2,
         )
     return left_out
+
+
+def _ranks_in(sources: Iterable[Source]) -> Ranks:
+    return next((source.ranks for source in sources if source.ranks), Ranks())
 
 
 def _refuse_other_hash(source: nn.Module, table: Table) -> None:

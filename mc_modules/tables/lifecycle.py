@@ -6,13 +6,15 @@ Sharded, every rank makes each call but `scan_vectors`, and acts on the ids that
 import tempfile
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from ..core import lifecycle
 from ..core.lifecycle import CHUNK
 from ..core.state import MAX_STEP
-from ..store.paging import Fetch
-from .by_id import deliver, fetch
+from .by_id import deliver
+from .ownership import claim
+from .paging import find_ids, rowless
 from .table import Table
 from .table_set import TableSet
 
@@ -38,7 +40,7 @@ def usage(tables: TableSet, name: str, ids: torch.Tensor) -> tuple[torch.Tensor,
     """Each id's count and the step of its last use, from its row or else from the store."""
     table, delivery, asked = deliver(tables, "usage", name, ids, writes=False)
     uses = lifecycle.uses_of(table.managed_map, asked)
-    if (stored := fetch(table.keeper(), asked)) is not None:
+    if (stored := find_ids(table.keeper(), asked)) is not None:
         uses[stored.places] = stored.records.uses[stored.picks].to(uses.device)
     return lifecycle.counts_and_steps(delivery.reply(uses).view(ids.shape))
 
@@ -51,7 +53,10 @@ def remove(tables: TableSet, name: str, ids: torch.Tensor) -> torch.Tensor:
     found = rows >= 0
     if keeper.store is not None:
         with table.ranks.together():
-            found[Fetch(keeper.store, asked).stored_places()] = True
+            if table.rows:
+                places, missing = rowless(asked, rows)
+                wanted, copies = np.unique(missing, return_inverse=True)
+                found[places[keeper.store.has(wanted)[copies]]] = True
         keeper.store.delete(asked[found])
     _take_out(table, asked, lifecycle.distinct_rows(rows))
     if found.any():
@@ -71,7 +76,7 @@ def expire(tables: TableSet, name: str, before: int) -> int:
     with table.ranks.together():
         for ids, rows in _expired(keeper, newest):
             if keeper.store is not None:
-                keeper.store.prepare_to_delete()  # waits while the queue of writes is full
+                keeper.store.make_room()
                 keeper.store.delete(ids)
             _take_out(table, ids, rows)
             removed += len(ids)
@@ -104,15 +109,14 @@ def scan_vectors(tables: TableSet, name: str) -> Iterator[tuple[torch.Tensor, to
 
 
 def _own_vectors(table: Table) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    id_map, keeper = table.managed_map, table.keeper()
+    id_map = table.managed_map
     size = min(max(_SCAN_BYTES // (4 * table.config.embedding_dim), 1), CHUNK)
     for rows in lifecycle.owned_rows(id_map, size):
         kernels = id_map.kernels(rows)
         yield id_map.ids.index_select(0, rows), kernels.gather_rows(table.weight, rows).float()
-    if keeper.store is not None and table.weights.is_same(keeper.weights):
-        for records in keeper.store.records_outside(size):
-            if len(records.ids):
-                yield records.ids.to(id_map.device), records.vectors.to(id_map.device).float()
+    if table.store is not None:
+        for records in table.store.records(size, whole=False):
+            yield records.ids.to(id_map.device), records.vectors.to(id_map.device).float()
 
 
 def _prepare_to_remove(table: Table) -> Table:
@@ -122,7 +126,11 @@ def _prepare_to_remove(table: Table) -> Table:
             sharer.prepare(writes=True)
         keeper = table.keeper()
         if keeper.store is not None and table.rows:
-            keeper.store.prepare_to_delete()
+            keeper.store.refuse_unless_it_deletes()
+    if keeper.store is not None:
+        claim([keeper], table.ranks)
+        with table.ranks.together():
+            keeper.store.make_room()
     return keeper
 
 
@@ -134,7 +142,7 @@ def _expired(keeper: Table, newest: int) -> Iterator[tuple[torch.Tensor, torch.T
     id_map = keeper.managed_map
     if keeper.store is not None:
         with tempfile.TemporaryFile() as spool:  # a user's store may not bear deletes in a scan
-            for records in keeper.store.records_outside():
+            for records in keeper.store.records(whole=False):
                 spool.write(records.ids[records.uses <= newest].numpy().tobytes())
             spool.seek(0)
             while block := bytearray(spool.read(8 * CHUNK)):

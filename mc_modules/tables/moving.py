@@ -81,17 +81,9 @@ def refuse_other_hash(table: Table, signature: str) -> None:
         )
 
 
-def prepare_store(table: Table, source_ranks: Ranks) -> None:
-    """Refuse a store that does not fit the table, before anything moves."""
-    if table.store is not None:
-        with (table.ranks or source_ranks).together():
-            if table.rows:
-                table.store.prepare_to_write()
-
-
 @torch.no_grad()
 def fill(table: Table, source: Source) -> int:
-    """Replace what `table` holds. Returns the number of ids left out, on all ranks together."""
+    """Replace what `table` holds, within `refilling`. Returns how many ids all ranks left out."""
     if table.id_map is None:
         _reset_weights(table)
         return _write(table, source.ranks, source.resident)
@@ -130,9 +122,6 @@ def follow(table: Table, source: Source) -> int:
     left_out = _write(table, source.ranks, source.resident)
     if source.stored is not None:
         left_out += _write(table, source.ranks, source.stored)
-    with (table.ranks or source.ranks).together():
-        if table.store is not None:
-            table.store.flush()
     return left_out
 
 

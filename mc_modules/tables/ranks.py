@@ -89,6 +89,10 @@ def error_in(words: torch.Tensor, splits: list[int], preface: str) -> Exception 
     return ValueError(f"Every rank must make the same call, but {how}.")
 
 
+class Flag:
+    is_raised = False
+
+
 @dataclass(frozen=True)
 class Ranks:
     """A process group and the device of its collectives. With no group, one process alone."""
@@ -119,7 +123,7 @@ class Ranks:
 
     def sum(self, counts: Any) -> Any:
         """An integer or nested lists of them, summed over the ranks."""
-        if self.group is None:
+        if self.size == 1:
             return counts
         total = torch.tensor(counts, dtype=torch.int64, device=self.device)
         dist.all_reduce(total, group=self.group)
@@ -153,18 +157,20 @@ class Ranks:
         return error_in(words, received, "On rank {}: ")
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> Iterator[Flag]:
         """Within a `call`: if the block raises on one rank, it raises on all.
 
-        The block makes no collective.
+        The block makes no collective. If it raises the flag on one rank, all find it so afterwards.
         """
         try:
-            yield
+            yield (flag := Flag())
         except Exception as error:
-            self.sum(1)
+            self.sum([1, 0])
             self.gather(describe_failure(error))
             raise
-        if self.sum(0):
+        failures, flags = self.sum([0, int(flag.is_raised)])
+        flag.is_raised = bool(flags)
+        if failures:
             rank, failure = next(each for each in enumerate(self.gather(None)) if each[1])
             raise failure_from(failure, f"On rank {rank}: ")
 

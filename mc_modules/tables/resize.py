@@ -1,7 +1,7 @@
 """Moves trained state, by id, into tables of another size or partition count."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
@@ -10,16 +10,18 @@ from ..core.id_map import IdMap
 from ..core.lifecycle import owned_rows
 from ..core.refill import Pace, Refill, pace_of
 from ..store.records import Records
+from ..store.table_store import TableStore
 from .moving import (
     Source,
     Stream,
     fill,
     hash_signature,
-    prepare_store,
     ranges_of,
     refuse_other_hash,
     scores_only,
 )
+from .ownership import reading_whole, refilling
+from .ranks import Ranks
 from .table import Table
 from .table_set import ranks_of, tables_of
 
@@ -35,7 +37,8 @@ def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
     modules are not moved. Sharded, every rank must call it.
 
     A target with a store loses no id: it stores those that do not fit, and the source's stored
-    rows. A target without one takes stored rows into the room that it has left.
+    rows, in place of its own. If both name one store, that passes to the target. A target without
+    one takes stored rows into the room that it has left.
 
     Returns the number of ids left out of each table, under the key "" for an `IdMap`.
     """
@@ -45,7 +48,7 @@ def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
         left = _resize_map(source, target)
         _warn_if_grown(source, target, left)
         return {"": left}
-    with ranks_of(source, target).call("resize") as arguments:
+    with (ranks := ranks_of(source, target)).call("resize") as arguments:
         sources, targets = tables_of(source), tables_of(target)
         if sources.keys() != targets.keys():
             raise ValueError(
@@ -57,16 +60,15 @@ def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
         arguments += moved
     for name, table in moved.items():
         _check_states(sources[name], table)
-    for name, table in moved.items():
-        with sources[name].ranks.together():
-            if (store := sources[name].store) is not None:
-                store.flush()
-        prepare_store(table, sources[name].ranks)
-    left_out = dict.fromkeys(targets, 0)
-    for name, table in moved.items():
-        contents = _source_of(sources[name], table)
-        table.weights.adopt_state(sources[name].weights)
-        left_out[name] = fill(table, contents)
+    with ranks.together():
+        handed = {n: sources[n] for n, table in moved.items() if _is_same_store(sources[n], table)}
+    steps, left_out = _hand_over(handed, moved, ranks), dict.fromkeys(targets, 0)
+    copied = [sources[name] for name in moved if name not in handed]
+    with reading_whole(copied, ranks), refilling(list(moved.values()), ranks, steps=steps):
+        for name, table in moved.items():
+            contents = _source_of(sources[name], with_store=name not in handed)
+            table.weights.adopt_state(sources[name].weights)
+            left_out[name] = fill(table, contents)
     for name, table in moved.items():
         if table.id_map is not None:
             _warn_if_grown(sources[name].managed_map, table.id_map, left_out[name])
@@ -136,8 +138,8 @@ def _check_states(source: Table, target: Table) -> None:
         )
 
 
-def _source_of(table: Table, target: Table) -> Source:
-    """What `table` holds, in its rows and in a store that `target` does not share."""
+def _source_of(table: Table, with_store: bool) -> Source:
+    """What `table` holds in its rows, and maybe in its store."""
     id_map, ranks, widths = table.id_map, table.ranks, _state_widths(table)
     states = {name: state.tensor.to_dense() for name, state in table.weights.states().items()}
 
@@ -162,14 +164,37 @@ def _source_of(table: Table, target: Table) -> Source:
     own = read(id_map.fallback_rows()).cpu() if table.rows else None
     fallback = Records.joined([part for part in ranks.gather(own) if part is not None])
     pace = Pace.of_whole(ranks.gather(pace_of(id_map.clock)))
-    return Source(Stream(records, widths, scores), ranks, pace, fallback, _stored(table, target))
+    stored = _stored(table) if with_store else None
+    return Source(Stream(records, widths, scores), ranks, pace, fallback, stored)
 
 
-def _stored(source: Table, target: Table) -> Stream | None:
-    theirs, ours = source.store, target.store
-    if theirs is None:
+def _stored(table: Table) -> Stream | None:
+    if (store := table.store) is None:
         return None
-    with source.ranks.together():
-        header = theirs.raw.read_header()
-        is_shared = ours is not None and ours.channel is theirs.channel
-    return None if is_shared else Stream(theirs.records_outside, (header and header.states) or {})
+    named = table.ranks.gather(store.header and store.header.states)
+    return Stream(store.records, next(filter(None, named), {}))
+
+
+def _is_same_store(source: Table, target: Table) -> bool:
+    if source.store is None or target.store is None or source.store.table is not target.store.table:
+        return False
+    if source.store.is_in_memory and (source.ranks or target.ranks):
+        raise ValueError(
+            f"Table '{target.name}': each rank's MemoryStore has only that rank's ids. Give the "
+            "target a MemoryStore() of its own."
+        )
+    return True
+
+
+def _hand_over(
+    sources: Mapping[str, Table], targets: Mapping[str, Table], ranks: Ranks
+) -> dict[TableStore, int]:
+    """Have `sources` let go of stores that their targets name too. Returns the step of each."""
+    with reading_whole(sources.values(), ranks):
+        steps = {
+            n: max(table.ranks.gather(table.managed_map.steps())) for n, table in sources.items()
+        }
+    with ranks.together():
+        for own in filter(None, (table.store for table in sources.values())):
+            own.release()
+    return {store: steps[name] for name in sources if (store := targets[name].store) is not None}

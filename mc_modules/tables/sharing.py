@@ -35,6 +35,7 @@ class SharedMap:
         self._num_rows = num_rows
         self._members: list[weakref.ref[Table]] = []
         self._with_weights: list[weakref.ref[Table]] = []
+        self.has_store = False  # whether any of them had one, when the last joined
         self.resets = 0  # the map's, as far as these tables have seen
         self.writes = range(0)  # the latest run of the map's calls that were writes
         # Its calls when it was built, loaded or reset; None after a gradient, write or removal.
@@ -48,6 +49,7 @@ class SharedMap:
         tables = dict.fromkeys([*self.tables(), table])
         self._members = [weakref.ref(member) for member in tables]
         self._with_weights = [weakref.ref(member) for member in tables if member.has_weights]
+        self.has_store = any(member.own_store is not None for member in tables)
         Revision.advance()
 
     def around(self, table: "Table") -> list["Table"]:
@@ -61,12 +63,12 @@ class SharedMap:
             return [table]
         others = [own for own in others if own.weight.device == table.managed_map.device]
         tables = [table] * table.has_weights + others
-        return sorted(tables, key=lambda own: own.store is None) or [table]
+        return sorted(tables, key=lambda own: own.own_store is None) or [table]
 
     def with_one_store(self, table: "Table") -> list["Table"]:
         """`around(table)`, which is refused unless the first alone has a store."""
         if len(self._with_weights) > 1 and still_holds(
-            lambda: any(own.store is not None for own in self.around(table)[1:])
+            lambda: any(own.own_store is not None for own in self.around(table)[1:])
         ):
             raise RuntimeError(
                 f"Table '{table.name}': two collections share its map, and both have a store. "

@@ -4,8 +4,8 @@ All that can be known before a batch is found, and checked, when the stack is bu
 fingerprint then tells whether anything has been moved, loaded or replaced since.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
 
@@ -14,11 +14,12 @@ import torch
 
 from ..batch.features import Stored
 from ..core.guards import refuse_recomputation
-from ..core.memory import empty
+from ..core.memory import empty, upload
 from ..core.stack import Log, MapStack
 from ..core.state import MAX_STEP
-from ..store.paging import Fetch, Found
+from ..store.keys import distinct
 from ..store.records import Records
+from .paging import Found, find_stored, rowless
 from .refreshing import FreshRows
 from .starting import may_start_again, start_tables
 from .table import Table
@@ -36,6 +37,7 @@ class Step:
     rows: torch.Tensor  # of each id, counted from its table's first on this rank
     log: Log
     found: dict[int, Found]  # the stored rows of ids that may be admitted
+    given: dict[int, tuple[torch.Tensor, np.ndarray]] = field(default_factory=dict)  # their rows
     evicted: dict[int, Records] = field(default_factory=dict)  # copied before their rows' reset
     stored: dict[str, Stored] = field(default_factory=dict)  # by table
 
@@ -66,6 +68,7 @@ class Stack:
         self._changing = {i: own for i, own in enumerate(sharers) if steps[i]}
         start_tables([table for own in self._changing.values() for table in own])
         self._keepers = {i: own[0] for i, own in enumerate(sharers) if own[0].store is not None}
+        self._writing = [index for index in self._keepers if steps[index]]
         self._dry = [table for table in self.tables if table.dry_steps >= 0]
         rules = [
             table.rules(i in self._keepers, is_write) if steps[i] else None
@@ -100,15 +103,16 @@ class Stack:
         ids: torch.Tensor,
         spans: np.ndarray,
         counts: torch.Tensor | None = None,
-        fetches: Mapping[str, Fetch] | None = None,
     ) -> Step:
         """Find the rows of each table's span of `ids`. `refresh` must follow.
 
-        All that can fail comes before any map changes. `counts` are as the kernels take them, and
-        `fetches` were started early.
+        All that can fail comes before any map changes. `counts` are as the kernels take them.
         """
         spans = spans[self.places]
-        found = self._find_stored(ids, spans, fetches) if self._keepers else {}
+        found = {}
+        if self._keepers:
+            missing, admits = self._missing(ids, spans), not self._is_write
+            found = find_stored(self._keepers, self.ranks, missing, self._writing, admits)
         rows = ids.clone() if self._has_unmanaged else empty(ids.shape, ids.dtype, ids.device)
         step = Step(self, ids, spans, counts, rows, self.maps.start_log(ids, spans), found)
         holds = self._holds_for_gradients()
@@ -140,7 +144,8 @@ class Stack:
         """Refresh after an interrupt, since when tensors and whole maps may have been replaced."""
         same = self.versions()[1] == self._resets
         changing = {i: own for i, own in self._changing.items() if same[i]}
-        self._refresh(step, FreshRows(changing), changing)
+        # A signal's handler may call this before the maps have stepped, so it keeps no rows.
+        self._refresh(replace(step, given={}), FreshRows(changing), changing)
 
     def _refresh(self, step: Step, fresh: FreshRows, changing: Collection[int]) -> None:
         """Each stage can be repeated, so whatever interrupts it, a later call can finish it."""
@@ -150,8 +155,7 @@ class Stack:
         fresh.reset(step.log)
         for index, found in step.found.items():
             if index in keepers:
-                counts = None if step.counts is None else step.counts[slice(*step.spans[index])]
-                keepers[index].restore(found, counts, step.log.of(index))
+                self._restore(step, index, found)
         step.log.unfinished = None
 
     def _holds_for_gradients(self) -> np.ndarray | None:
@@ -165,32 +169,46 @@ class Stack:
                 np.maximum.at(holds, maps, steps.clip(0, MAX_STEP))
         return holds
 
-    def _find_stored(
-        self, ids: torch.Tensor, spans: np.ndarray, early: Mapping[str, Fetch] | None
-    ) -> dict[int, Found]:
-        """What the stores have of the batch. A store that fails does so here, on every rank."""
-        fetches: dict[int, Fetch] = {}
-        with self.ranks.together():
-            for index, keeper in self._keepers.items():
-                assert keeper.store is not None
-                # This thread does the first read itself, having no other work.
-                fetches[index] = (
-                    early[keeper.name]
-                    if early
-                    else Fetch(keeper.store, ids[slice(*spans[index])], background=bool(fetches))
-                )
-            for index, fetch in fetches.items():
-                if index in self._changing and self.tables[index].rows:
-                    fetch.store.prepare_to_evict(learns=torch.is_grad_enabled())
-            found = {index: fetch.finish(bool(early)) for index, fetch in fetches.items()}
-        return {index: own for index, own in found.items() if own is not None}
+    def read_ahead(self, ids: torch.Tensor, spans: np.ndarray) -> None:
+        """Have the stores start on the ids that have no row now. It changes no result."""
+        for index, (_, missing) in self._missing(ids, spans[self.places]).items():
+            if (store := self._keepers[index].store) is not None and not store.is_in_memory:
+                store.read_ahead(distinct(missing))
+
+    def _missing(
+        self, ids: torch.Tensor, spans: np.ndarray
+    ) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """For each map that has a store: where its ids with no row are, and those ids."""
+        places, missing = rowless(ids, self.maps.find(ids, spans))
+        bounds = places.searchsorted(spans).tolist()
+        return {i: (places[slice(*bounds[i])], missing[slice(*bounds[i])]) for i in self._keepers}
+
+    def _rows_given(self, step: Step, index: int) -> tuple[torch.Tensor, np.ndarray]:
+        """The row that each stored id of a table got in a step, or -1; and a mask of the latter."""
+        if (given := step.given.get(index)) is None:
+            id_map = self.tables[index].managed_map
+            rows = id_map.find(step.found[index].records.ids.to(id_map.device))
+            given = step.given[index] = rows, rows.cpu().numpy() < 0
+        return given
+
+    def _restore(self, step: Step, index: int, found: Found) -> None:
+        """Stored ids that got no row stay stored, and are stamped there lest they expire."""
+        keeper, records = self._keepers[index], found.records
+        id_map, (rows, unplaced) = keeper.managed_map, self._rows_given(step, index)
+        if unplaced.any():
+            assert keeper.store is not None
+            left = found.used_at(id_map.steps(), step.counts).pick(torch.from_numpy(unplaced))
+            keeper.store.put(left)
+            id_map.counters.store_writes += len(left.ids)
+            rows, records = rows[rows >= 0], records.pick(torch.from_numpy(~unplaced))
+        if len(rows):
+            keeper.weights.write(id_map.kernels(rows), rows, records.vectors, records.states)
 
     def _note_stored(self, step: Step, index: int, found: Found) -> None:
-        table = self.tables[index]
-        table.managed_map.counters.add_store_reads(found.distinct(), index in self._changing)
-        if table.has_weights and table.weights.is_same(self._keepers[index].weights):
-            places = found.places + int(step.spans[index, 0])
-            rowless = table.managed_map.tags[step.rows[places]] == 0
-            if rowless.any():
-                vectors = found.records.vectors[found.picks[rowless.cpu()]]
-                step.stored[table.name] = Stored(places[rowless], vectors.to(places.device).float())
+        """Stored ids that got no row are to read their vectors all the same."""
+        table, unplaced = self.tables[index], self._rows_given(step, index)[1]
+        table.managed_map.counters.add_store_reads(len(unplaced), index in self._changing)
+        if unplaced.any() and table.store is not None:
+            own, device = unplaced[found.picks], step.rows.device
+            vectors = found.records.vectors[found.picks[own]].to(device).float()
+            step.stored[table.name] = Stored(upload(found.places[own], device), vectors)

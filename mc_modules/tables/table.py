@@ -13,7 +13,6 @@ from ..core.id_map import IdMap
 from ..core.lifecycle import steps_of
 from ..core.policies import Rules
 from ..core.state import MAX_STEP, STEP, Admissions
-from ..store.paging import Found
 from ..store.records import Records
 from ..store.table_store import TableStore
 from .initializer import Initializer
@@ -61,7 +60,7 @@ class Table:
         self.ranks, self.has_weights = ranks or Ranks(), weights is not None
         self.owners = owners or [range(id_map.num_partitions if id_map else config.num_embeddings)]
         self.rows = self.owners[self.ranks.rank] if id_map is None else id_map.rows
-        self.store: TableStore | None = None
+        self.own_store: TableStore | None = None
         self.collection: Callable[[], object] = lambda: None
         self.shared = SharedMap() if id_map is None else shared(id_map)
         self._has_warned, self._overwrites = False, 0
@@ -79,7 +78,15 @@ class Table:
 
     @property
     def is_alive(self) -> bool:
-        return self.collection() is not None and not (self.store and self.store.is_closed)
+        return self.collection() is not None and not (self.own_store and self.own_store.is_closed)
+
+    @property
+    def store(self) -> TableStore | None:
+        """The one that has this table's evicted vectors: its own, or that of one that it shares."""
+        if self.own_store is not None or not (self.shared.has_store and self.has_weights):
+            return self.own_store
+        keeper = self.keeper()
+        return keeper.own_store if self.weights.is_same(keeper.weights) else None
 
     @property
     def weights(self) -> Weights:
@@ -175,7 +182,7 @@ class Table:
         self.zero_fallback_rows()
 
     def note_load(self) -> None:
-        """Drop pending gradients and tell the stores, if the map's contents have been replaced."""
+        """Drop pending gradients, if the map's contents have been replaced."""
         if self.id_map is None or self.id_map.resets == self.shared.resets:
             return
         self.shared.resets, self.shared.dry_since = self.id_map.resets, self.id_map.calls
@@ -188,8 +195,6 @@ class Table:
                 table._weights.note_load()
                 if rival_of(table) is None:
                     claim_weights(table, writes=True)
-            if table.store is not None:
-                table.store.note_load()
 
     def sharers(self) -> list["Table"]:
         """The tables whose rows this one's map hands out. The one with a store comes first."""
@@ -234,19 +239,8 @@ class Table:
             if key not in copies:  # or a signal's handler has just finished this step
                 copies[key] = Records(ids, uses, vectors, states)
                 self.managed_map.counters.store_writes += len(ids)
-        if key in copies and self.store is not None:
-            self.store.put(copies[key])
-
-    def restore(self, found: Found, counts: torch.Tensor | None, admissions: Admissions) -> None:
-        """Stored ids that got no row stay stored, and are stamped there lest they expire."""
-        id_map, (rows, records) = self.managed_map, found.admitted(admissions)
-        if len(rows):
-            self.weights.write(id_map.kernels(rows), rows, records.vectors, records.states)
-        if self.store is not None and len(rows) < len(found.records.ids):
-            used = found.used_at(id_map.steps(), counts)
-            used = used.pick((id_map.find(used.ids.to(id_map.device)) < 0).cpu())
-            self.store.put(used)
-            id_map.counters.store_writes += len(used.ids)
+        if key in copies and self.own_store is not None:
+            self.own_store.put(copies[key])
 
     def warn_once(self, message: str) -> None:
         if not self._has_warned:

@@ -16,8 +16,8 @@ from ..core.backends import Backend, backend_for
 from ..core.bags import edges_of
 from ..core.checks import require
 from ..core.memory import repeat
-from ..store.base import Store
-from ..store.paging import Fetch
+from ..store.locations import AnyStore
+from ..store.memory_store import MemoryStore
 from ..store.table_store import TableStore
 from .ranks import Ranks
 from .sharing import claim_weights, still_holds
@@ -47,21 +47,20 @@ class TableSet(nn.Module):
         self,
         tables: Sequence[Table],
         outline: Outline,
-        stores: Mapping[str, Store] | None = None,
+        stores: Mapping[str, AnyStore] | None = None,
         recipe: "partial[TableSet] | None" = None,
         lookups: Sequence[Lookup] | None = None,
     ) -> None:
         super().__init__()
         self.tables = {table.name: table for table in tables}
         self.outline, self.ranks, self.recipe = outline, tables[0].ranks, recipe
-        self.stores: dict[str, TableStore] = {}
+        self.own_stores = dict(stores or {})
         self.attached: list[Any] = []  # an optimizer that its user may hold no longer
         self.sharded_copy: Callable[[], object] = lambda: None  # until this is loaded again
         self.sharded_as: str | None = None  # that copy's path in its model
-        for name, store in (stores or {}).items():
+        for name, store in self.own_stores.items():
             table = self.tables[name]
-            table.store = TableStore(store, name, table.managed_map, table.weights)
-            self.stores[name] = table.store
+            table.own_store = TableStore(store, name, table.managed_map, table.weights)
         self._managed = [table for table in tables if table.id_map is not None]
         self._hashes = any(table.mapping and table.mapping.input_hash for table in tables)
         self.weights = tables[0].weights.stack if tables[0].has_weights else None
@@ -86,6 +85,11 @@ class TableSet(nn.Module):
         return self.tables[name]
 
     @property
+    def stores(self) -> list[TableStore]:
+        """Those that have the evicted vectors of these tables."""
+        return [store for table in self._managed if (store := table.store) is not None]
+
+    @property
     def kernels(self) -> Backend:
         """The back end for what belongs to no one table: that of the first map."""
         name = self._managed[0].managed_map.backend if self._managed else "auto"
@@ -108,23 +112,25 @@ class TableSet(nn.Module):
     def is_traceable(self) -> bool:
         """Whether a call now would change nothing and need no store, so a graph can hold it."""
         maps = [table.managed_map for table in self._managed]
-        return not self.stores and not any(
+        return not self._with_stores() and not any(
             own.is_learning or own.activity.log.unfinished is not None for own in maps
         )
 
-    def fetch(self, reads: Reads) -> dict[str, Fetch]:
+    def _with_stores(self) -> list[str]:
+        """As `stores`, in code that `torch.compile` can follow."""
+        return [own.name for own in self._managed if own.has_weights and own.shared.has_store]
+
+    def read_ahead(self, reads: Reads) -> None:
         """Start to read from the stores the ids that have no row. It changes nothing."""
-        spans = dict(zip(self.tables, self.spans(reads).tolist(), strict=True))
-        return {
-            name: Fetch(store, reads.ids[slice(*spans[name])], background=True)
-            for name, store in self.stores.items()
-        }
+        stack = self._stacks.get(self.training)
+        if stack is not None and stack.is_current():
+            stack.read_ahead(reads.ids, self.spans(reads))
 
     def spans(self, reads: Reads) -> np.ndarray:
         """[tables, 2]: where each one's ids are."""
         return edges_of(reads.sizes)[self.lookup_spans]
 
-    def remap(self, reads: Reads, fetches: Mapping[str, Fetch] | None = None) -> Step:
+    def remap(self, reads: Reads) -> Step:
         """Find each id's row: one step of each map that is learning. `refresh` must follow."""
         self.refuse_if_sharded()
         stack = self._stacks.get(self.training)
@@ -138,7 +144,7 @@ class TableSet(nn.Module):
         if self._signs is not None:  # the kernels take a read-only feature's counts negated
             signs = repeat(self._signs, reads.sizes, reads.ids.device)
             counts = signs if counts is None else counts * signs
-        return stack.remap(reads.ids, self.spans(reads), counts, fetches)
+        return stack.remap(reads.ids, self.spans(reads), counts)
 
     def refresh(self, step: Step) -> None:
         """Bring the weights and the stores up to the step that the maps have taken."""
@@ -165,16 +171,27 @@ class TableSet(nn.Module):
                 claim_weights(table, writes=False)
 
     def flush(self) -> None:
-        """Return once the stores have every row that this rank evicted."""
+        """Return once the stores have every row that this rank evicted. It waits for no other."""
         self.finish_step()
-        for store in self.stores.values():
+        for store in self.stores:
             store.flush()
+
+    def flush_together(self, closes: bool = False) -> None:
+        """`flush` on every rank. If that has failed on none, it `closes` this set's own stores."""
+        ranks = self.ranks if self.own_stores else Ranks()
+        with ranks.call("close" if closes else "flush"):
+            self.flush()
+        if closes:
+            with ranks.together():
+                for table in map(self.tables.__getitem__, self.own_stores):
+                    assert table.own_store is not None
+                    table.own_store.disconnect(for_good=True)
 
     def traced_rows(self, batch: Batch) -> torch.Tensor:
         """The rows that `batch` reads in evaluation, in ops that a graph can hold."""
-        if self.stores:
+        if names := self._with_stores():
             raise RuntimeError(
-                f"The tables {list(self.stores)} have a store, which an exported program could not "
+                f"The tables {names} have a store, which an exported program could not "
                 "read. Publish them with mc_modules.serving, which includes stored rows, or move "
                 "them into tables that hold every id with mc_modules.resize() and export those."
             )
@@ -196,20 +213,21 @@ class TableSet(nn.Module):
         self.sharded_copy = lambda: None
         for table in self._managed:
             table.note_load()
-        for store in self.stores.values():
-            store.warn_unless_in_step()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.recipe is None:
             raise TypeError("A sharded collection cannot be copied or pickled. Use state_dict().")
         self.flush()
-        stores = {name: own.store for name, own in self.stores.items()}
-        return self.recipe.func, (*self.recipe.args, stores)
+        return self.recipe.func, (*self.recipe.args, self.own_stores)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableSet":
         build, (*parts, stores) = self.__reduce__()
+        stores = {
+            name: copy.deepcopy(store, memo) if isinstance(store, MemoryStore) else store
+            for name, store in stores.items()
+        }
         twin = memo[id(self)] = build(*copy.deepcopy(parts, memo), stores)
-        for store in twin.stores.values():
+        for store in twin.stores:
             store.note_copy()
         return twin
 

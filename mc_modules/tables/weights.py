@@ -15,6 +15,7 @@ import torch
 
 from ..batch.features import Reads
 from ..core.backends import Backend
+from ..store.records import Records, state_dtype
 from .row_access import fill_rows, gather_rows, scatter_rows
 
 NEVER = 1 << 62  # in place of a step
@@ -180,6 +181,18 @@ class Weights(ABC):
         for name, state in self.states().items():
             if name in states:
                 scatter_rows(kernels, state.tensor, rows, states[name])
+
+    def with_states(self, records: Records, widths: Mapping[str, int]) -> Records:
+        """Records that have no optimizer state, with a new row's, or zeros if that is unknown."""
+        known, wide = self.states(), records.vectors.to(state_dtype(records.vectors.dtype))
+        starts = {name: known[name].initial if name in known else 0.0 for name in widths}
+        states = {
+            name: wide
+            if torch.is_tensor(first)
+            else wide.new_full((len(wide), widths[name]), first)
+            for name, first in starts.items()
+        }
+        return records._replace(states=states)
 
     def fills(self) -> list[tuple[torch.Tensor, float]]:
         """The tensors beside the weights in which a new id's row gets a number, with that."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torchrec.modules.embedding_configs import data_type_to_dtype
 
-from mc_modules.store import Store
+from mc_modules.store.locations import AnyStore
 from mc_modules.tables.starting import draw_sample
 from mc_modules.tables.table import Table
 from mc_modules.tables.table_set import TableSet
@@ -24,7 +24,7 @@ def fused_tables(
     whole: TableSet,
     maps: TableSet,
     child: Any,
-    stores: Mapping[str, Store],
+    stores: Mapping[str, AnyStore],
     accumulators: Mapping[str, float],
     step_in_backward: bool,
 ) -> tuple[TableSet, FusedStack]:

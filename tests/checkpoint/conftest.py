@@ -14,5 +14,5 @@ def small_files(monkeypatch):
         "tensor_writer.CHUNK_BYTES": 400,
     }.items():
         monkeypatch.setattr(f"mc_modules.checkpoint.{name}", value)
-    monkeypatch.setattr("mc_modules.store.raw_table.RawTable.scan.__defaults__", (16,))
+    monkeypatch.setattr("mc_modules.store.table_store.TableStore.records.__defaults__", (16, True))
     monkeypatch.setattr("mc_modules.tables.moving._CHUNK_BYTES", 1)

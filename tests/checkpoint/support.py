@@ -32,7 +32,7 @@ class Job:
     """Sharded if there is a process group. `kind` makes the optimizer of what is not fused."""
 
     def __init__(self, case, kind=torch.optim.Adagrad):
-        self.model, self.steps = Net(case), 0
+        self.case, self.model, self.steps = case, Net(case), 0
         self.sparse = self.model.sparse
         if dist.is_initialized():
             self.model = shard(case, self.model)
@@ -84,7 +84,7 @@ class Job:
                 strict=True,
             )
         )
-        for ids, uses, vectors, states in table.store.records_outside() if table.store else ():
+        for ids, uses, vectors, states in table.store.records() if table.store else ():
             for n, id_ in enumerate(ids.tolist()):
                 result[id_] = int(uses[n]), [c[n].tolist() for c in (vectors, *states.values())]
         return result

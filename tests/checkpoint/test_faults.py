@@ -3,6 +3,8 @@
 import copy
 import os
 import shutil
+from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import pytest
@@ -12,7 +14,7 @@ import torch.distributed as dist
 import mc_modules as mc
 from mc_modules import checkpoint
 from mc_modules.files import LocalFolder
-from mc_modules.store import StoreError
+from mc_modules.store import MemoryStore, StoreError
 
 from ..models import Case, Spec, Trainer, collection_of, draw_samples
 from ..store.support import DeletingStore, DictStore
@@ -125,12 +127,14 @@ def test_a_half_restored_store_refuses_to_train_until_the_load_is_repeated(tmp_p
     job = trained(case_of(store := Failing()))
     job.save(tmp_path)
     saved = job.rows()
-    store.writes_left = 4
+    store.writes_left = 2
     with pytest.raises(StoreError, match="killed"):
         job.load(tmp_path)
     for each in (job, Job(case_of(store))):
-        with pytest.raises(StoreError, match="half restored"):
-            each.train(1)
+        for call in (each.vectors, partial(each.train, 1)):
+            with pytest.raises(StoreError, match="half restored"):
+                call()
+        job.sparse.close()
     assert each.load(tmp_path).rows() == saved
     each.train(1)
 
@@ -182,16 +186,33 @@ def test_no_save_after_a_removal_holds_the_removed_row(tmp_path):
         store.delete(torch.tensor([999]))
 
 
-def test_what_another_process_wrote_is_in_the_next_save(tmp_path):
-    job = trained(case_of(store := DictStore()))
-    job.save(tmp_path)
-    elsewhere = copy.copy(store)  # the same rows, which this process cannot tell
-    other = Job(case_of(elsewhere)).sparse
-    other.write_vectors("a", torch.tensor([999]), torch.ones(1, 4))
-    other.close()
-    with pytest.warns(RuntimeWarning, match="gone back in time"):
-        job.save(tmp_path)
-    assert 999 in Job(case_of(DictStore())).load(tmp_path).rows()
+@pytest.mark.parametrize("between", ["resize", "resize back", "state dict", "write", "load"])
+def test_a_second_save_holds_what_the_model_holds_whatever_came_between(tmp_path, between):
+    job = trained(case_of(tmp_path / "store"))
+    job.save(tmp_path / "first")
+    if between == "resize":
+        mc.resize(trained(case_of(DictStore(), 60, 2), 9).sparse, job.sparse)
+    elif between == "resize back":
+        (other := Job(case_of(tmp_path / "store", 60, 2))).steps = job.steps
+        mc.resize(job.sparse, other.sparse)
+        other.train(2)
+        mc.resize(other.sparse, job.sparse)
+    elif between == "state dict":  # whose stored ids had rows, and so were left out, in a save
+        job.sparse.remove("a", torch.tensor(list(job.sparse.table_set["a"].id_map.items()[0])))
+        state = copy.deepcopy(job.model.state_dict())
+        job.train(1)
+        job.save(tmp_path / "first")
+        job.model.load_state_dict(state)
+        job.sparse.write_vectors("a", torch.tensor([7]), torch.ones(1, 4))
+    elif between == "write":
+        job.sparse.write_vectors("a", torch.arange(290, 310), torch.ones(20, 4))
+    else:
+        (job := Job(case_of(DictStore(), 60, 2))).load(tmp_path / "first")
+    job.save(tmp_path / "second")
+    assert (
+        Job(replace(job.case, options={"store": MemoryStore()})).load(tmp_path / "second").rows()
+        == job.rows()
+    )
 
 
 def save_with_a_broken_rank(folder):

@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from mc_modules import checkpoint
+from mc_modules.store import StoreError
 from mc_modules.tables.optimizers import nested_optimizers
 
 from ..models import (
@@ -201,11 +202,12 @@ def test_a_stock_folder_of_ranks_loads_into_another_size(ranks, tmp_path):
 
 
 @pytest.mark.parametrize("by_name", [False, True])
-def test_a_stock_folder_restores_an_optimizer_and_warns_of_a_store_ahead(tmp_path, by_name):
+def test_a_stock_folder_restores_an_optimizer_and_refuses_a_store_ahead(tmp_path, by_name):
     job = trained(case_of(store := DictStore()), kind=torch.optim.Adam)
     states = job.model.state_dict(), job.optimizer.state_dict()
     states = get_state_dict(job.model, job.optimizer) if by_name else states
     dcp.save({"app": {"net": states[0], "optim": states[1]}}, checkpoint_id=tmp_path, no_dist=True)
+    job.sparse.close()
     resumed = Job(case_of(store), torch.optim.Adam)
     checkpoint.load(tmp_path, resumed.model, resumed.optimizer)
     torch.testing.assert_close(
@@ -213,8 +215,12 @@ def test_a_stock_folder_restores_an_optimizer_and_warns_of_a_store_ahead(tmp_pat
     )
     assert resumed.optimizer.param_groups[0]["lr"] == job.optimizer.param_groups[0]["lr"] < 0.04
     resumed.train(5)
-    with pytest.warns(RuntimeWarning, match="ahead of the checkpoint"):
-        checkpoint.load(tmp_path, resumed.model)
+    checkpoint.load(tmp_path, resumed.model)
+    smaller = Job(case_of(store, 50, 1), torch.optim.Adam)
+    for call in (lambda: resumed.train(1), lambda: smaller.load(tmp_path)):
+        with pytest.raises(StoreError, match="is ahead of the model"):
+            call()
+        resumed.sparse.close()
 
 
 def test_the_fixture_of_format_version_1_loads():
@@ -224,3 +230,14 @@ def test_the_fixture_of_format_version_1_loads():
     states = job.optimizer.state[job.model.dense[1].bias]
     assert states["step"] == 9 and states["exp_avg"].any()
     job.train(1)
+
+
+def test_a_stock_folder_loads_into_a_smaller_table_with_its_store(tmp_path):
+    job = trained(case_of(store := DictStore()))
+    dcp.save(job.model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    vectors, smaller = job.vectors(), Job(case_of(store, 50, 1))
+    job.sparse.close()
+    with pytest.warns(RuntimeWarning, match="no state that fits the optimizer"):
+        checkpoint.load(tmp_path, smaller.model)
+    assert smaller.vectors() == vectors
+    smaller.train(1)

@@ -297,7 +297,7 @@ def test_a_real_store_and_snapshot_are_described_in_the_same_words(tmp_path, com
     trainer.sparse.write_vectors("a", torch.arange(50), torch.ones(50, 4))
     serving.export(trainer.model, tmp_path / "snapshot")
     trainer.sparse.close()
-    for kind, version in (("store", 2), ("snapshot", 1)):
+    for kind, version in (("store", 3), ("snapshot", 1)):
         result = json.loads(command("inspect", tmp_path / kind, "--json", "--verify")[1])
         assert (result["kind"], result["format_version"], result["verified"]) == (
             kind,

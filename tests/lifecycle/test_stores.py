@@ -1,6 +1,7 @@
 """Ids that are in a store, on their way to one, or in both the table and the store."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from mc_modules import serving
 from mc_modules.store import StoreError
 
 from ..models import CPU, Batch, Trainer, ids_only
+from ..store.conftest import any_store, start_redis  # noqa: F401  (fixtures)
 from ..store.support import DeletingStore, DictStore, block
 from .support import case_of, mine, read, remove, scanned, train, usage
 from .test_collections import collection_around
@@ -49,7 +51,7 @@ def test_a_stored_id_that_is_read_without_a_row_counts_as_used():
     train(trainer, [1, 1], [1])
     read(sparse.eval(), [2])
     sparse.write_vectors("a", torch.tensor([1]), torch.zeros(1, 4))
-    assert usage(sparse, 1, 2) == [(4, 3), (1, 1)]
+    assert usage(sparse, 1, 2) == [(5, 5), (1, 2)]
     assert (sparse.expire("a", before=3), list(scanned(sparse))) == (1, [1])
 
 
@@ -103,7 +105,7 @@ def test_a_copy_cannot_delete_from_the_store_of_a_module_that_trains(tmp_path):
     trainer = trained(tmp_path, 0, 1, 2)
     earlier = copy.deepcopy(trainer.sparse)
     train(trainer, block(0), block(3), block(4), block(5))
-    with pytest.raises(StoreError, match="this copy can only read it"):
+    with pytest.raises(StoreError, match="held by another collection"):
         earlier.expire("a", before=2)
     assert len(scanned(trainer.sparse)) == 60
 
@@ -151,3 +153,56 @@ def count_store_traffic(folder):
 def test_stats_count_the_rows_read_and_written(ranks, tmp_path):
     count_store_traffic(str(tmp_path / "alone"))
     ranks(2, count_store_traffic, str(tmp_path / "sharded"))
+
+
+def results_of_calls(store, rows, seed):
+    """All that a random run of calls returns, with a pipeline's early reads among them."""
+    trainer, draw = Trainer(case_of(rows, 2, store=store)), random.Random(seed)
+    sparse, results = trainer.sparse, []
+    for _ in range(60):
+        ids, action = torch.tensor(draw.sample(range(80), 8)), draw.random()
+        if action < 0.4:
+            train(trainer, ids)
+        elif action < 0.6:
+            results += sparse.write_vectors("a", ids, torch.full((8, 4), action)).tolist()
+        elif action < 0.75:
+            results += sparse.remove("a", ids).tolist()
+        elif action < 0.85:
+            results.append(sparse.expire("a", before=sparse.steps("a") - draw.randint(-1, 20)))
+        elif store is not None:
+            sparse.table_set["a"].store.read_ahead(torch.arange(80).numpy())
+        results += [sparse.steps("a"), sparse.usage("a", torch.arange(80))[1].tolist()]
+    assert not sparse.stats()["a"].overflows
+    results.append({id_: vector.tolist() for id_, vector in scanned(sparse).items()})
+    sparse.close()
+    return results
+
+
+def test_a_store_changes_no_result_of_a_call(any_store):  # noqa: F811
+    assert results_of_calls(any_store, 44, 0) == results_of_calls(None, 1000, 0)
+
+
+def write_after_a_removal_in_a_pipeline(store):
+    trainer = Trainer(case_of(store=store))
+    pipeline = TrainPipelineSparseDist(trainer.model, trainer.optimizer, CPU)
+    source = iter([Batch(ids_only(x=[7]), torch.ones(()))] * 9)
+    for number in range(6):
+        pipeline.progress(source)
+        remove(trainer.sparse, 7)
+        trainer.sparse.write_vectors("a", torch.tensor([7]), torch.full((1, 4), float(number)))
+    assert pipeline.progress(source)[1]["x"].eq(5).all()
+    trainer.sparse.close()
+
+
+def test_a_pipeline_reads_a_vector_that_was_written_after_a_removal(ranks, any_store):  # noqa: F811
+    ranks(2, write_after_a_removal_in_a_pipeline, any_store)
+
+
+def test_a_scan_does_not_list_the_old_copy_of_an_id_that_is_removed_meanwhile(monkeypatch):
+    monkeypatch.setattr("mc_modules.tables.lifecycle._SCAN_BYTES", 80)
+    sparse, listed = trained(DeletingStore(), 0, 1, 2, 3, 4, 5, 2).sparse, []
+    for ids, _ in sparse.scan_vectors("a"):
+        if 0 in ids:  # the store's turn has begun, and the third block also has rows
+            sparse.remove("a", block(2))
+        listed += ids.tolist()
+    assert sorted(listed) == list(range(60))

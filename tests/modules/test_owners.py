@@ -8,6 +8,7 @@ import torch
 import torchrec
 
 import mc_modules as mc
+from mc_modules import checkpoint, serving
 
 from ..models import ALWAYS, Case, Spec, collection_of, ids_only, managed
 from ..store.support import DictStore
@@ -81,6 +82,24 @@ def test_the_store_of_either_collection_keeps_what_both_evict():
     torch.testing.assert_close(
         train(tied(store=DictStore()), STREAM * 2), train(tied(1000), STREAM * 2), rtol=0, atol=0
     )
+
+
+def test_either_collection_reads_saves_and_exports_the_stored_ids(tmp_path):
+    train(parts := tied(store=DictStore()), STREAM)
+    other, ids = parts[0].eval(), torch.cat(list(STREAM)).unique()
+    wanted = parts[1].read_vectors("a", ids)
+    assert wanted[1].all() and len(ids) > 40
+    serving.export(other, tmp_path / "published")
+    checkpoint.save(tmp_path / "saved", other)
+    checkpoint.load(tmp_path / "saved", loaded := tied(1000)[0])
+    mc.resize(other, resized := tied(1000)[0])
+    for reader in (other, loaded, resized):
+        torch.testing.assert_close(reader.read_vectors("a", ids), wanted)
+    torch.testing.assert_close(serving.load(tmp_path / "published")["a"].lookup(ids), wanted)
+    compiled = torch.compile(other, backend="eager")(ids_only(x=ids))[0]
+    assert torch.equal(compiled.values(), wanted[0])
+    other.write_vectors("a", torch.arange(-100, 0), torch.ones(100, 4))
+    assert parts[1].read_vectors("a", torch.arange(-100, 0))[0].eq(1).all()
 
 
 def test_two_stores_behind_one_map_are_refused():

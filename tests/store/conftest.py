@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import waiting
-from mc_modules.store import channels
+from mc_modules.store import MemoryStore, worker
 
 
 class RedisServer:
@@ -39,6 +39,13 @@ class RedisServer:
             return client.execute_command(*words)
 
 
+def forget_owners():
+    """Or the worker would go on with a server that has ended, and keep other tests waiting."""
+    for table in list(worker.chores):
+        table._drop_changes()
+        table._let_go()
+
+
 @pytest.fixture
 def start_redis(tmp_path):
     servers = []
@@ -49,8 +56,7 @@ def start_redis(tmp_path):
 
     yield start
     try:
-        for channel in channels.open_channels():  # or its writer would outlive the server
-            channel.drain()
+        worker.call(forget_owners)
     finally:
         for server in servers:
             server.kill()
@@ -59,6 +65,13 @@ def start_redis(tmp_path):
 @pytest.fixture(params=["lmdb", "redis"])
 def location(request, tmp_path, start_redis):
     """A new store of each built-in kind."""
+    return str(tmp_path / "store") if request.param == "lmdb" else start_redis().url
+
+
+@pytest.fixture(params=["lmdb", "redis", "memory"])
+def any_store(request, tmp_path, start_redis):
+    if request.param == "memory":
+        return MemoryStore()
     return str(tmp_path / "store") if request.param == "lmdb" else start_redis().url
 
 
@@ -74,7 +87,10 @@ def busy_switching():
 @pytest.fixture
 def eager_writer(monkeypatch):
     """Writes start at once, so that they are in flight while the test goes on."""
-    monkeypatch.setattr("mc_modules.store.channel._LINGER_SECONDS", 0)
+    for name in ("stored_table.LINGER_SECONDS", "stored_table._IDLE_FOR_BUSY"):
+        monkeypatch.setattr(f"mc_modules.store.{name}", 0)
+    monkeypatch.setattr("mc_modules.store.stored_table._BACKGROUND_ROWS", 7)
+    monkeypatch.setattr("mc_modules.store.worker._POLL_SECONDS", 0.001)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -35,6 +35,10 @@ def assert_same_outputs(of_ranks, expected, tolerance=1e-5):
         torch.testing.assert_close(joined, outputs, rtol=tolerance, atol=tolerance)
 
 
+def key(id_):
+    return id_.to_bytes(8, "big", signed=True)
+
+
 def block(number):
     """Ten ids. A table of 32 rows holds three such blocks."""
     return torch.arange(10) + 10 * number
@@ -47,6 +51,23 @@ def step(trainer, ids):
     (vectors - 1).square().sum().backward()
     trainer.optimizer.step()
     return vectors.detach()
+
+
+def at_step(trainer, number):
+    """Give an empty table a step, as the state dict of an earlier release could."""
+    state = trainer.model.state_dict()
+    for name, value in state.items():
+        if name.endswith(".clock"):
+            (value.local_tensor() if trainer.sharded else value)[:, 0] = number
+    trainer.model.load_state_dict(state)
+    return trainer
+
+
+def resumed(pair, state=None, **options):
+    """A new trainer on a pair's store, with its state dict or another."""
+    trainer = Trainer(replace(pair.case, **options))
+    trainer.sparse.load_state_dict(state or pair.sparse.state_dict())
+    return trainer
 
 
 class Pair:
@@ -85,7 +106,8 @@ class DictStore(Store):
         return values
 
     def write(self, table, values):
-        self.writing.set()
+        if any(len(key) == 8 for key in values):
+            self.writing.set()
         assert self.gate.wait(waiting.SECONDS), "the gate was never opened"
         time.sleep(self.delay)
         if "write" in self.broken:

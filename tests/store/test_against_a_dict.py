@@ -89,8 +89,11 @@ ACTIONS = [*["train"] * 5, "accumulate", "evaluate", "write", "flush", "pickle",
 @settings(max_examples=20)
 @given(OPTIONS, st.integers(0, 2**32))
 def test_any_run(tmp_path_factory, options, seed):
-    warnings.filterwarnings("error", ".*(has nothing of|had no room|left out)")
-    draw, oracle, folder = random.Random(seed), Oracle(), tmp_path_factory.mktemp("store")
+    def new_store():
+        return tmp_path_factory.mktemp("store") if seed % 2 else mc.store.MemoryStore()
+
+    warnings.filterwarnings("error", ".*(the model reads|had no room|left out)")
+    draw, oracle, folder = random.Random(seed), Oracle(), new_store()
     sparse = build(draw.randint(2, 30), folder, options)
     optimizer = optimizer_for(sparse)
     for action in draw.choices(ACTIONS, k=40):
@@ -106,11 +109,11 @@ def test_any_run(tmp_path_factory, options, seed):
         elif action == "flush":
             sparse.flush()
         elif action == "pickle":
-            pickled = pickle.dumps((sparse, optimizer))
+            pickled = pickle.dumps((sparse, optimizer, folder))
             sparse.close()
-            sparse, optimizer = pickle.loads(pickled)
+            sparse, optimizer, folder = pickle.loads(pickled)
         else:
-            folder = draw.choice([folder, tmp_path_factory.mktemp("store")])
+            folder = draw.choice([folder, new_store()])
             target = build(draw.randint(2, 30), folder, options)
             its_optimizer = optimizer_for(target)
             assert mc.resize(sparse, target) == {"t": 0}

@@ -3,17 +3,35 @@
 import os
 import random
 import shutil
+import struct
+import sys
+from functools import partial
 
 import lmdb
 import pytest
 import torch
+import torch.distributed as dist
 
-from mc_modules.store import LmdbStore, StoreError
+import mc_modules as mc
+from benchmarks import waiting
+from mc_modules import checkpoint, serving
+from mc_modules.store import LmdbStore, RedisStore, StoreError
 from mc_modules.store.describe import describe
 
-from ..models import managed
-from .support import ONE, DictStore, Pair, with_store
-from .test_background import key
+from ..lifecycle.support import scanned
+from ..models import Case, Spec, Trainer, managed
+from .support import (
+    ONE,
+    DeletingStore,
+    DictStore,
+    Pair,
+    block,
+    key,
+    large,
+    resumed,
+    step,
+    with_store,
+)
 
 IDS = torch.arange(600) * 7919
 VECTORS = torch.arange(2400.0).view(600, 4)
@@ -58,7 +76,7 @@ def test_every_bit_of_a_row_is_checked():
     damaged = [(int.from_bytes(value, "little") ^ 1 << bit) for bit in range(8 * len(value))]
     for other in [number.to_bytes(len(value), "little") for number in damaged] + [rows[key(1)]]:
         rows[key(0)] = other
-        with pytest.raises(StoreError, match="checksum is wrong for the row of id 0"):
+        with pytest.raises(StoreError, match="is wrong for the row of id 0"):
             pair.sparse.read_vectors("a", torch.tensor([0]))
 
 
@@ -100,20 +118,96 @@ def test_a_file_without_its_last_free_pages_opens(whole, tmp_path):
     assert torch.equal(read_all(folder)[0], VECTORS)
 
 
-def test_verify_counts_rows_that_something_else_deleted(location):
-    filled(location)
-    if "://" in location:
-        import redis
+def delete_behind_its_back(location, id_):
+    (RedisStore if "://" in location else LmdbStore)(location).delete("a", [key(id_)])
 
-        with redis.Redis.from_url(location) as client:
-            assert sum(client.hdel(name, key(7919)) for name in client.keys("mc-modules:a.*")) == 1
-    else:
-        with lmdb.open(location, max_dbs=1) as environment:
-            database = environment.open_db(b"mc-modules:a")
-            with environment.begin(database, write=True) as transaction:
-                assert transaction.delete(key(7919))
-    filled_again = managed(with_store(ONE, location))
-    filled_again.write_vectors("a", torch.tensor([1, 2]), VECTORS[:2])
-    filled_again.close()
+
+def test_no_call_hides_a_lost_row_and_nothing_good_is_replaced(location, tmp_path):
+    pair = Pair(location).train(*range(8))
+    checkpoint.save(tmp_path / "saved", pair.sparse)
+    serving.export(pair.sparse, tmp_path / "published")
+    reader, target = resumed(pair).sparse, Trainer(large(ONE))
+    reader.read_vectors("a", block(0))
+    delete_behind_its_back(location, 3)
+    for between in (
+        lambda: None,
+        lambda: pair.sparse.remove("a", torch.tensor([3, 4, 75])),
+        lambda: pair.sparse.write_vectors("a", torch.tensor([3, 500]), torch.ones(2, 4)),
+        lambda: step(pair.small, block(1)),
+    ):
+        between()
+        for call in (
+            pair.sparse.flush,
+            reader.flush,
+            partial(checkpoint.save, tmp_path / "saved", pair.sparse),
+            partial(serving.export, pair.sparse, tmp_path / "published"),
+            partial(mc.resize, pair.sparse, target.sparse),
+        ):
+            with pytest.raises(StoreError, match="has lost rows"):
+                call()
     with pytest.raises(StoreError, match="1 rows are missing"):
         describe(location, verify=True)
+    assert serving.load(tmp_path / "published")["a"].lookup(torch.arange(80))[1].all()
+    checkpoint.load(tmp_path / "saved", pair.sparse)
+    pair.train(0, 1).assert_reads_alike()
+
+
+def test_a_store_of_ones_own_is_counted_when_it_is_read_whole(tmp_path):
+    pair = Pair(store := DictStore()).train(*range(8))
+    pair.sparse.flush()
+    del store.tables["a"][key(3)]
+    with pytest.raises(StoreError, match="it has 47 where 48 are due"):
+        checkpoint.save(tmp_path, pair.sparse)
+
+
+def lose_a_row_on_one_rank(location):
+    trainer = Trainer(with_store(Case((Spec("a", ("x",), partitions=4),)), location))
+    trainer.sparse.write_vectors("a", IDS, VECTORS)
+    trainer.sparse.flush()
+    if not dist.get_rank():
+        delete_behind_its_back(location, 7919)
+    dist.barrier()
+    with pytest.raises(StoreError, match="it has 599 where 600 are due"):
+        trainer.sparse.flush()
+    trainer.sparse.table_set["a"].store.release()
+
+
+def test_a_lost_row_raises_on_every_rank(ranks, location):
+    ranks(2, lose_a_row_on_one_rank, location)
+
+
+def test_a_page_that_hides_rows_is_refused_before_they_are_taken_for_new(tmp_path):
+    pair = Pair(tmp_path).train(*range(40))
+    pair.sparse.close()
+    data = bytearray((tmp_path / "data.mdb").read_bytes())
+    data[data.rindex(struct.pack("<H", 8) + key(150)) // 4096 * 4096 + 12] -= 4  # two entries fewer
+    (tmp_path / "data.mdb").write_bytes(data)
+    with pytest.raises(StoreError, match="it has 366 where 368 are due"):
+        step(resumed(pair), block(0))
+
+
+def test_the_damaged_copy_of_an_id_that_has_a_row_harms_nothing(tmp_path):
+    pair = Pair(store := DeletingStore()).train(*range(6), 0)
+    pair.sparse.close()
+    store.tables["a"][key(0)] = bytes(45)
+    sparse = (trainer := resumed(pair)).sparse
+    checkpoint.save(tmp_path / "saved", sparse, trainer.optimizer)
+    serving.export(sparse, tmp_path / "published")
+    assert (sparse.expire("a", before=1), len(scanned(sparse))) == (0, 60)
+    checkpoint.load(tmp_path / "saved", sparse)
+    pair.assert_reads_alike(sparse)
+
+
+def test_a_killed_reader_does_not_make_the_file_grow(tmp_path):
+    sparse = managed(with_store(ONE, tmp_path))
+
+    def size_after(rounds):
+        for _ in range(rounds):
+            sparse.write_vectors("a", IDS, VECTORS)
+            sparse.flush()
+        return (tmp_path / "data.mdb").stat().st_size
+
+    before = size_after(4)
+    reader = f"import lmdb, os; t = lmdb.open({str(tmp_path)!r}).begin(); os.kill(os.getpid(), 9)"
+    assert waiting.run([sys.executable, "-c", reader]).returncode == -9
+    assert size_after(12) < 1.5 * before

@@ -1,41 +1,18 @@
 """Deletes pass through the queue like writes, and a store need not have them."""
 
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from benchmarks import waiting
-from mc_modules.store import LmdbStore, StoreError
-from mc_modules.store.channel import Channel
+from mc_modules.store import LmdbStore, StoreError, worker
 from mc_modules.store.describe import describe
-from mc_modules.store.locations import store_at
 
-from .support import DeletingStore, DictStore, Pair, block
-from .test_background import key, packed, unpacked
+from .conftest import forget_owners
+from .support import DeletingStore, DictStore, Pair, block, key
 
 pytestmark = pytest.mark.usefixtures("eager_writer")
-
-
-def test_writes_deletes_and_reads_under_way_agree_with_a_dict(location, busy_switching):
-    channel, draw, wanted, under_way = Channel(store_at(location)), random.Random(0), {}, []
-    for version in range(150):
-        under_way.append(channel.start_read("a", list(map(key, range(12))), draw.random() < 0.7))
-        ids = draw.sample(range(12), 3)
-        if draw.random() < 0.5:
-            channel.put("a", packed(ids, version))
-            wanted |= dict.fromkeys(ids, version)
-        else:
-            channel.delete("a", list(map(key, ids)))
-            wanted = {id_: value for id_, value in wanted.items() if id_ not in ids}
-        if draw.random() < 0.1:
-            channel.drain()
-        if len(under_way) > 2:
-            assert unpacked(channel.finish_read(under_way.pop(draw.randrange(3)))) == wanted
-    channel.flush()
-    assert unpacked(dict(channel.store.scan("a"))) == wanted
-    channel.close()
 
 
 def test_tables_are_opened_while_another_is_written(tmp_path):
@@ -48,9 +25,7 @@ def test_tables_are_opened_while_another_is_written(tmp_path):
 
 def test_deleted_ids_are_gone_at_once_and_none_counts_as_lost(location):
     pair = Pair(location).train(*range(8))
-    store = pair.sparse.table_set["a"].store
-    store.prepare_to_delete()
-    store.delete(torch.tensor([*range(15), 999]))
+    pair.sparse.remove("a", torch.tensor([*range(15), 999]))
     assert pair.sparse.read_vectors("a", torch.arange(20))[1].tolist() == [False] * 15 + [True] * 5
     pair.sparse.flush()
     assert describe(location, verify=True)["tables"]["a"]["occupancy"] == 48 - 15
@@ -60,7 +35,7 @@ def test_a_failed_delete_is_repeated_and_hides_the_row_meanwhile():
     pair = Pair(own := DeletingStore()).train(*range(8))
     pair.sparse.flush()
     own.broken.add("delete")
-    pair.sparse.table_set["a"].store.delete(block(0))
+    pair.sparse.remove("a", block(0))
     with pytest.raises(StoreError, match="cable is out"):
         pair.sparse.flush()
     assert not pair.sparse.read_vectors("a", block(0))[1].any() and 0 in own.ids()
@@ -80,10 +55,9 @@ class WithOtherNames(DictStore):
 
 @pytest.mark.parametrize("kind", [DictStore, WithOtherNames])
 def test_a_store_without_delete_trains_and_says_beforehand_that_it_cannot(kind):
-    store = Pair(kind()).train(*range(6), 0).sparse.table_set["a"].store
-    assert not store.can_delete()
+    sparse = Pair(kind()).train(*range(6), 0).sparse
     with pytest.raises(StoreError, match=r"cannot delete rows.*delete\(table, keys\)"):
-        store.prepare_to_delete()
+        sparse.remove("a", block(0))
 
 
 def test_an_inherited_delete_that_misses_a_subclasss_rows_is_not_trusted(tmp_path):
@@ -94,11 +68,9 @@ def test_an_inherited_delete_that_misses_a_subclasss_rows_is_not_trusted(tmp_pat
         def write(self, table, values):
             super().write(f"mine/{table}", values)
 
-    channel = Channel(Renaming(tmp_path))
-    channel.put("a", packed([1], 1))
-    channel.flush()
-    channel.delete("a", [key(1)])
+    sparse = Pair(Renaming(tmp_path)).train(*range(6)).sparse
+    sparse.flush()
+    sparse.remove("a", block(0))
     with pytest.raises(StoreError, match=r"delete\(\) left a key"):
-        channel.flush()
-    channel.forget("a")
-    channel.flush()
+        sparse.flush()
+    worker.call(forget_owners)

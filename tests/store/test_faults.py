@@ -1,6 +1,5 @@
 """A store that fails raises in the training thread, and loses nothing."""
 
-import contextlib
 import copy
 import threading
 import traceback
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 from benchmarks import waiting
+from mc_modules import checkpoint
 from mc_modules.store import LmdbStore, RedisStore, StoreError
 from mc_modules.store.describe import describe
 
@@ -47,18 +47,16 @@ def test_a_short_answer_is_a_failed_read():
     store.read = lambda table, keys: [
         value for value in map(store.tables[table].get, keys) if value
     ]
-    with pytest.raises(StoreError, match="gave 2 values for 12 keys"):
+    with pytest.raises(StoreError, match="gave 4 values for 14 keys"):
         pair.train(9)
 
 
-def test_a_failed_write_raises_in_the_next_step_and_keeps_its_rows(eager_writer):
+def test_a_failed_write_raises_in_the_next_step_and_keeps_its_rows(eager_writer, caplog):
     store = DictStore()
     pair = Pair(store).train(0, 1, 2)
-    before = set(threading.enumerate())
     store.broken.add("write")
     pair.train(3)
-    for writer in set(threading.enumerate()) - before:
-        waiting.join(writer)
+    waiting.until(lambda: "cable is out" in caplog.text, "the write to fail")
     for call in (
         lambda: pair.train(4),
         pair.sparse.flush,
@@ -117,8 +115,9 @@ def step_past_a_full_store(folder):
     trainer = Trainer(with_store(Case((spec,), sequence=True), store))
     step(trainer, block(0))
     trainer.sparse.write_vectors("a", torch.arange(100, 5100), torch.ones(5000, 4))
-    with contextlib.suppress(StoreError):
-        trainer.sparse.flush()
+    for call in (trainer.sparse.flush, trainer.sparse.close):
+        with pytest.raises(StoreError, match="max_bytes of 65,536"):
+            call()
     before = trainer.contents()
     with pytest.raises(StoreError, match="max_bytes of 65,536") as error:
         step(trainer, block(10))
@@ -129,7 +128,9 @@ def step_past_a_full_store(folder):
     return str(error.value)
 
 
-def test_a_store_error_in_a_sharded_step_raises_on_all_ranks_until_it_is_mended(ranks, tmp_path):
+def test_a_store_error_in_a_step_flush_or_close_raises_on_all_ranks_until_it_is_mended(
+    ranks, tmp_path
+):
     first, second = ranks(2, step_past_a_full_store, tmp_path)
     assert first == f"On rank 1: {second}"
     assert describe(tmp_path, verify=True)["tables"]["a"]["occupancy"] == 5000
@@ -166,7 +167,7 @@ def test_a_lasting_outage_names_the_store_without_its_password(start_redis):
     pair = Pair(RedisStore(server.url.replace("//", "//:s3cret@"), retry_seconds=0.1))
     pair.train(*range(6))
     server.kill()
-    for call in (lambda: pair.train(0), pair.sparse.flush):
+    for call in (lambda: pair.train(9), pair.sparse.flush):
         with pytest.raises(StoreError, match=f"the store {server.url} .*ConnectionError") as error:
             call()
         assert "s3cret" not in all_of(error)
@@ -230,12 +231,17 @@ def test_a_redis_that_deletes_keys_when_full_is_refused(start_redis):
         Pair(server.url)
 
 
-def test_a_redis_user_needs_only_the_hash_commands(start_redis):
+def test_a_redis_user_needs_only_the_hash_commands(start_redis, tmp_path):
     server = start_redis()
     rights = ["on", ">word", "~mc-modules:*", "+hmget", "+hset", "+hscan"]
     server.command("ACL", "SETUSER", "trainer", *rights)
     pair = Pair(server.url.replace("//", "//trainer:word@")).train(*range(6), 0, 1)
-    assert sum(len(chunk.ids) for chunk in pair.sparse.table_set["a"].store.records(9)) >= 40
+    assert sum(len(ids) for ids, _ in pair.sparse.scan_vectors("a")) == 60
+    checkpoint.save(tmp_path, pair.sparse)
+    step(pair.small, block(9))
+    checkpoint.load(tmp_path, pair.sparse)
+    pair.train(2, 3, 4).assert_reads_alike()
+    pair.sparse.close()
 
 
 def test_a_scan_does_not_go_on_across_a_redis_restart(start_redis):

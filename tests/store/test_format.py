@@ -1,4 +1,4 @@
-"""Format versions 1 and 2, what `describe` says of them, and the stores that are refused."""
+"""Format versions 1 to 3, what `describe` says of them, and the stores that are refused."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from mc_modules.store import LmdbStore, RedisStore, StoreError
 from mc_modules.store.describe import describe
 
 from ..models import EXTREME_IDS, Spec, Trainer, ids_only, managed
-from .support import ONE, DictStore, Pair, block, step, with_store
+from .support import ONE, DictStore, Pair, at_step, block, resumed, step, with_store
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -31,8 +31,8 @@ def note(**fields):
     return json.dumps(fields | {"checksum": checksum}, sort_keys=True).encode()
 
 
-def header_2(table, dim, dtype, **states):
-    format_ = note(format_version=2, table=table, embedding_dim=dim, dtype=dtype)
+def header_2(table, dim, dtype, version=2, **states):
+    format_ = note(format_version=version, table=table, embedding_dim=dim, dtype=dtype)
     return {b"format": format_, b"optimizer": note(states=states)}
 
 
@@ -90,19 +90,19 @@ def test_the_fixture_has_the_documented_bytes(folder, version):
     assert {table: dict(store.scan(table)) for table in "ab"} == CONTENTS[version]
 
 
-def test_a_store_of_either_version_gives_back_its_vectors_and_state(folder):
-    trainer = Trainer(with_store(ONE, folder))
+def test_a_store_of_either_version_gives_back_its_vectors_and_state(folder, version):
+    trainer = at_step(Trainer(with_store(ONE, folder)), {1: 13, 2: 0}[version])
     trainer.sparse(ids_only(x=[*EXTREME_IDS, 5]))
     rows = {id_: entry[2].tolist() for id_, entry in trainer.contents()["a"].items()}
     wanted = {id_: [n, n + 0.5, -n, 8, 1, 2, 3, n] for n, id_ in enumerate(EXTREME_IDS)}
     assert rows == wanted | {5: [5, 6, 7, 8, 0, 0, 0, 0]}
     half = replace(ONE, tables=(Spec("b", ("x",), dim=2, half=True),), optimizer="rowwise")
-    trainer = Trainer(with_store(half, folder))
+    trainer = at_step(Trainer(with_store(half, folder)), 7)
     trainer.sparse(ids_only(x=[-1]))
     assert trainer.contents()["b"][-1][2].tolist() == [1.5, -2, 9]
 
 
-def test_rows_are_written_in_version_2():
+def test_rows_and_notes_are_written_in_version_3():
     store = DictStore()
     trainer = Trainer(with_store(ONE, store, eviction="lru"))
     step(trainer, torch.tensor([-2]))
@@ -110,9 +110,31 @@ def test_rows_are_written_in_version_2():
     for number in range(4):
         step(trainer, block(number))
     trainer.sparse.flush()
-    wanted = header_2("a", 4, "float32", sum=4) | row_2(-2, 1, 1, struct.pack("<8f", *row))
-    wanted |= {b"written": note(step=5), b"flushed": note(step=5, is_edited=False)}
+    wanted = header_2("a", 4, "float32", 3, sum=4) | row_2(-2, 1, 1, struct.pack("<8f", *row))
     assert store.tables["a"].items() >= wanted.items()
+    notes = {k: json.loads(v) for k, v in store.tables["a"].items() if len(k) != 8}
+    assert len({notes[name]["token"] for name in (b"owner", b"ledger", b"ledger part 0")}) == 1
+    held = trainer.contents()["a"]
+    digest = (sum(held) * 0x9E3779B97F4A7C15 + sum(uses for _, uses, _ in held.values())) % 2**64
+    share, process, rows, since, until, *_ = notes[b"ledger part 0"]["part"]
+    assert (share, process[1], rows) == ([0, 1, 1], os.getpid(), len(store.ids()))
+    assert since == until == [5, digest]
+
+
+@pytest.mark.parametrize("name", ["store_v2_trained", "store_v3"])
+def test_a_store_that_two_ranks_trained_resumes_with_its_state_dict_alone(name, tmp_path):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / "copy")
+    case = with_store(replace(ONE, tables=(Spec("a", ("x",), 34, partitions=2),)), folder)
+    with pytest.raises(StoreError, match="this one is new"):
+        step(Trainer(case), block(0))
+    trainer = Trainer(case)
+    trainer.sparse.load_state_dict(torch.load(folder / "state.pt"))
+    for number in range(20, 26):
+        step(trainer, block(number))
+    vectors, found = trainer.sparse.read_vectors("a", torch.arange(60))
+    assert found.all() and vectors.eq(torch.arange(60)[:, None]).all()
+    trainer.sparse.close()
+    assert describe(folder, verify=True)["format_version"] == 3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
@@ -145,8 +167,8 @@ def test_a_store_of_another_width_dtype_or_optimizer_is_refused(folder, version,
 def test_a_store_of_sgd_is_refused_to_adagrad_but_can_be_evaluated():
     store = DictStore()
     pair = Pair(store, replace(ONE, optimizer="sgd")).train(*range(6))
-    other = Trainer(with_store(ONE, store))
-    other.sparse.load_state_dict(pair.sparse.state_dict())
+    other = resumed(pair, optimizer="adagrad")
+    pair.sparse.close()
     with pytest.raises(StoreError, match=r"optimizer state none, and the table has sum\[4\]"):
         step(other, block(0))
     pair.assert_reads_alike(other.sparse)
@@ -155,10 +177,10 @@ def test_a_store_of_sgd_is_refused_to_adagrad_but_can_be_evaluated():
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        (b"format", b'{"format_version": 3}', "format version 3.*Upgrade"),
+        (b"format", b'{"format_version": 4}', "format version 4.*Upgrade"),
         (b"format", b"[1", "damaged header"),
         (b"optimizer", b"[]", "damaged header"),
-        (bytes(8), b"short", r"rows of 5 bytes, where 45 are due"),
+        (bytes(8), b"short", "the length is wrong for the row of id 0"),
     ],
 )
 def test_a_newer_or_damaged_store_is_refused(version, key, value, message):
@@ -228,6 +250,7 @@ def test_a_folder_that_cannot_be_written_is_read(folder, monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # root could write to any
     sparse = managed(with_store(replace(ONE, tables=(*ONE.tables, Spec("new", ("y",)))), folder))
     assert sparse.read_vectors("a", torch.tensor([5]))[0].tolist() == [[5, 6, 7, 8]]
-    assert not sparse.table_set["a"].store.can_delete()
+    with pytest.raises(StoreError, match="cannot delete rows"):
+        sparse.remove("a", torch.tensor([5]))
     assert not sparse.read_vectors("new", torch.tensor([5]))[1].any()
     assert os.listdir(folder) == ["data.mdb"]

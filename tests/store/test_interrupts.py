@@ -7,13 +7,13 @@ import time
 from itertools import count
 
 import pytest
+import torch
 
 from mc_modules.store import LmdbStore
-from mc_modules.store.channel import Channel
 from mc_modules.store.describe import describe
+from mc_modules.store.records import Records
 
 from .support import DeletingStore, Pair
-from .test_background import key, packed, unpacked
 
 pytestmark = [pytest.mark.usefixtures("eager_writer"), pytest.mark.timeout(60, method="thread")]
 
@@ -41,39 +41,34 @@ def interrupted_at(number, handler, call):
     return left[0] < 0
 
 
-@pytest.mark.parametrize("stride", [1, 13])
 @pytest.mark.parametrize("reenters", [False, True])
-def test_at_every_bytecode_it_stays_usable_and_a_repeat_is_harmless(reenters, stride, tmp_path):
-    channel = Channel(DeletingStore() if stride == 1 else LmdbStore(tmp_path))
-    keys = [key(1), key(2)]
+def test_at_every_bytecode_it_stays_usable_and_a_repeat_is_harmless(reenters):
+    sparse = Pair(DeletingStore()).train(0).sparse
+    store, ids = sparse.table_set["a"].store, torch.tensor([101, 102])
 
     def calls():
-        channel.make_room()
-        channel.put("a", packed([1, 2], number))
-        read = channel.start_read("a", keys, background=True)
-        channel.delete("a", keys[1:])
-        channel.finish_read(read)
-        channel.drain()
+        store.put(Records(ids, ids, torch.full((2, 4), float(number)), {}))
+        store.read_ahead(ids.numpy())
+        store.delete(ids[1:])
+        store.make_room()
 
     def handler():
-        if reenters:
-            channel.put("a", packed([3], number))
-            channel.drain()
-        else:
+        if not reenters:
             raise KeyboardInterrupt
+        sparse.flush()
 
-    for number in count(0, stride):
+    for number in count():
         if not interrupted_at(number, handler, calls):
             break
         if not reenters:
             calls()
-        assert unpacked(channel.read("a", keys)) == {1: number}
+        vectors, found = sparse.read_vectors("a", ids)
+        assert found.tolist() == [True, False] and vectors[0].eq(number).all()
     assert number > 300
-    channel.close()
 
 
 def test_ctrl_c_in_a_direct_call_leaves_a_folder_usable(tmp_path):
-    store = LmdbStore(tmp_path)
+    (store := LmdbStore(tmp_path)).write("a", {b"key": b""})
 
     def interrupt():
         raise KeyboardInterrupt
@@ -81,7 +76,7 @@ def test_ctrl_c_in_a_direct_call_leaves_a_folder_usable(tmp_path):
     for number in count():
         if not interrupted_at(number, interrupt, lambda: store.read("a", [b"key"])):
             break
-    store.grow(1 << 42)  # which waits for every call to have left
+    store.grow(1 << 42)  # which LMDB refuses while a transaction is open
     store.write("a", {b"key": b"value"})
     assert number > 20 and store.read("a", [b"key"]) == [b"value"]
 

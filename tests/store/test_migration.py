@@ -5,21 +5,23 @@ from itertools import count
 
 import pytest
 import torch
-import torch.distributed as dist
 
-from benchmarks import waiting
 from mc_modules.store import LmdbStore, RedisStore, StoreError
 from mc_modules.store.describe import describe
 
 from ..models import Case, Spec, Trainer
-from .support import ONE, DictStore, block, step, with_store
+from .support import ONE, DictStore, at_step, block, step, with_store
 from .test_format import header, header_2, migrated
 
 IDS = torch.arange(1000, 1300)
 OLD = header(4, "float32", sum=4) | {
     struct.pack(">q", id_): struct.pack("<q8f", id_ % 7, *[id_] * 8) for id_ in IDS.tolist()
 }
-NEW = header_2("a", 4, "float32", sum=4) | migrated(OLD)
+NEW = header_2("a", 4, "float32", 3, sum=4) | migrated(OLD)
+
+
+def trainer_on(store, case=ONE):
+    return at_step(Trainer(with_store(case, store)), 6)
 
 
 def assert_reads_all(sparse):
@@ -41,22 +43,21 @@ def old(location):
 
 
 def test_reading_changes_nothing_and_the_first_step_migrates(old):
-    trainer = Trainer(with_store(ONE, old))
+    trainer = trainer_on(old)
     assert_reads_all(trainer.sparse)
     trainer.sparse.state_dict()
     assert dict(old.scan("a")) == OLD
     step(trainer, block(0))
     assert dict(old.scan("a")).items() >= NEW.items()
     described = describe(str(old), verify=True)
-    assert described["format_version"] == 2 and described["tables"]["a"]["occupancy"] == len(IDS)
+    assert described["format_version"] == 3 and described["tables"]["a"]["occupancy"] == len(IDS)
 
 
-def test_a_read_that_began_before_the_migration_ends_well_after_it(old):
-    store = Trainer(with_store(ONE, old)).sparse.table_set["a"].store
-    request = store.request(IDS.numpy(), background=True)
-    request.read.future.result(waiting.SECONDS)
-    store.prepare_to_write()
-    assert store.decode(store.answer(request)).vectors.eq(IDS[:, None]).all()
+def test_a_model_that_is_older_than_the_rows_is_refused(old):
+    for number, cause in ((0, "this one is new"), (5, "it is at step 6, not 5")):
+        with pytest.raises(StoreError, match=cause):
+            step(at_step(Trainer(with_store(ONE, old)), number), block(0))
+    assert dict(old.scan("a")) == OLD
 
 
 class Dying(DictStore):
@@ -76,15 +77,15 @@ class Dying(DictStore):
 
 def test_a_migration_that_is_killed_anywhere_leaves_a_whole_store_and_is_finished_later():
     for keys in count():
-        if 4 < keys < len(IDS) and keys % 100:
+        if 6 < keys < len(IDS) and keys % 100:
             continue
         dying, store = Dying(keys), DictStore()
         dying.tables["a"] = store.tables["a"] = dict(OLD)
         try:
-            step(Trainer(with_store(ONE, dying)), block(0))
+            step(trainer_on(dying), block(0))
             break
         except StoreError:
-            trainer = Trainer(with_store(ONE, store))
+            trainer = trainer_on(store)
         assert_reads_all(trainer.sparse)
         step(trainer, block(0))
         assert store.tables["a"].items() >= NEW.items()
@@ -94,10 +95,9 @@ def test_a_migration_that_is_killed_anywhere_leaves_a_whole_store_and_is_finishe
 def migrate_while_writing(store):
     """Each rank overwrites some ids as soon as it has migrated its own."""
     case = Case((Spec("a", ("x",), partitions=6),), sequence=True, optimizer="adagrad")
-    sparse = Trainer(with_store(case, store)).sparse
+    sparse = trainer_on(store, case).sparse
     sparse.write_vectors("a", IDS[::2], torch.zeros(len(IDS) // 2, 4))
     sparse.flush()
-    dist.barrier()
     vectors, found = sparse.read_vectors("a", IDS)
     assert found.all() and vectors[::2].eq(0).all() and vectors[1::2].eq(IDS[1::2, None]).all()
     sparse.close()
@@ -115,9 +115,8 @@ def test_a_redis_user_who_may_not_delete_migrates_too(start_redis):
     rights = ["on", ">word", "~mc-modules:*", "+hmget", "+hset", "+hscan"]
     server.command("ACL", "SETUSER", "trainer", *rights)
     store = RedisStore(server.url.replace("//", "//trainer:word@"))
-    trainer = Trainer(with_store(ONE, store))
+    trainer = trainer_on(store)
     step(trainer, block(0))
     assert_reads_all(trainer.sparse)
-    assert not trainer.sparse.table_set["a"].store.can_delete()
     items = list(store.scan("a"))
     assert len(items) == len(dict(items)) and dict(items).items() >= NEW.items()

@@ -62,25 +62,6 @@ def test_a_checkpoint_flushes_and_has_the_keys_of_one_without_a_store():
     assert len(store.ids()) == 48
 
 
-def test_after_an_older_checkpoint_its_rows_win_and_other_ids_are_as_last_stored(tmp_path):
-    pair = Pair(tmp_path / "store").train(*range(6))
-    pair.small.save(tmp_path / "checkpoint")
-    ids = torch.arange(60)
-    then = pair.sparse.read_vectors("a", ids)[0]
-    pair.train(*range(12))
-    later = pair.sparse.read_vectors("a", ids)[0]
-    with pytest.warns(RuntimeWarning, match="ahead of the checkpoint"):
-        pair.small.load(tmp_path / "checkpoint")
-    id_map = pair.sparse.managed_collision_collection.managed_collision_modules["a"].id_map
-    resident = id_map.find(ids) >= 0
-    assert resident.sum() == 32 and (then != later).all()
-    wanted = torch.where(resident[:, None], then, later)
-    assert torch.equal(pair.sparse.read_vectors("a", ids)[0], wanted)
-    for number in range(20, 26):  # and they go on winning once they are evicted
-        step(pair.small, block(number))
-    assert torch.equal(pair.sparse.read_vectors("a", ids)[0], wanted)
-
-
 def test_a_copy_of_the_folder_makes_an_older_checkpoint_exact(tmp_path):
     pair = Pair(tmp_path / "store").train(*range(6))
     pair.small.save(tmp_path / "checkpoint")
@@ -95,22 +76,12 @@ def test_a_copy_of_the_folder_makes_an_older_checkpoint_exact(tmp_path):
     pair.train(*range(8)).assert_reads_alike(pair.small.sparse)
 
 
-def test_a_resume_with_an_empty_store_warns(tmp_path):
-    pair = Pair(tmp_path / "store").train(*range(6))
-    resumed = Trainer(with_store(ONE, tmp_path / "typo"))
-    with pytest.warns(RuntimeWarning, match="typo has nothing of this table") as caught:
-        resumed.sparse.load_state_dict(pair.sparse.state_dict())
-        step(resumed, block(0))
-        step(resumed, block(1))
-    assert len(caught) == 1
-
-
 @pytest.mark.filterwarnings("ignore:.*the table has none yet")
 def test_a_deep_copy_reads_pending_rows_and_trains_only_once_the_original_is_closed():
     pair = Pair(DictStore()).train(*range(6))
     twin = copy.deepcopy(pair.sparse).requires_grad_(False)
     pair.assert_reads_alike(twin)
-    with pytest.raises(StoreError, match="this copy can only read it"):
+    with pytest.raises(StoreError, match="held by another collection"):
         twin(ids_only(x=block(0)))
     pair.sparse.close()
     for number in range(6):
@@ -137,17 +108,6 @@ def managed_like(pair, store):
     sparse = managed(with_store(pair.case, store))
     sparse.load_state_dict(pair.sparse.state_dict())
     return sparse
-
-
-def test_two_modules_cannot_take_turns_at_training_one_table(location):
-    first = Pair(location).train(*range(6))
-    checkpoint = copy.deepcopy(first.sparse.state_dict())
-    second = Trainer(first.case)
-    step(second, block(20))
-    with pytest.raises(StoreError, match="two would overwrite each other's rows"):
-        first.train(0)
-    first.sparse.load_state_dict(checkpoint)
-    first.train(0, 1)
 
 
 def test_a_store_is_closed_with_its_last_collection():

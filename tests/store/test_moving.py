@@ -10,8 +10,19 @@ from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingColle
 import mc_modules as mc
 from mc_modules.store import StoreError
 
-from ..models import CPU, Case, Trainer, collection_of, draw_samples, ids_only, managed
-from .support import ONE, SMALL, DictStore, Pair, assert_same_outputs, large, with_store
+from ..models import CPU, Case, Spec, Trainer, collection_of, draw_samples, ids_only, managed
+from .support import (
+    ONE,
+    SMALL,
+    DictStore,
+    Pair,
+    assert_same_outputs,
+    block,
+    large,
+    resumed,
+    step,
+    with_store,
+)
 
 CASE = Case(SMALL)
 STEPS = draw_samples(CASE, 30, size=6, vocabulary=250)
@@ -45,7 +56,7 @@ def test_training_goes_on_as_if_nothing_had_moved(ranks, tmp_path, move):
 
 
 def resize_between_sharded_and_not(folder):
-    whole = managed(with_store(CASE, folder / "whole"))
+    whole = managed(with_store(CASE, folder / f"whole {torch.distributed.get_rank()}"))
     whole.attach_optimizer(torch.optim.SGD(whole.parameters(), 0.1))
     first, last = (Trainer(with_store(replace(CASE, optimizer="sgd"), folder / n)) for n in "12")
     first.train(STEPS[:20])
@@ -72,11 +83,33 @@ def test_a_target_without_a_store_keeps_the_tables_ids_first_and_counts_the_rest
 
 def test_a_store_that_does_not_fit_is_refused_before_the_target_changes():
     store = DictStore()
-    Pair(store, replace(ONE, optimizer="rowwise")).train(0)
+    Pair(store, replace(ONE, optimizer="rowwise")).train(0).sparse.close()
     source, target = Pair(DictStore()).train(0, 1), Trainer(with_store(ONE, store))
     with pytest.raises(StoreError, match="optimizer state"):
         mc.resize(source.sparse, target.sparse)
     assert target.sparse.stats()["a"].occupancy == 0
+
+
+def test_a_targets_stored_ids_go_with_its_rows_unless_they_are_another_models(any_store):
+    source, target = Pair(DictStore()).train(*range(6)), Pair(any_store).train(*range(4, 12))
+    mc.resize(source.sparse, target.sparse)
+    source.assert_reads_alike(target.sparse)
+    target.sparse.close()
+    with pytest.raises(StoreError, match="this one is new"):
+        mc.resize(Pair(DictStore()).train(9).sparse, managed(target.case))
+    source.assert_reads_alike(resumed(target).sparse)
+
+
+def test_a_store_that_both_name_passes_to_the_target(any_store):
+    pair = Pair(any_store).train(*range(6))
+    source, pair.small = (
+        pair.small,
+        Trainer(replace(pair.case, tables=(Spec("a", ("x",), 60, 4, 2),))),
+    )
+    mc.resize(source.sparse, pair.small.sparse)
+    with pytest.raises(StoreError, match="held by another collection"):
+        step(source, block(0))
+    pair.train(*range(12)).assert_reads_alike(pair.small.sparse)
 
 
 def test_convert_stores_the_ids_that_do_not_fit():

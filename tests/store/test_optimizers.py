@@ -128,6 +128,7 @@ def test_training_without_the_optimizer_whose_state_is_stored_is_refused(tmp_pat
     pair = Pair(tmp_path).train(*range(6))
     pair.sparse.close()
     sparse = managed(pair.case)
+    sparse.load_state_dict(pair.sparse.state_dict())
     with pytest.raises(StoreError, match=r"sum\[4\].*attach_optimizer"):
         sparse(ids_only(x=block(0)))
     assert sparse.stats()["a"].lookups == 0
@@ -135,10 +136,11 @@ def test_training_without_the_optimizer_whose_state_is_stored_is_refused(tmp_pat
 
 def test_another_optimizer_that_has_no_state_yet_warns_and_is_refused_once_it_has():
     store = DictStore()
-    Pair(store).train(*range(6)).sparse.close()
+    (first := Pair(store).train(*range(6))).sparse.close()
     before, trainer = store.rows(), own_optimizer(Pair(store), torch.optim.Adam).small
+    trainer.sparse.load_state_dict(first.sparse.state_dict())
     with pytest.warns(RuntimeWarning, match=r"sum\[4\], and the table has none yet"):
-        step(trainer, block(0))
+        step(trainer, block(5))
     with pytest.raises(StoreError, match=r"sum\[4\], and the table has exp_avg\[4\]"):
         step(trainer, block(1))
     trainer.sparse.flush()

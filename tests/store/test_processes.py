@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from benchmarks import waiting
+from mc_modules import checkpoint
 from mc_modules.store.describe import describe
 
 from ..models import Trainer
@@ -67,7 +68,7 @@ def test_a_child_uses_a_folder_that_its_parents_threads_were_in(ended):
 
 
 @pytest.mark.parametrize("number", range(4))
-def test_after_kill_9_the_store_opens_and_has_no_torn_row(ended, number):
+def test_after_kill_9_the_store_opens_and_has_no_torn_row(ended, number, tmp_path):
     status, _, folder = ended(f"killed_{number}")
     assert status == -signal.SIGKILL
     assert describe(folder)["tables"]["a"]["occupancy"] >= 3000 - 32
@@ -75,5 +76,6 @@ def test_after_kill_9_the_store_opens_and_has_no_torn_row(ended, number):
     vectors, found = sparse.read_vectors("a", torch.arange(3000))
     assert found.sum() >= 3000 - 32
     assert vectors[found].eq(vectors[found, :1]).all() and vectors[found].ge(2).all()
-    sparse.write_vectors("a", torch.arange(100), torch.zeros(100, 4))
-    sparse.close()  # the dead writer's lock is no obstacle
+    checkpoint.save(tmp_path, Pair(DictStore()).train(0).sparse)
+    checkpoint.load(tmp_path, sparse)  # the dead writer's lock is no obstacle
+    assert sparse.read_vectors("a", torch.arange(3000))[1].sum() == 10

@@ -44,8 +44,10 @@ def test_a_scan_gives_a_key_once_though_the_server_repeats_it(store, monkeypatch
 
     def repeating(client, commands):
         """Each hash comes in four overlapping pages."""
-        ((verb, name, (cursor, *rest)),) = commands
-        ((_, items),) = run(client, [(verb, name, (b"0", *rest))])
+        if commands[0][0] != b"HSCAN":
+            return run(client, commands)
+        ((verb, name, cursor, *rest),) = commands
+        ((_, items),) = run(client, [(verb, name, b"0", *rest)])
         page = int(cursor) + 1
         return [(b"%d" % (page % 4), items[: len(items) // 2 * page // 4 * 2])]
 
@@ -111,3 +113,28 @@ def test_a_replica_that_stays_one_is_reported(start_redis):
     replica = start_redis("--replicaof", "127.0.0.1", str(start_redis().port))
     with pytest.raises(StoreError, match="ReadOnlyError"):
         Pair(RedisStore(replica.url, retry_seconds=0.05)).train(0)
+
+
+def test_writes_wait_until_the_primary_has_its_replicas(start_redis):
+    server = start_redis()
+    pair = Pair(server.url).train(*range(6))
+    server.command("CONFIG", "SET", "min-replicas-to-write", 1)
+    mend = threading.Timer(0.3, server.command, ("CONFIG", "SET", "min-replicas-to-write", 0))
+    mend.start()
+    try:
+        pair.sparse.flush()
+    finally:
+        waiting.join(mend)
+    assert "errorstat_NOREPLICAS" in server.command("INFO", "errorstats")
+    pair.train(0, 1).assert_reads_alike()
+
+
+@pytest.mark.parametrize("may_ask", [True, False])
+def test_a_cluster_is_refused_when_it_is_opened(start_redis, may_ask):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        bus = str(probe.getsockname()[1])
+    server = start_redis("--cluster-enabled", "yes", "--cluster-port", bus)
+    server.command("ACL", "SETUSER", "default", "+info" if may_ask else "-info")
+    with pytest.raises(StoreError, match="Redis Cluster, which is not supported"):
+        Pair(server.url)

@@ -1,6 +1,5 @@
 """A table far too small for its ids, with a store, trains like one that holds them all."""
 
-from concurrent import futures
 from contextlib import closing
 from dataclasses import replace
 from itertools import product
@@ -10,8 +9,7 @@ import torch
 import torch.distributed as dist
 
 import mc_modules as mc
-from benchmarks import waiting
-from mc_modules.store import LmdbStore, StoreError
+from mc_modules.store import LmdbStore, StoreError, worker
 from mc_modules.tables.table_set import tables_of
 
 from ..models import EXTREME_IDS, Case, Spec, Trainer, batches_of, draw_samples, managed
@@ -52,9 +50,9 @@ def expected(case, steps):
 
 @OPTIMIZERS
 @pytest.mark.parametrize("sequence", [False, True])
-def test_unsharded_outputs_are_identical(location, optimizer, sequence):
+def test_unsharded_outputs_are_identical(any_store, optimizer, sequence):
     case = Case(SMALL, sequence=sequence, optimizer=optimizer)
-    results, evictions = train(with_store(case, location), samples(case))
+    results, evictions = train(with_store(case, any_store), samples(case))
     assert_same_outputs([results], expected(case, samples(case)), tolerance=0)
     assert evictions > 50
 
@@ -162,7 +160,7 @@ def write_then_read(case):
         assert written.all() and found.tolist() == [True] * len(ids) + [False]
         assert torch.equal(vectors[:-1], (ids % 1000)[:, None].expand(-1, 4).float())
         chunks = list(table.store.records(50))
-        assert all(0 < len(c.ids) <= 50 and c.uses.eq(1).all() for c in chunks)
+        assert all(0 < len(c.ids) <= 50 and c.uses.eq(1 << 24 | 1).all() for c in chunks)
         assert all(torch.equal(c.vectors[:, 0].long(), c.ids % 1000) for c in chunks)
         results[name] = [i for c in chunks for i in c.ids.tolist()] + table.id_map.items()[
             0
@@ -197,9 +195,7 @@ def reads_ahead(folder):
     update = trainer.optimizer.step
 
     def step():
-        reads = trainer.sparse.table_set.stores["a"].channel._reads
-        started = [read.future for read in reads if read.future is not None]
-        assert not futures.wait(started, waiting.SECONDS).not_done
+        worker.call(int)
         seen.append((len(seen) + 1).to_bytes(8, "big") in store.asked)
         update()
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...files import Folder, Location, folder_at
+from ...tables.ownership import reading_whole
 from ...tables.ranks import Ranks
 from ...tables.table import Table
 from ...tables.table_set import ranks_of, tables_of
@@ -90,7 +91,8 @@ def export(
         if base is not None:
             check_delta(base, stored_as, specs, collections)
         outline = Manifest(draft.lineage, stored_as, specs, collections, {}, [])
-        results = ranks.each(lambda: _write(place, tables, outline, draft, base, ranks.rank))
+        with reading_whole(tables.values(), ranks.group):
+            results = ranks.each(lambda: _write(place, tables, outline, draft, base, ranks.rank))
         manifest = _completed(outline, draft, base is not None, results)
         if draft.previous is not None:
             _check_trained(draft.previous, manifest, results)

@@ -61,7 +61,7 @@ def spool_of(table: Table, encoding: Encoding, folder: Path) -> StoreSpool | Non
     if table.store is None:
         return None
     with tempfile.TemporaryFile(dir=folder) as ids, tempfile.TemporaryFile(dir=folder) as rows:
-        for chunk in table.store.records_outside(encoding.chunk_rows):
+        for chunk in table.store.records(encoding.chunk_rows, whole=False):
             ids.write(chunk.ids.numpy().tobytes())
             rows.write(encoding.encode(chunk.vectors, table.name).tobytes())
         if not ids.tell():

@@ -1,0 +1,232 @@
+"""The notes that say who holds a table's store, and which moment of the table it goes with.
+
+    owner            the token of the latest claim, when that was made, and by which program
+    ledger           that token, and each rank's `Part` as it was then
+    ledger part <n>  that token, and the part as it is now
+
+So one key commits a claim, and afterwards each rank writes a key of its own.
+"""
+
+import os
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from ..legacy.old_stores import PROGRESS_KEYS, steps_in_version_2
+from .base import RESTORE, StoreError
+from .drivers import Driver
+from .header import (
+    FORMAT_VERSION,
+    HEADER_KEYS,
+    Header,
+    decode_note,
+    encode_note,
+    parse_header,
+    reading_notes,
+)
+from .keys import Items, Share
+
+T = TypeVar("T")
+
+OWNER_KEY, LEDGER_KEY, PART_PREFIX = b"owner", b"ledger", b"ledger part "
+FIXED_KEYS = (*HEADER_KEYS, OWNER_KEY, LEDGER_KEY, *PROGRESS_KEYS)
+NOTHING_STORED = "has nothing of this table, which has been trained"
+
+
+class Moment(NamedTuple):
+    """A table's step, and a digest of the ids and uses in some of its rows, if that is known."""
+
+    step: int
+    digest: int | None = None
+
+
+class Process(NamedTuple):
+    host: str
+    pid: int
+    namespace: str  # equal for processes that can see each other; empty where Linux cannot tell
+    started: str
+
+    @classmethod
+    def current(cls) -> "Process":
+        namespace = started = ""
+        with suppress(OSError):
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            started, namespace = _start_of(os.getpid()), boot + os.readlink("/proc/self/ns/pid")
+        return cls(socket.gethostname(), os.getpid(), namespace, started)
+
+    def is_alive(self) -> bool | None:
+        """None if it cannot be seen from here."""
+        ours = Process.current()
+        if not ours.namespace or (self.host, self.namespace) != (ours.host, ours.namespace):
+            return None
+        try:
+            os.kill(self.pid, 0)
+            return _start_of(self.pid) == self.started
+        except ProcessLookupError:
+            return False
+        except OSError:  # it is another user's, or has just ended
+            return None
+
+
+def _start_of(pid: int) -> str:
+    """When a process started, which tells it from a later one; empty once it has ended."""
+    fields = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+    return "" if fields[0] in "ZX" else fields[19]
+
+
+class Part(NamedTuple):
+    """What one rank has done to the store. The table fits it from `since` to `until`."""
+
+    share: Share
+    process: Process | None  # None once it has let go
+    rows: int  # at least so many are there: it is lowered before a delete and raised after a write
+    since: Moment | None  # the first flush after the last write; None until there has been one
+    until: Moment  # the last flush
+    writes: int = 0
+    beats: int = 0  # of this note, which is written again and again while its process lives
+
+    @classmethod
+    def parse(cls, fields: list[Any]) -> "Part":
+        share, process, rows, since, until, *rest = fields
+        moments = since and Moment(*since), Moment(*until)
+        return cls(Share(*share), process and Process(*process), rows, *moments, *rest)
+
+    def objection(self, table: Moment) -> str | None:
+        """How the store differs from a `table`; None if they belong together."""
+        since, until = self.since, self.until
+        if not table.step and (since is None or since.step):
+            return "has been used by another model, and this one is new"
+        if since is None:
+            return (
+                f"is ahead of the model: it was written after its last flush, at step "
+                f"{until.step:,}, as by a job that went on or was killed"
+            )
+        if table.step < since.step:
+            return f"is ahead of the model: it is at step {since.step:,}, not {table.step:,}"
+        if table.step > until.step:
+            return f"is behind the model: it is at step {until.step:,}, not {table.step:,}"
+        known = {end.digest for end in (since, until) if end.step == table.step}
+        if known and table.digest is not None and not known & {None, table.digest}:
+            return (
+                f"goes with other ids than the model has at step {table.step:,}: it is another "
+                "run's, or ids were removed after the model's state was taken"
+            )
+        return None
+
+
+class Ledger(NamedTuple):
+    owner: bytes | None  # that note
+    parts: list[Part]
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    def has_changed_since(self, earlier: "Ledger") -> bool:
+        ours, theirs = ([(p.rows, p.writes) for p in own.parts] for own in (self, earlier))
+        return self.owner != earlier.owner or ours != theirs
+
+
+def read_ledger(driver: Driver, table: str, label: str) -> tuple[Header | None, Ledger]:
+    """The ledger has no parts if the table is unwritten, or has no steps in its notes."""
+    notes = driver.read(table, FIXED_KEYS)
+    header = parse_header(*map(notes.get, HEADER_KEYS), label)
+    if LEDGER_KEY not in notes and (header is None or header.version < FORMAT_VERSION):
+        rows = driver.count_of_version_2(table) if notes else 0
+        with reading_notes(label):
+            steps = steps_in_version_2(notes)
+        parts = [Part(Share(), None, rows, Moment(steps[0]), Moment(steps[1]))] if steps else []
+        return header, Ledger(notes.get(OWNER_KEY), parts)
+    with reading_notes(label):
+        first, owner = decode_note(notes[LEDGER_KEY]), notes[OWNER_KEY]
+        parts = list(map(Part.parse, first["parts"]))
+        decode_note(owner)
+    later = driver.read(table, [PART_PREFIX + b"%d" % number for number in range(len(parts))])
+    with reading_notes(label):
+        for key, note in later.items():
+            if (latest := decode_note(note))["token"] == first["token"]:
+                parts[int(key.removeprefix(PART_PREFIX))] = Part.parse(latest["part"])
+    return header, Ledger(owner, parts)
+
+
+def new_owner() -> bytes:
+    """The note of a claim by this program. Its arguments stay out, as they can hold a password."""
+    program = os.path.basename(sys.argv[0]) if sys.argv else ""
+    return encode_note(token=uuid.uuid4().hex, time=time.time(), program=program)
+
+
+def in_words(owner: bytes | None, processes: Sequence[Process]) -> str:
+    """Who a holder is."""
+    words = "another job" + "".join(f", process {p.pid} on {p.host}" for p in processes[:1])
+    with suppress(ValueError):
+        fields = decode_note(owner or b"")
+        began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(fields["time"]))
+        words += f" ({fields['program'] or 'python'}, since {began})"
+    return words
+
+
+class Claim:
+    """What the owner of a table's store knows that its notes must say, on one rank."""
+
+    def __init__(self, owner: bytes, parts: Sequence[Part], index: int) -> None:
+        self._owner, self._token = owner, decode_note(owner)["token"]
+        self.part, self.keys = parts[index], (OWNER_KEY, PART_PREFIX + b"%d" % index)
+        self.first_notes = {
+            OWNER_KEY: owner,
+            LEDGER_KEY: encode_note(token=self._token, parts=parts),
+            self.keys[1]: encode_note(token=self._token, part=self.part),
+        }
+        self._written = self.first_notes[self.keys[1]]
+
+    def note(self, write: Callable[[Items], T], **changes: Any) -> T:
+        """Change the part, in the store and then here."""
+        part = self.part._replace(**changes, beats=self.part.beats + 1)
+        note = encode_note(token=self._token, part=part)
+        result = write({self.keys[1]: note})
+        self.part, self._written = part, note
+        return result
+
+    def count(self, rows: int) -> None:
+        """The next note is to say so many `rows`."""
+        self.part = self.part._replace(rows=rows)
+
+    def verify(self, notes: Items, label: str) -> None:
+        """Raise unless the store, whose `notes` these are, has all that this claim wrote."""
+        owner, own = map(notes.get, self.keys)
+        if owner == self._owner and own == self._written:
+            return
+        if owner is None:
+            raise emptied(label)
+        with reading_notes(label):
+            if (
+                owner != self._owner
+                and decode_note(owner)["time"] > decode_note(self._owner)["time"]
+            ):
+                raise StoreError(
+                    f"{label} has been taken over by {in_words(owner, [])}, which took this job "
+                    "for dead. Stop one of the two, and resume from a checkpoint."
+                )
+            found = decode_note(own) if own and owner == self._owner else {}
+            if found.get("token") != self._token or (
+                Part.parse(found["part"]).writes < self.part.writes
+            ):
+                raise StoreError(
+                    f"{label} has gone back in time and lost rows, as after a restart from an old "
+                    f"dump or a failover. {RESTORE}"
+                )
+
+
+def emptied(label: str) -> StoreError:
+    return StoreError(
+        f"{label} has lost this table's rows: it was emptied, or restarted without persistence. "
+        f"{RESTORE}"
+    )
+
+
+def lost_rows(label: str, found: int, due: int) -> StoreError:
+    return StoreError(f"{label} has lost rows: it has {found:,} where {due:,} are due. {RESTORE}")

@@ -1,0 +1,161 @@
+"""The one thread that does the work of all stores, first in and first out.
+
+A signal's handler can raise, or use a store, between any two bytecodes of the main thread. So that
+thread takes no lock: it queues a job in one atomic operation. A job whose caller is interrupted
+runs to its end, and the next, even a handler's, queues behind it.
+"""
+
+import _thread
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial, wraps
+from queue import Empty, SimpleQueue
+from typing import Generic, ParamSpec, Protocol, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1  # a signal that another thread received does not end a wait
+
+
+class Chore(Protocol):
+    """Has work to do between jobs. None of these raises."""
+
+    def tend(self) -> bool:
+        """Do a little of it. Says whether there was any."""
+
+    def before_fork(self) -> None: ...
+
+    def after_fork_in_child(self) -> None: ...
+
+    def at_exit(self) -> None: ...
+
+
+chores: list[Chore] = []
+# No fork happens while this is held. A child that closed an LMDB folder in mid-call would hang.
+unforked = threading.RLock()
+
+
+class _Job(Generic[T]):
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._functions = [function]
+        self._results: list[T] = []
+        self._errors: list[BaseException] = []
+        self._done = threading.Lock()
+        self._done.acquire()
+
+    def run(self) -> None:
+        try:
+            self._results.append(self._functions.pop()())
+        except BaseException as error:
+            self._errors.append(error)
+        self._done.release()
+
+    def result(self) -> T:
+        while not self._done.acquire(timeout=_POLL_SECONDS):
+            pass
+        if self._errors:
+            raise self._errors.pop()
+        return self._results.pop()
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[_Job] = SimpleQueue()
+        self.turn, self._started = threading.RLock(), threading.Lock()
+        self.thread: int | None = None
+
+    def submit(self, job: _Job[T]) -> _Job[T]:
+        is_inline = self.thread == threading.get_ident() or sys.is_finalizing()
+        if self.thread is None and not is_inline:
+            try:
+                _thread.start_new_thread(self._serve, ())  # `Thread.start` takes locks
+            except RuntimeError:  # Python is exiting, and starts no more threads
+                is_inline = True
+        job.run() if is_inline else self.jobs.put(job)
+        return job
+
+    def _serve(self) -> None:
+        if not self._started.acquire(blocking=False):
+            return
+        self.thread, tend_at = threading.get_ident(), 0.0
+        # Unlike `atexit`, this also runs in the children of `multiprocessing`.
+        multiprocessing.util.Finalize(None, call, (_each, "at_exit"), exitpriority=0)
+        while True:
+            with suppress(Empty):
+                wait = max(tend_at - time.monotonic(), 0.0) if chores else None
+                job = self.jobs.get(timeout=wait)
+                with self.turn:
+                    job.run()
+                del job  # its error would keep its caller's frames
+            # Jobs come first, but cannot keep the chores waiting for long.
+            if time.monotonic() >= tend_at + (0 if self.jobs.empty() else _POLL_SECONDS):
+                with self.turn:
+                    has_more = self._tend()
+                tend_at = time.monotonic() + (0 if has_more else _POLL_SECONDS)
+
+    def _tend(self) -> bool:
+        for chore in list(chores):
+            chores.append(chores.pop(0))  # so that all get their turn
+            if chore.tend() or not self.jobs.empty():
+                return True
+        return False
+
+
+_worker = _Worker()
+
+
+def call(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """The result of `function`, which runs on the worker after all that was queued before."""
+    return _worker.submit(_Job(partial(function, *args, **kwargs))).result()
+
+
+def post(function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+    """`call`, with no wait. Nobody sees its error, so a later call must meet that again."""
+    _worker.submit(_Job(partial(function, *args, **kwargs)))
+
+
+def off_main_thread(function: Callable[P, T]) -> Callable[P, T]:
+    """For a `function` that takes a lock, and that users may call themselves."""
+
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        if threading.get_ident() == threading.main_thread().ident:
+            return call(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return run
+
+
+def _each(method: str) -> None:
+    for chore in list(chores):
+        getattr(chore, method)()
+
+
+def _before_fork() -> None:
+    if _worker.thread is not None:
+        call(_each, "before_fork")
+    _worker.turn.acquire()
+    unforked.acquire()
+
+
+def _after_fork_in_parent() -> None:
+    unforked.release()
+    _worker.turn.release()
+
+
+def _after_fork_in_child() -> None:
+    global _worker
+    _after_fork_in_parent()
+    _worker = _Worker()
+    _each("after_fork_in_child")
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)
