@@ -27,14 +27,14 @@ class Store(ABC):
         """The value of each key, or None if it was never written or has been deleted."""
 
     @abstractmethod
-    def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
+    def write(self, table: str, values: Mapping[bytes, bytes]) -> object:
         """Set each key, whole or not at all. A write that raised is repeated later."""
 
     @abstractmethod
     def scan(self, table: str) -> Iterable[tuple[bytes, bytes]]:
         """Every key with its value, each once, in any order."""
 
-    def delete(self, table: str, keys: Sequence[bytes]) -> None:
+    def delete(self, table: str, keys: Sequence[bytes]) -> object:
         """Optional: forget each key that is there. A delete that raised is repeated later."""
         raise NotImplementedError(f"{type(self).__name__} has no delete(table, keys).")
 

@@ -86,7 +86,7 @@ def _damaged(label: str, finding: str) -> StoreError:
 
 def _verify_rows(driver: Driver, table: str, header: Header, label: str) -> dict[str, int]:
     """Checks that each row is whole, and that none is missing unless a job is changing them."""
-    ledger = partial(read_ledger, driver, table, label)
+    ledger = partial(read_ledger, driver, table)
     before, items = ledger()[1], driver.items(table, Share())
     counts, old, found = Counter[str](), 0, 0
     examples: list[int] = []

@@ -7,11 +7,11 @@ that leaves the rows to `Driver` if a user's subclass may keep them in another w
 
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import singledispatch
+from functools import partial, singledispatch
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
-from .base import Store
+from .base import Store, reporting
 from .keys import Items, Share, ids_of, keys_of
 from .values import tombstones
 
@@ -26,6 +26,8 @@ class Driver:
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        # Whether it is of a built-in class itself, whose `write` and `delete` return their counts.
+        self.is_plain = False
 
     def place(self) -> str | None:
         """Where the rows are, if that can be told: the ranks of a table must agree on it."""
@@ -37,6 +39,15 @@ class Driver:
 
     def check(self) -> None:
         """Refuse a configuration under which rows would be lost."""
+
+    def label(self, table: str) -> str:
+        """How messages begin."""
+        return f"Table '{table}': the store {self.store}"
+
+    def ask(self, action: str, function: Callable[..., T], *args: Any, patient: bool = True) -> T:
+        """`retrying`, with any failure as a StoreError."""
+        with reporting(self.store, action):
+            return self.retrying(partial(function, *args), patient)
 
     def retrying(self, call: Callable[[], T], patient: bool = True) -> T:
         """`call`, all of which meets one server. If `patient`, it is repeated after an outage."""
@@ -58,6 +69,8 @@ class Driver:
 
     def write(self, table: str, values: Items) -> int:
         """Returns how many of the keys are new."""
+        if self.is_plain:
+            return cast(int, self.store.write(table, values) or 0)
         known = len(self.read(table, list(values)))
         self.store.write(table, values)
         return len(values) - known
@@ -75,6 +88,8 @@ class Driver:
 
     def delete(self, table: str, keys: Sequence[bytes]) -> int:
         """Returns how many of `keys` were there."""
+        if self.is_plain:
+            return cast(int, self.store.delete(table, keys) or 0)
         if known := list(self.read(table, keys)):
             self.store.delete(table, known)
             if self.read(table, known[:1]):  # a subclass that renames keys inherited a useless one

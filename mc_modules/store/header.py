@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from .base import RESTORE, StoreError
+from .base import StoreError
 from .keys import Items
 from .values import SEAL_BYTES, USES_BYTES
 
@@ -47,7 +47,10 @@ def reading_notes(owner: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise StoreError(f"{owner} has a damaged header. {RESTORE}") from error
+        raise StoreError(
+            f"{owner} has a damaged header. Restore it from a copy, or load a checkpoint into a "
+            "model with a new store."
+        ) from error
 
 
 class Header(NamedTuple):

@@ -12,10 +12,10 @@ import socket
 import sys
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..legacy.old_stores import PROGRESS_KEYS, steps_in_version_2
 from .base import RESTORE, StoreError
@@ -29,9 +29,7 @@ from .header import (
     parse_header,
     reading_notes,
 )
-from .keys import Items, Share
-
-T = TypeVar("T")
+from .keys import Share
 
 OWNER_KEY, LEDGER_KEY, PART_PREFIX = b"owner", b"ledger", b"ledger part "
 FIXED_KEYS = (*HEADER_KEYS, OWNER_KEY, LEDGER_KEY, *PROGRESS_KEYS)
@@ -132,9 +130,9 @@ class Ledger(NamedTuple):
         return self.owner != earlier.owner or ours != theirs
 
 
-def read_ledger(driver: Driver, table: str, label: str) -> tuple[Header | None, Ledger]:
+def read_ledger(driver: Driver, table: str) -> tuple[Header | None, Ledger]:
     """The ledger has no parts if the table is unwritten, or has no steps in its notes."""
-    notes = driver.read(table, FIXED_KEYS)
+    notes, label = driver.read(table, FIXED_KEYS), driver.label(table)
     header = parse_header(*map(notes.get, HEADER_KEYS), label)
     if LEDGER_KEY not in notes and (header is None or header.version < FORMAT_VERSION):
         rows = driver.count_of_version_2(table) if notes else 0
@@ -168,57 +166,6 @@ def in_words(owner: bytes | None, processes: Sequence[Process]) -> str:
         began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(fields["time"]))
         words += f" ({fields['program'] or 'python'}, since {began})"
     return words
-
-
-class Claim:
-    """What the owner of a table's store knows that its notes must say, on one rank."""
-
-    def __init__(self, owner: bytes, parts: Sequence[Part], index: int) -> None:
-        self._owner, self._token = owner, decode_note(owner)["token"]
-        self.part, self.keys = parts[index], (OWNER_KEY, PART_PREFIX + b"%d" % index)
-        self.first_notes = {
-            OWNER_KEY: owner,
-            LEDGER_KEY: encode_note(token=self._token, parts=parts),
-            self.keys[1]: encode_note(token=self._token, part=self.part),
-        }
-        self._written = self.first_notes[self.keys[1]]
-
-    def note(self, write: Callable[[Items], T], **changes: Any) -> T:
-        """Change the part, in the store and then here."""
-        part = self.part._replace(**changes, beats=self.part.beats + 1)
-        note = encode_note(token=self._token, part=part)
-        result = write({self.keys[1]: note})
-        self.part, self._written = part, note
-        return result
-
-    def count(self, rows: int) -> None:
-        """The next note is to say so many `rows`."""
-        self.part = self.part._replace(rows=rows)
-
-    def verify(self, notes: Items, label: str) -> None:
-        """Raise unless the store, whose `notes` these are, has all that this claim wrote."""
-        owner, own = map(notes.get, self.keys)
-        if owner == self._owner and own == self._written:
-            return
-        if owner is None:
-            raise emptied(label)
-        with reading_notes(label):
-            if (
-                owner != self._owner
-                and decode_note(owner)["time"] > decode_note(self._owner)["time"]
-            ):
-                raise StoreError(
-                    f"{label} has been taken over by {in_words(owner, [])}, which took this job "
-                    "for dead. Stop one of the two, and resume from a checkpoint."
-                )
-            found = decode_note(own) if own and owner == self._owner else {}
-            if found.get("token") != self._token or (
-                Part.parse(found["part"]).writes < self.part.writes
-            ):
-                raise StoreError(
-                    f"{label} has gone back in time and lost rows, as after a restart from an old "
-                    f"dump or a failover. {RESTORE}"
-                )
 
 
 def emptied(label: str) -> StoreError:

@@ -57,11 +57,18 @@ class LmdbStore(Store):
         with _using(self) as environment, environment.reading(table) as transaction:
             return list(map(transaction.get, keys)) if transaction else [None] * len(keys)
 
-    def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
-        _write(self, table, values)
+    @off_main_thread
+    def write(self, table: str, values: Mapping[bytes, bytes]) -> int:
+        keys = sorted(values)  # so that each page is visited once
+        with _using(self, to_write=True) as environment, environment.writing(table) as transaction:
+            before = environment.entries(transaction, table)
+            transaction.cursor().putmulti(zip(keys, map(values.__getitem__, keys), strict=True))
+            return environment.entries(transaction, table) - before
 
-    def delete(self, table: str, keys: Sequence[bytes]) -> None:
-        _delete(self, table, keys)
+    @off_main_thread
+    def delete(self, table: str, keys: Sequence[bytes]) -> int:
+        with _using(self, to_write=True) as environment, environment.writing(table) as transaction:
+            return sum(map(transaction.delete, sorted(keys)))
 
     def scan(self, table: str) -> Iterator[tuple[bytes, bytes]]:
         start = b""
@@ -239,21 +246,6 @@ def _items_from(store: LmdbStore, table: str, start: bytes) -> Items:
         return items
 
 
-@off_main_thread
-def _write(store: LmdbStore, table: str, values: Mapping[bytes, bytes]) -> int:
-    keys = sorted(values)  # so that each page is visited once
-    with _using(store, to_write=True) as environment, environment.writing(table) as transaction:
-        before = environment.entries(transaction, table)
-        transaction.cursor().putmulti(zip(keys, map(values.__getitem__, keys), strict=True))
-        return environment.entries(transaction, table) - before
-
-
-@off_main_thread
-def _delete(store: LmdbStore, table: str, keys: Sequence[bytes]) -> int:
-    with _using(store, to_write=True) as environment, environment.writing(table) as transaction:
-        return sum(map(transaction.delete, sorted(keys)))
-
-
 @driver_of.register(LmdbStore)
 class LmdbDriver(Driver):
     store: LmdbStore
@@ -261,7 +253,7 @@ class LmdbDriver(Driver):
 
     def __init__(self, store: LmdbStore) -> None:
         super().__init__(store)
-        self._is_plain = type(store) is LmdbStore
+        self.is_plain = type(store) is LmdbStore
         self._locks: dict[str, IO[bytes]] = {}
 
     def place(self) -> str:
@@ -289,30 +281,24 @@ class LmdbDriver(Driver):
         if table in self._locks:
             self._locks.pop(table).close()
 
-    def write(self, table: str, values: Items) -> int:
-        return _write(self.store, table, values) if self._is_plain else super().write(table, values)
-
     def can_delete(self) -> bool:
         with _using(self.store) as environment:
             return not environment.read_only and super().can_delete()
 
-    def delete(self, table: str, keys: Sequence[bytes]) -> int:
-        return _delete(self.store, table, keys) if self._is_plain else super().delete(table, keys)
-
     def count(self, table: str) -> int | None:
         with _using(self.store) as environment, environment.reading(table) as transaction:
-            if not (self._is_plain and transaction):
+            if not (self.is_plain and transaction):
                 return None
             return environment.entries(transaction, table) - len(_notes_in(transaction))
 
     def count_of_version_2(self, table: str) -> int:
         with _using(self.store) as environment, environment.reading(None) as transaction:
-            keys = transaction.get(_TABLE_KEY + table.encode()) if self._is_plain else None
+            keys = transaction.get(_TABLE_KEY + table.encode()) if self.is_plain else None
         notes = len(self.read(table, FIXED_KEYS))
         return max(int.from_bytes(keys or b"", "little", signed=True) - notes, 0)
 
     def clear(self, table: str, share: Share) -> None:
-        if not self._is_plain:
+        if not self.is_plain:
             return super().clear(table, share)
         with _using(self.store, to_write=True) as opened, opened.writing(table) as transaction:
             notes = _notes_in(transaction)

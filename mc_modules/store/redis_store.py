@@ -74,11 +74,26 @@ class RedisStore(Store):
         parts = (_read(_client(self), _names(table), own) for own in _batched(keys, _KEYS_PER_TRIP))
         return list(chain.from_iterable(parts))
 
-    def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
-        _write(_client(self), _names(table), values)
+    def write(self, table: str, values: Mapping[bytes, bytes]) -> int:
+        client, names, added = _client(self), _names(table), 0
+        for keys in _batched(values, _KEYS_PER_TRIP):
+            commands: list[Command] = [
+                [b"HSET", name, *[word for key in own for word in (key, values[key])]]
+                for name, own in reversed(names.groups(keys))  # a note vouches for what came before
+            ]
+            (format_,), *counts = client.run([names.get_format, *commands])
+            added += sum(counts)
+            if may_have_version_1(format_):  # if they must stay, the new ones hide them
+                moved = names.beside_notes(key for key in keys if len(key) == KEY_BYTES)
+                client.run_if_allowed(_commands(b"HDEL", moved))
+        return added
 
-    def delete(self, table: str, keys: Sequence[bytes]) -> None:
-        _delete(_client(self), _names(table), keys)
+    def delete(self, table: str, keys: Sequence[bytes]) -> int:
+        client, names, deleted = _client(self), _names(table), 0
+        for part in _batched(keys, _KEYS_PER_TRIP):
+            old = names.beside_notes(part)
+            deleted += sum(client.run(_commands(b"HDEL", old + names.groups(part)))[len(old) :])
+        return deleted
 
     def scan(self, table: str) -> Iterator[tuple[bytes, bytes]]:
         return _scan(self, _names(table), range(_HASHES))
@@ -152,29 +167,6 @@ def _read(client: Client, names: _Names, keys: Sequence[bytes]) -> list[bytes | 
     return list(map(found.get, keys))
 
 
-def _write(client: Client, names: _Names, values: Mapping[bytes, bytes]) -> int:
-    added = 0
-    for keys in _batched(values, _KEYS_PER_TRIP):
-        commands: list[Command] = [
-            [b"HSET", name, *[word for key in own for word in (key, values[key])]]
-            for name, own in reversed(names.groups(keys))  # a note vouches for what came before
-        ]
-        (format_,), *counts = client.run([names.get_format, *commands])
-        added += sum(counts)
-        if may_have_version_1(format_):  # if they must stay, the new ones hide them
-            moved = names.beside_notes(key for key in keys if len(key) == KEY_BYTES)
-            client.run_if_allowed(_commands(b"HDEL", moved))
-    return added
-
-
-def _delete(client: Client, names: _Names, keys: Sequence[bytes]) -> int:
-    deleted = 0
-    for part in _batched(keys, _KEYS_PER_TRIP):
-        old = names.beside_notes(part)
-        deleted += sum(client.run(_commands(b"HDEL", old + names.groups(part)))[len(old) :])
-    return deleted
-
-
 def _scan(store: RedisStore, names: _Names, numbers: range) -> Iterator[tuple[bytes, bytes]]:
     """The items beside a table's notes, and then those of the hashes with these `numbers`."""
     client, first = _client(store), set[bytes]()
@@ -221,7 +213,7 @@ class RedisDriver(Driver):
 
     def __init__(self, store: RedisStore) -> None:
         super().__init__(store)
-        self._is_plain = type(store) is RedisStore
+        self.is_plain = type(store) is RedisStore
 
     @property
     def client(self) -> Client:
@@ -258,30 +250,20 @@ class RedisDriver(Driver):
     def retrying(self, call: Callable[[], T], patient: bool = True) -> T:
         return self.client.retrying(call, patient)
 
-    def write(self, table: str, values: Items) -> int:
-        if not self._is_plain:
-            return super().write(table, values)
-        return _write(self.client, _names(table), values)
-
     def can_delete(self) -> bool:
         harmless = b"HDEL", NAMESPACE.encode(), b"nothing"
         return super().can_delete() and self.client.run_if_allowed([harmless]) is not None
 
-    def delete(self, table: str, keys: Sequence[bytes]) -> int:
-        if not self._is_plain:
-            return super().delete(table, keys)
-        return _delete(self.client, _names(table), keys)
-
     def count(self, table: str) -> int | None:
         names = _names(table)
         answers = self.client.run_if_allowed([names.get_format, *((b"HLEN", n) for n in names.ids)])
-        if answers is None or not self._is_plain or may_have_version_1(*answers[0]):
+        if answers is None or not self.is_plain or may_have_version_1(*answers[0]):
             return None
         return sum(answers[1:])
 
     def count_of_version_2(self, table: str) -> int:
         ((count,),) = self.client.run([(b"HMGET", _names(table).notes + b".count", b"ids")])
-        return max(int(count or 0), 0) if self._is_plain else 0
+        return max(int(count or 0), 0) if self.is_plain else 0
 
     def items(self, table: str, share: Share) -> Iterator[tuple[bytes, bytes]]:
         if type(self.store).scan is not RedisStore.scan:
@@ -289,7 +271,7 @@ class RedisDriver(Driver):
         return _scan(self.store, _names(table), share.among(_HASHES))
 
     def clear(self, table: str, share: Share) -> None:
-        if self._is_plain:
+        if self.is_plain:
             names, client = _names(table), self.client
             client.run_if_allowed([(b"UNLINK", name) for name in names.ids])
             for items in _scan_hash(self.store, names.notes, _run_id(client), set()):

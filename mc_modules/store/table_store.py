@@ -20,7 +20,7 @@ from .ledger import NOTHING_STORED, Ledger, Moment, emptied
 from .locations import AnyStore
 from .memory_store import MemoryStore
 from .records import Records, state_dtype
-from .stored_table import Answer, StoredTable, close_table, open_table
+from .stored_table import NO_IDS, Answer, StoredTable, close_table, open_table
 
 
 class Resident(Protocol):
@@ -110,12 +110,12 @@ class TableStore:
 
     def open(self) -> None:
         """Refuse a store that cannot be reached or has another width. The dtype may yet change."""
-        self.header = worker.call(self.table.read, np.empty(0, np.int64), False).header
+        self.header = worker.call(self.table.read, NO_IDS, False).header
         if self.header is not None:
             check_fit(self.header, self.wanted()._replace(dtype=self.header.dtype), self.label)
 
     def is_half_restored(self) -> bool:
-        header = worker.call(self.table.read, np.empty(0, np.int64), False).header
+        header = worker.call(self.table.read, NO_IDS, False).header
         return header is not None and header.is_restoring
 
     def ledger(self, to_write: bool = False) -> Ledger:
@@ -128,7 +128,7 @@ class TableStore:
         """A mask of the distinct `ids` that are stored, whole or damaged."""
         answer = worker.call(self.table.read, ids, self.is_owner)
         self._accept(answer.header)
-        return np.isin(ids, np.concatenate([answer.damaged, *(p.ids for p in answer.parts)]))
+        return np.isin(ids, answer.ids())
 
     def read_ahead(self, ids: np.ndarray) -> None:
         """Have the worker fetch distinct `ids` meanwhile. It changes no result."""
@@ -239,7 +239,7 @@ class TableStore:
         """Return once every row is durable in a store that has lost none."""
         if self._table is not None and self.id_map.partitions and not self.is_set_aside:
             moment = self.moment() if self.is_owner else None
-            header = worker.call(self._table.flush, self.is_owner, moment)
+            header = worker.call(self._table.flush, moment)
             if header is None and self.header is not None:
                 raise emptied(self.label)
 

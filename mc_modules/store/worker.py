@@ -6,6 +6,7 @@ runs to its end, and the next, even a handler's, queues behind it.
 """
 
 import _thread
+import logging
 import multiprocessing.util
 import os
 import sys
@@ -24,7 +25,7 @@ _POLL_SECONDS = 0.1  # a signal that another thread received does not end a wait
 
 
 class Chore(Protocol):
-    """Has work to do between jobs. None of these raises."""
+    """Has work to do between jobs. Its failures are logged."""
 
     def tend(self) -> bool:
         """Do a little of it. Says whether there was any."""
@@ -102,7 +103,7 @@ class _Worker:
     def _tend(self) -> bool:
         for chore in list(chores):
             chores.append(chores.pop(0))  # so that all get their turn
-            if chore.tend() or not self.jobs.empty():
+            if _logging_failure(chore.tend) or not self.jobs.empty():
                 return True
         return False
 
@@ -134,7 +135,15 @@ def off_main_thread(function: Callable[P, T]) -> Callable[P, T]:
 
 def _each(method: str) -> None:
     for chore in list(chores):
-        getattr(chore, method)()
+        _logging_failure(getattr(chore, method))
+
+
+def _logging_failure(function: Callable[[], object]) -> object:
+    try:
+        return function()
+    except BaseException as error:  # the worker must go on
+        logging.getLogger("mc_modules.store").warning("%s", error)
+        return None
 
 
 def _before_fork() -> None:

@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
 
-import numpy as np
-
 from ..core.lifecycle import digest_of
 from ..core.state import COUNT_BITS
 from ..store import worker
@@ -21,7 +19,6 @@ from ..store.header import FORMAT_VERSION, Header
 from ..store.keys import Share
 from ..store.ledger import (
     NOTHING_STORED,
-    Claim,
     Moment,
     Part,
     Process,
@@ -42,7 +39,6 @@ _WAY_ON = (
     "give a new model a new store. To give a trained table a new store, load it into a collection "
     "that has none, and move it over with mc_modules.resize."
 )
-_silent: set[Part] = set()  # so that a job waits once, and not for each table
 
 
 class _Stores:
@@ -81,8 +77,9 @@ class _Stores:
                         )
             ours = self.ranks.gather(us := Process.current())
             with self.ranks.together():
-                for store in self.own:
-                    self._owners[store] = _wait_out(store, ours if self.is_sharded[store] else [us])
+                self._owners = _wait_out(
+                    {s: ours if self.is_sharded[s] else [us] for s in self.own}
+                )
             yield
         except BaseException:
             for store in new:
@@ -122,19 +119,15 @@ class _Stores:
             for store in (own for own in self.own if own.header is not None):
                 newest = 0
                 for answer in store.scan():
-                    ids = np.concatenate([answer.damaged, *(own.ids for own in answer.parts)])
-                    self.rows[store] += len(ids)
-                    found[store].update(
-                        {p.share: int(p.share.has(ids).sum()) for p in parts[store]}
-                    )
-                    newest = max(
-                        [
-                            newest,
-                            *(int(p.uses.max()) >> COUNT_BITS for p in answer.parts if len(p.ids)),
-                        ]
-                    )
+                    self.rows[store] += len(ids := answer.ids())
+                    for part in parts[store]:
+                        found[store][part.share] += int(part.share.has(ids).sum())
+                    for records in answer.parts if not parts[store] else ():
+                        newest = records.uses.numpy().max(initial=newest)
                 if not parts[store]:  # its format has no ledger, but its rows have their steps
-                    dated = Part(store.share, None, 0, Moment(newest), Moment(2**63))
+                    dated = Part(
+                        store.share, None, 0, Moment(int(newest) >> COUNT_BITS), Moment(2**63)
+                    )
                     _refuse_moment(store, dated.objection(moments[store]))
         gathered = self.gather(found)
         with self.ranks.together():
@@ -159,8 +152,8 @@ class _Stores:
                 header = headers.get(store) or store.header or store.wanted()
                 store.header, store.journal = header._replace(version=FORMAT_VERSION), None
                 store.settle(False)
-                claim = Claim(owners[store], ours, ours.index(parts[store][0]))
-                worker.call(store.table.take, claim, store.header)
+                index = ours.index(parts[store][0])
+                worker.call(store.table.take, store.header, owners[store], ours, index)
         with self.ranks.together():
             time.sleep(max((store.table.driver.settling_seconds for store in self.own), default=0))
             for store in self.own:
@@ -171,7 +164,7 @@ class _Stores:
         old = [store for store in self.own if store.header and store.header.has_version_1]
         with self.ranks.together():
             for store in old:
-                worker.call(store.table.migrate, store.share)
+                worker.call(store.table.migrate)
         self.finish_headers(old)
 
     def finish_headers(self, stores: Collection[TableStore]) -> None:
@@ -240,7 +233,7 @@ def refilling(
         stores.take({s: headers.get(s, s.wanted())._replace(is_restoring=True) for s in replaced})
     with ranks.together():
         for store in replaced:
-            worker.call(store.table.clear, store.share)
+            worker.call(store.table.clear)
     yield
     with ranks.together():
         for store in stores.own:
@@ -278,22 +271,23 @@ def _is_taken(store: TableStore) -> bool:
     return not worker.call(store.table.reserve, store)
 
 
-def _wait_out(store: TableStore, ours: Collection[Process]) -> bytes | None:
-    """Return the owner's note once no other process holds this rank's share, or else raise."""
-    began, first = time.monotonic(), None
-    while True:
-        ledger, holders, is_sure = worker.call(store.table.holders, store.share, ours)
-        processes = [part.process for part in holders if part.process]
-        if not (is_sure or holders):
-            return ledger.owner
-        beats, waited = {part.process: part.beats for part in holders}, time.monotonic() - began
-        if waited > GRACE_SECONDS if is_sure else first and not beats.items() <= first.items():
-            _refuse(store, in_words(ledger.owner, processes))
-        if not is_sure and (waited > LEASE_SECONDS or _silent.issuperset(holders)):
-            _silent.update(holders)
-            return ledger.owner
-        first = first or beats
-        time.sleep(_POLL_SECONDS)
+def _wait_out(ours: Mapping[TableStore, Collection[Process]]) -> dict[TableStore, bytes | None]:
+    """Each store's owner note, once none but `ours` holds this rank's share; or else raise."""
+    began, owners = time.monotonic(), dict[TableStore, bytes | None]()
+    first: dict[TableStore, set[Part]] = {}
+    while waiting := [store for store in ours if store not in owners]:
+        time.sleep(_POLL_SECONDS if first else 0.0)
+        for store in waiting:
+            owner, holders, is_sure = worker.call(store.table.holders, store.share, ours[store])
+            waited, has_beaten = (
+                time.monotonic() - began,
+                set(holders) - first.setdefault(store, set(holders)),
+            )
+            if waited > GRACE_SECONDS if is_sure else has_beaten:
+                _refuse(store, in_words(owner, [part.process for part in holders if part.process]))
+            if not is_sure and (not holders or waited > LEASE_SECONDS):
+                owners[store] = owner
+    return owners
 
 
 def _refuse_if_claimed_since(store: TableStore, owner: bytes | None) -> None:

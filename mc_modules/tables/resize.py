@@ -171,7 +171,7 @@ def _source_of(table: Table, with_store: bool) -> Source:
 def _stored(table: Table) -> Stream | None:
     if (store := table.store) is None:
         return None
-    named = table.ranks.gather(store.header and store.header.states)
+    named = table.ranks.gather(table.rows and store.header and store.header.states)
     return Stream(store.records, next(filter(None, named), {}))
 
 

@@ -178,7 +178,8 @@ class TableSet(nn.Module):
 
     def flush_together(self, closes: bool = False) -> None:
         """`flush` on every rank. If that has failed on none, it `closes` this set's own stores."""
-        ranks = self.ranks if self.own_stores else Ranks()
+        # A program may close its stores after its process group.
+        ranks = self.ranks if self.own_stores and torch.distributed.is_initialized() else Ranks()
         with ranks.call("close" if closes else "flush"):
             self.flush()
         if closes:

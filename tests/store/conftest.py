@@ -87,7 +87,7 @@ def busy_switching():
 @pytest.fixture
 def eager_writer(monkeypatch):
     """Writes start at once, so that they are in flight while the test goes on."""
-    for name in ("stored_table.LINGER_SECONDS", "stored_table._IDLE_FOR_BUSY"):
+    for name in ("write_queue.LINGER_SECONDS", "write_queue._IDLE_FOR_BUSY"):
         monkeypatch.setattr(f"mc_modules.store.{name}", 0)
     monkeypatch.setattr("mc_modules.store.stored_table._BACKGROUND_ROWS", 7)
     monkeypatch.setattr("mc_modules.store.worker._POLL_SECONDS", 0.001)

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import waiting
-from mc_modules.store import LmdbStore, StoreError, stored_table
+from mc_modules.store import LmdbStore, StoreError, write_queue
 
 from ..models import Trainer
 from .support import ONE, DictStore, Pair, with_store
@@ -37,7 +37,7 @@ def exit_code(child):
 
 def never_closes(folder):
     global alive
-    stored_table.LINGER_SECONDS = 1e9  # exit must cut it short
+    write_queue.LINGER_SECONDS = 1e9  # exit must cut it short
     alive = Pair(SlowFolder(folder)).train(*range(8))
     alive.sparse.table_set["a"].store.read_ahead(IDS.numpy())
 
@@ -66,7 +66,7 @@ def broken_at_exit(folder):
     store = DictStore()
     pair = Pair(store).train(0)
     store.broken.add("write")
-    stored_table.LINGER_SECONDS = 1e9
+    write_queue.LINGER_SECONDS = 1e9
     pair.train(*range(1, 8))
 
 
@@ -133,7 +133,7 @@ def forks_while_threads_use_the_folder(folder):
 
 def killed(folder, delay):
     """Writes vectors of one repeated number until it is killed, some time after a flush."""
-    stored_table.LINGER_SECONDS = 0
+    write_queue.LINGER_SECONDS = 0
     sparse = Trainer(with_store(ONE, folder)).sparse
     for version in count(1):
         sparse.write_vectors("a", IDS, torch.full((len(IDS), 4), float(version)))

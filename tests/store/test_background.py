@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import waiting
-from mc_modules.store import stored_table, worker
+from mc_modules.store import worker, write_queue
 from mc_modules.store.records import Records
 
 from ..models import Case, Trainer, draw_samples, ids_only
@@ -53,8 +53,9 @@ def test_rows_are_written_with_no_flush():
 
 
 def test_a_full_queue_holds_training_back(monkeypatch):
-    monkeypatch.setattr(stored_table, "MOST_UNWRITTEN_BYTES", 2000)
-    monkeypatch.setattr(stored_table.StoredTable, "_is_write_due", lambda _: False)
+    monkeypatch.setattr(write_queue, "MOST_BYTES", 2000)
+    monkeypatch.setattr(write_queue.WriteQueue, "is_due", lambda _: False)
+    monkeypatch.setattr(write_queue, "_sizes", {})
     pair = Pair(store := DictStore())
     for number in range(40):
         unwritten = pair.train(number).sparse.stats()["a"].evictions - len(store.ids())

@@ -14,7 +14,7 @@ import torch
 import mc_modules as mc
 from benchmarks import waiting
 from mc_modules import checkpoint
-from mc_modules.store import StoreError, stored_table, worker
+from mc_modules.store import StoreError, claim, worker
 from mc_modules.store.describe import describe
 from mc_modules.store.ledger import Process
 from mc_modules.store.locations import store_at
@@ -103,7 +103,7 @@ def test_a_restart_takes_over_once_every_rank_is_dead(location, tmp_path, monkey
 @pytest.fixture
 def far_away(monkeypatch):
     """A function that gives an object's rows to a process on another machine."""
-    monkeypatch.setattr(stored_table, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.01)
     monkeypatch.setattr(worker, "_POLL_SECONDS", 0.01)
 
     def move(store):
@@ -118,7 +118,7 @@ def test_a_holder_on_another_machine_is_known_by_its_beats(far_away, tmp_path, m
     other = Trainer(with_store(ONE, far_away(store))).sparse
     with pytest.raises(StoreError, match="held by another job"):
         checkpoint.load(tmp_path, other)
-    monkeypatch.setattr(stored_table, "BEAT_SECONDS", 1e9)
+    monkeypatch.setattr(claim, "BEAT_SECONDS", 1e9)
     monkeypatch.setattr(ownership, "LEASE_SECONDS", 0.2)
     worker.call(int)
     checkpoint.load(tmp_path, other)
@@ -133,14 +133,14 @@ def test_a_holder_on_another_machine_is_known_by_its_beats(far_away, tmp_path, m
 def test_of_two_jobs_that_claim_at_once_one_is_refused(start_redis):
     url, meeting, results = start_redis().url, threading.Barrier(2), []
 
-    def claim(host):
+    def train(host):
         sparse = Trainer(with_store(ONE, url.replace("127.0.0.1", host))).sparse
         meeting.wait(waiting.SECONDS)
         with suppress(StoreError):
             sparse(ids_only(x=block(0)))
             results.append(sparse)
 
-    threads = [threading.Thread(target=claim, args=(h,)) for h in ("127.0.0.1", "localhost")]
+    threads = [threading.Thread(target=train, args=(h,)) for h in ("127.0.0.1", "localhost")]
     for thread in threads:
         thread.start()
     for thread in threads:
