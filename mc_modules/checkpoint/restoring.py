@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from ..core.checkpoint import CheckpointError
 from ..store.header import Header
 from ..store.journal import Journal
 from ..store.table_store import TableStore
-from ..tables.ownership import refilling
+from ..tables.ownership import Moments, refilling
 from .model import Model, PlacedTable
 from .saved import Saved
 from .stored_rows import Base, SavedRows
@@ -20,8 +21,10 @@ def restoring_stores(model: Model, saved: Saved, resized: Sequence[PlacedTable])
     A stock folder has none, so its stores keep theirs, and only those of `resized` tables change.
     """
     if saved.manifest is None:
-        steps = {own.table.store: saved.step(own) for own in resized if own.table.store}
-        with refilling([own.table for own in resized], model.ranks, steps=steps):
+        kept: dict[TableStore, Moments] = {
+            own.table.store: partial(saved.moment, own) for own in resized if own.table.store
+        }
+        with refilling([own.table for own in resized], model.ranks, kept=kept):
             yield
         return
     rows: dict[TableStore, SavedRows | None] = {}

@@ -7,9 +7,11 @@ import torch
 
 from ..core.checkpoint import FORMAT_KEY, CheckpointError, check_format
 from ..core.layout import Layout
+from ..core.lifecycle import digest_from
 from ..core.refill import pace_of
 from ..files import Folder, LocalFolder
 from ..store.keys import Share
+from ..store.ledger import Moment
 from ..store.records import Records
 from ..tables.moving import Source, Stream, ranges_of, scores_only
 from . import rank_state
@@ -76,10 +78,18 @@ class Saved:
     def stored_rows(self, saved: SavedRows, share: Share) -> Iterator[Records]:
         return read_rows(self.folder, self._to_check, saved, share)
 
-    def step(self, placed: PlacedTable) -> int:
-        return pace_of(
-            self.tensors.value(self._keys[f"{self.prefix}{placed.map_prefix}clock"])
-        ).step
+    def moment(self, placed: PlacedTable, share: Share) -> Moment:
+        """That of some partitions of a saved table."""
+        names = ("clock", "tag_bytes", "ids", "uses")
+        clock, *keys = (self._keys[f"{self.prefix}{placed.map_prefix}{name}"] for name in names)
+        layout, digest = self.layout(placed), 0
+        for rows in (
+            ranges_of(layout.rows(share.among(layout.num_partitions)), 1 << 20) if layout else ()
+        ):
+            tags, ids, uses = (self.tensors.rows(key, rows) for key in keys)
+            used = tags.any(dim=1).bool()
+            digest += digest_from(ids[used], uses[used])
+        return Moment(pace_of(self.tensors.value(clock)).step, digest % 2**64)
 
     def layout(self, placed: PlacedTable) -> Layout | None:
         """That of a table's saved map; None if the checkpoint has no map for it."""

@@ -90,6 +90,7 @@ class PartWriter:
         if changed is None:
             self._write_files(store.records(whole=False), is_change=False)
         else:
+            store.count_unless_flushes_do()
             chunks = map(store.changed, pieces(changed, CHUNK_ROWS))
             self._write_files(chain.from_iterable(chunks), is_change=True)
 

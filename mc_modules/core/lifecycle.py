@@ -33,8 +33,13 @@ def digest_of(id_map: "IdMap", partitions: range) -> int:
     rows, first = id_map.layout.rows(partitions), id_map.partitions.start
     span = slice(rows.start - id_map.rows.start, rows.stop - id_map.rows.start)
     spare = id_map.fallback_rows()[partitions.start - first : partitions.stop - first]
-    ids, uses = (int(own[span].sum() - own[spare].sum()) for own in (id_map.ids, id_map.uses))
-    return (ids * GOLDEN + uses) % 2**64
+    whole, unused = (digest_from(id_map.ids[own], id_map.uses[own]) for own in (span, spare))
+    return (whole - unused) % 2**64
+
+
+def digest_from(ids: torch.Tensor, uses: torch.Tensor) -> int:
+    """That of some rows. A free row has zeros."""
+    return int(ids.sum()) * GOLDEN + int(uses.sum())
 
 
 def uses_of(id_map: "IdMap", ids: torch.Tensor) -> torch.Tensor:

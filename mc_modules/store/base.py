@@ -34,7 +34,7 @@ class Store(ABC):
     def scan(self, table: str) -> Iterable[tuple[bytes, bytes]]:
         """Every key with its value, each once, in any order."""
 
-    def delete(self, table: str, keys: Sequence[bytes]) -> object:
+    def delete(self, table: str, keys: Sequence[bytes]) -> None:
         """Optional: forget each key that is there. A delete that raised is repeated later."""
         raise NotImplementedError(f"{type(self).__name__} has no delete(table, keys).")
 

@@ -33,12 +33,14 @@ class Claim:
         index: int,
     ) -> None:
         self._driver, self._table, self._label = driver, table, driver.label(table)
-        self._owner, self._token = owner, decode_note(owner)["token"]
+        self.owner, self._token = owner, decode_note(owner)["token"]
         self.part, self.keys = parts[index], (OWNER_KEY, PART_PREFIX + b"%d" % index)
         self._noted, self._noted_at = (
             encode_note(token=self._token, part=self.part),
             time.monotonic(),
         )
+        self.is_changing = True  # false while it writes only copies of rows that the table has
+        self._discounted: set[bytes] = set()  # by a delete that has failed, and is to be repeated
         self._needs_flush = False
         notes = {OWNER_KEY: owner, LEDGER_KEY: encode_note(token=self._token, parts=parts)}
         notes |= {self.keys[1]: self._noted} | header.encoded(table)
@@ -48,17 +50,17 @@ class Claim:
     def verify(self, notes: Items) -> None:
         """Raise unless the store, whose `notes` these are, has all that this claim wrote."""
         owner, own = map(notes.get, self.keys)
-        if owner == self._owner and own == self._noted:
+        if owner == self.owner and own == self._noted:
             return
         if owner is None:
             raise emptied(self._label)
         with reading_notes(self._label):
-            if decode_note(owner)["time"] > decode_note(self._owner)["time"]:
+            if decode_note(owner)["time"] > decode_note(self.owner)["time"]:
                 raise StoreError(
                     f"{self._label} has been taken over by {in_words(owner, [])}, which took this "
                     "job for dead. Stop one of the two, and resume from a checkpoint."
                 )
-            found = decode_note(own) if own and owner == self._owner else {}
+            found = decode_note(own) if own and owner == self.owner else {}
             if (
                 found.get("token") != self._token
                 or Part.parse(found["part"]).writes < self.part.writes
@@ -70,7 +72,7 @@ class Claim:
 
     def write(self, records: Records) -> None:
         """Write or delete rows."""
-        self._checked("write to", self._write, records)
+        self._checked("write to", self._delete if records.are_gone else self._write, records)
 
     def rewrite(self, records: Records) -> None:
         """Write the same rows in the current format."""
@@ -115,15 +117,21 @@ class Claim:
 
     def _write(self, records: Records) -> None:
         """A note comes first, lest a kill leave a store that claims a moment which it has left."""
-        ids, due, writes = records.ids.numpy(), self.part.rows, self.part.writes + 1
-        if records.are_gone:
-            self._note({"since": None, "rows": max(due - len(ids), 0)})
-            deleted = self._driver.delete(self._table, keys_of(ids))
-            self._note({"rows": due - deleted, "writes": writes})
-        else:
-            if self.part.since is not None:
-                self._note({"since": None})
-            self.count(due + self._note({"writes": writes}, items_of(ids, encode(records))))
+        if self.part.since is not None and self.is_changing:
+            self._note({"since": None})
+        rows = items_of(records.ids.numpy(), encode(records))
+        added = self._note({"writes": self.part.writes + 1}, rows)
+        self.count(self.part.rows + added)
+        self._discounted.difference_update(rows if self._discounted else ())
+
+    def _delete(self, records: Records) -> None:
+        keys = keys_of(records.ids.numpy())
+        present = self._driver.count_among(self._table, sorted(set(keys) - self._discounted))
+        self._note({"since": None, "rows": max(self.part.rows - present, 0)})
+        self._discounted.update(keys)
+        self._driver.delete(self._table, keys)
+        self._note({"writes": self.part.writes + 1})
+        self._discounted.difference_update(keys)
 
     def _note(self, changes: Mapping[str, Any], rows: Items | None = None) -> int:
         """Change the part, in the store after any `rows`, and then here. Counts the new rows."""

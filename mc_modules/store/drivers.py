@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 from .base import Store, reporting
 from .keys import Items, Share, ids_of, keys_of
-from .values import tombstones
+from .values import SEAL_BYTES, tombstones
 
 T = TypeVar("T")
 CHUNK_ROWS = 1 << 14
@@ -26,7 +26,7 @@ class Driver:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        # Whether it is of a built-in class itself, whose `write` and `delete` return their counts.
+        # Whether it is of a built-in class itself, whose `write` returns the number of new keys.
         self.is_plain = False
 
     def place(self) -> str | None:
@@ -67,11 +67,15 @@ class Driver:
             raise ValueError(f"read() gave {len(values)} values for {len(keys)} keys")
         return {key: value for key, value in zip(keys, values, strict=True) if value is not None}
 
+    def count_among(self, table: str, keys: Sequence[bytes]) -> int:
+        """How many of `keys` have a value, other than one that says that its id is gone."""
+        return sum(len(value) != SEAL_BYTES for value in self.read(table, keys).values())
+
     def write(self, table: str, values: Items) -> int:
         """Returns how many of the keys are new."""
         if self.is_plain:
             return cast(int, self.store.write(table, values) or 0)
-        known = len(self.read(table, list(values)))
+        known = self.count_among(table, list(values))
         self.store.write(table, values)
         return len(values) - known
 
@@ -86,15 +90,11 @@ class Driver:
             return False
         return True
 
-    def delete(self, table: str, keys: Sequence[bytes]) -> int:
-        """Returns how many of `keys` were there."""
-        if self.is_plain:
-            return cast(int, self.store.delete(table, keys) or 0)
-        if known := list(self.read(table, keys)):
-            self.store.delete(table, known)
-            if self.read(table, known[:1]):  # a subclass that renames keys inherited a useless one
-                raise ValueError("delete() left a key that read() still finds")
-        return len(known)
+    def delete(self, table: str, keys: Sequence[bytes]) -> None:
+        """Delete some keys. A subclass that renames keys may have inherited a useless `delete`."""
+        self.store.delete(table, keys)
+        if self.read(table, keys[:1]):
+            raise ValueError("delete() left a key that read() still finds")
 
     def count(self, table: str) -> int | None:
         """The number of a table's ids, if it takes no scan to tell."""

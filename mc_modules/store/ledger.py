@@ -161,6 +161,8 @@ def new_owner() -> bytes:
 def in_words(owner: bytes | None, processes: Sequence[Process]) -> str:
     """Who a holder is."""
     words = "another job" + "".join(f", process {p.pid} on {p.host}" for p in processes[:1])
+    if Process.current() in processes:
+        words = "another collection of this process"
     with suppress(ValueError):
         fields = decode_note(owner or b"")
         began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(fields["time"]))

@@ -66,9 +66,10 @@ class LmdbStore(Store):
             return environment.entries(transaction, table) - before
 
     @off_main_thread
-    def delete(self, table: str, keys: Sequence[bytes]) -> int:
+    def delete(self, table: str, keys: Sequence[bytes]) -> None:
         with _using(self, to_write=True) as environment, environment.writing(table) as transaction:
-            return sum(map(transaction.delete, sorted(keys)))
+            for key in sorted(keys):
+                transaction.delete(key)
 
     def scan(self, table: str) -> Iterator[tuple[bytes, bytes]]:
         start = b""

@@ -88,12 +88,10 @@ class RedisStore(Store):
                 client.run_if_allowed(_commands(b"HDEL", moved))
         return added
 
-    def delete(self, table: str, keys: Sequence[bytes]) -> int:
-        client, names, deleted = _client(self), _names(table), 0
+    def delete(self, table: str, keys: Sequence[bytes]) -> None:
+        names = _names(table)
         for part in _batched(keys, _KEYS_PER_TRIP):
-            old = names.beside_notes(part)
-            deleted += sum(client.run(_commands(b"HDEL", old + names.groups(part)))[len(old) :])
-        return deleted
+            _client(self).run(_commands(b"HDEL", names.beside_notes(part) + names.groups(part)))
 
     def scan(self, table: str) -> Iterator[tuple[bytes, bytes]]:
         return _scan(self, _names(table), range(_HASHES))

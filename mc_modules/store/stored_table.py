@@ -6,7 +6,7 @@ Changes wait in a queue, where reads see them, and are written in batches betwee
 import logging
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from .claim import Claim
 from .drivers import CHUNK_ROWS, Driver, driver_of
 from .header import HEADER_KEYS, Header, parse_header
 from .keys import Items, Share, keys_of, pieces
-from .ledger import OWNER_KEY, Ledger, Moment, Part, Process, lost_rows, read_ledger
+from .ledger import OWNER_KEY, Ledger, Moment, Part, lost_rows, read_ledger
 from .memory_store import Contents
 from .records import Records, RowSet, decode
 from .values import blocks_of
@@ -134,6 +134,9 @@ class StoredTable:
             self._claim.make_durable()
         return header
 
+    def can_count(self) -> bool:
+        return self.driver.ask("read from", self.driver.count, self.name) is not None
+
     def reserve(self, user: object) -> bool:
         """Make `user` the owner within this process, unless another is."""
         if self.owner() is None:
@@ -145,10 +148,8 @@ class StoredTable:
     def owner_note(self) -> bytes | None:
         return self.driver.ask("read from", self.driver.read, self.name, [OWNER_KEY]).get(OWNER_KEY)
 
-    def holders(
-        self, share: Share, ours: Collection[Process]
-    ) -> tuple[bytes | None, list[Part], bool]:
-        """The owner's note, who may hold some of `share`, and whether somebody surely does.
+    def holders(self, share: Share) -> tuple[bytes | None, list[Part], bool]:
+        """The owner's note, who may hold some of `share`, and whether a lock says so.
 
         In a store that has locks, the first rank answers for all, and keeps the lock if it can.
         """
@@ -159,8 +160,9 @@ class StoredTable:
         if driver.has_locks:
             is_held = not share.start and not driver.ask("lock", driver.lock, self.name, True)
             return owner, parts if is_held else [], is_held
-        alive = {p: p.process.is_alive() for p in parts if p.process and p.process not in ours}
-        return owner, [part for part in alive if alive[part] is not False], any(alive.values())
+        if self._claim is not None and self._claim.owner == owner:
+            return owner, [], False
+        return owner, [p for p in parts if p.process and p.process.is_alive() is not False], False
 
     def take(self, header: Header, owner: bytes, parts: Sequence[Part], index: int) -> None:
         """Write a `Claim`. Changes that are still unwritten are dropped."""
@@ -190,6 +192,7 @@ class StoredTable:
     def unsettle(self) -> None:
         """Make all changes durable. No earlier moment of the table fits the store any longer."""
         self.write_out()
+        self.claim.is_changing = True
         self.claim.stamp(None)
         self.claim.make_durable()
 
@@ -322,7 +325,7 @@ class MemoryTable(StoredTable):
         """The child has rows of its own."""
 
     def _keep(self, records: Records) -> None:
-        if self.claim.part.since is not None:
+        if self.claim.part.since is not None and self.claim.is_changing:
             self.claim.stamp(None)
         before = len(self._rows)
         self._rows.remove(records.ids.numpy()) if records.are_gone else self._rows.put(records)

@@ -1,6 +1,7 @@
 """One module's table in a store, as the thread that trains sees it. The worker does the work."""
 
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
@@ -58,8 +59,10 @@ class TableStore:
         if isinstance(store, MemoryStore):
             store.contents.users.add(self)
         self._table: StoredTable | None = None
-        self._settled: object = None  # the map's version when it was last found to fit the store
-        self._compared: object = None  # and when a reader last looked
+        # The map's version when it was last found to fit the store, and its steps less its calls.
+        self._settled: tuple[tuple[int, int], int] | None = None
+        self._flushed_calls = -1
+        self._compared: object = None  # its version when a reader last looked
         self._warnings: set[str] = set()
 
     @property
@@ -84,14 +87,24 @@ class TableStore:
     @property
     def is_owner(self) -> bool:
         """Whether it holds the store, and no load has since replaced the table's contents."""
-        return self.is_holder and self._settled == self._version()
+        if not self.is_holder or self._settled is None:
+            return False
+        (resets, overwrites), lead = self._settled
+        if self._version() == (resets, overwrites):
+            return True
+        # dcp.load writes in place, just after a state dict's flush. Others may write equal values.
+        id_map = self.id_map
+        is_load = id_map.resets != resets or id_map.calls == self._flushed_calls
+        self.settle(not is_load and id_map.steps() - id_map.calls == lead)
+        return self._settled is not None
 
     def _version(self) -> tuple[int, int]:
         return self.id_map.resets, self.id_map.count_overwrites()
 
     def settle(self, fits: bool = True) -> None:
         """From now on the table and the store change together, or else they do not."""
-        self._settled = self._version() if fits else None
+        lead = self.id_map.steps() - self.id_map.calls
+        self._settled = (self._version(), lead) if fits else None
 
     def moment(self) -> Moment:
         return Moment(self.id_map.steps(), digest_of(self.id_map, self.id_map.partitions))
@@ -154,6 +167,11 @@ class TableStore:
             for records in map(self.outside, answer.parts):
                 if len(records.ids):
                     yield self._whole(records) if whole else records
+
+    def count_unless_flushes_do(self) -> None:
+        """Raise if rows are lost, in a store that can be counted only by a scan."""
+        if not worker.call(self.table.can_count):
+            deque(self.scan(), maxlen=0)
 
     def changed(self, ids: np.ndarray) -> Iterator[Records]:
         """The `records` of distinct `ids` that were stored, as they are, in chunks."""
@@ -239,7 +257,7 @@ class TableStore:
         """Return once every row is durable in a store that has lost none."""
         if self._table is not None and self.id_map.partitions and not self.is_set_aside:
             moment = self.moment() if self.is_owner else None
-            header = worker.call(self._table.flush, moment)
+            header, self._flushed_calls = worker.call(self._table.flush, moment), self.id_map.calls
             if header is None and self.header is not None:
                 raise emptied(self.label)
 

@@ -4,17 +4,19 @@ Every rank makes each call, with the same tables. All that can be refused is, fo
 all ranks, before a store changes. `ranks` are those of the call: a table may be unsharded.
 """
 
+import gc
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from ..core.lifecycle import digest_of
-from ..core.state import COUNT_BITS
+from ..core.state import COUNT_BITS, MAX_STEP
 from ..store import worker
 from ..store.base import StoreError
+from ..store.claim import BEAT_SECONDS
 from ..store.header import FORMAT_VERSION, Header
 from ..store.keys import Share
 from ..store.ledger import (
@@ -35,10 +37,22 @@ GRACE_SECONDS = 1.0  # for a process that has just been killed to end
 LEASE_SECONDS = 20.0  # a holder on another machine that is silent for so long is taken for dead
 _POLL_SECONDS = 0.05
 _WAY_ON = (
-    "Resume with mc_modules.checkpoint.load, which restores a table and its store together, or "
-    "give a new model a new store. To give a trained table a new store, load it into a collection "
+    "If it is the right store, load the state dict that was taken after its last change, or a "
+    "folder of mc_modules.checkpoint.save with mc_modules.checkpoint.load, which restores both. "
+    "Give a new model a new store. To give a trained table a new store, load it into a collection "
     "that has none, and move it over with mc_modules.resize."
 )
+
+# The moment of some partitions of a table that is to be moved into another.
+Moments = Callable[[Share], Moment]
+
+
+class _Found(NamedTuple):
+    """What a rank's claim is to note of a store that fits."""
+
+    rows: int
+    since: Moment | None
+    until: Moment
 
 
 class _Stores:
@@ -49,9 +63,6 @@ class _Stores:
         self.is_sharded = {t.store: bool(t.ranks) for t in tables if t.store is not None}
         self.all = list(self.is_sharded)
         self.own = [store for store in self.all if store.id_map.partitions]  # with rows here
-        self._owners: dict[TableStore, bytes | None] = {}  # the notes, when they were reserved
-        self.rows: Counter[TableStore] = Counter()
-        self._since: dict[TableStore, Moment | None] = {}
 
     def gather(self, values: Mapping[TableStore, object]) -> dict[TableStore, list]:
         """For each store here, the values of the ranks that share its table."""
@@ -65,29 +76,33 @@ class _Stores:
         }
 
     @contextmanager
-    def reserving(self) -> Iterator[None]:
-        """Refuse stores that another holds. If the block fails, those not claimed are let go."""
+    def reserving(self) -> Iterator[dict[TableStore, bytes | None]]:
+        """Refuse stores that another holds, and give their owner notes. A failure lets them go."""
         new = [store for store in self.all if not store.is_holder]
         try:
             with self.ranks.together():
                 for store in self.all:
                     if still_holds(partial(_is_taken, store)):
                         _refuse(
-                            store, "another collection of this process, with a table of this name"
+                            store, "another collection of this process with a table of this name"
                         )
-            ours = self.ranks.gather(us := Process.current())
+                places = [None if self.is_sharded[s] else s.place() for s in self.all]
+            ours, theirs = zip(*self.ranks.gather((Process.current(), places)), strict=True)
+            for store, own in zip(self.all, zip(*theirs, strict=True), strict=True):
+                if any(own.count(place) > 1 for place in filter(None, own)):
+                    _refuse(store, "this unsharded table's copies on other ranks")
             with self.ranks.together():
-                self._owners = _wait_out(
-                    {s: ours if self.is_sharded[s] else [us] for s in self.own}
-                )
-            yield
+                owners = _wait_out(self.own, ours)
+            yield owners
         except BaseException:
             for store in new:
                 store.release()
             raise
 
-    def compare(self, steps: Mapping[TableStore, int], counts: bool, to_write: bool) -> None:
-        """Refuse stores that are not at their tables' moments, or at these other `steps`.
+    def compare(
+        self, counts: bool, to_write: bool, others: Mapping[TableStore, Moments] | None = None
+    ) -> dict[TableStore, _Found]:
+        """Refuse stores that are not at their tables' moments, or at those of `others`.
 
         If it `counts`, it reads them whole, and refuses those that have lost a row.
         """
@@ -97,67 +112,71 @@ class _Stores:
         digests = self.gather(
             {s: {p.share: _digest(s, p.share) for p in parts[s]} for s in self.own}
         )
-        moments = {store: Moment(steps.get(store, store.id_map.steps())) for store in self.own}
+        found = {}
         with self.ranks.together():
-            for store, moment in moments.items():
-                if store.header is None and moment.step:
+            for store in self.own:
+                moments = others[store] if others else partial(_moment, store, digests[store])
+                since = until = Moment(moments(Share(0, 0)).step) if others else store.moment()
+                if store.header is None and until.step:
                     _refuse_moment(store, NOTHING_STORED)
                 for part in parts[store]:
-                    digest = sum(own.get(part.share, 0) for own in digests[store]) % 2**64
-                    own = moment if store in steps else moment._replace(digest=digest)
-                    _refuse_moment(store, part.objection(own))
-                    if part.share == store.share and store not in steps:
-                        self._since[store] = part.since
-        if counts:
-            self._count(parts, moments)
+                    _refuse_moment(store, part.objection(moments(part.share)))
+                    if part.share == store.share and part.since is not None:
+                        since = part.since
+                found[store] = _Found(0, since, until)
+        return self._count(parts, found) if counts else found
 
     def _count(
-        self, parts: Mapping[TableStore, list[Part]], moments: dict[TableStore, Moment]
-    ) -> None:
-        found = {store: Counter[Share]() for store in self.own}
+        self, parts: Mapping[TableStore, list[Part]], found: dict[TableStore, _Found]
+    ) -> dict[TableStore, _Found]:
+        counts = {store: Counter[Share]() for store in self.own}
         with self.ranks.together():
             for store in (own for own in self.own if own.header is not None):
-                newest = 0
+                rows = newest = 0
                 for answer in store.scan():
-                    self.rows[store] += len(ids := answer.ids())
+                    rows += len(ids := answer.ids())
                     for part in parts[store]:
-                        found[store][part.share] += int(part.share.has(ids).sum())
+                        counts[store][part.share] += int(part.share.has(ids).sum())
                     for records in answer.parts if not parts[store] else ():
-                        newest = records.uses.numpy().max(initial=newest)
+                        newest = int(records.uses.numpy().max(initial=newest))
+                found[store] = found[store]._replace(rows=rows)
                 if not parts[store]:  # its format has no ledger, but its rows have their steps
                     dated = Part(
-                        store.share, None, 0, Moment(int(newest) >> COUNT_BITS), Moment(2**63)
+                        store.share, None, 0, Moment(newest >> COUNT_BITS), Moment(MAX_STEP)
                     )
-                    _refuse_moment(store, dated.objection(moments[store]))
-        gathered = self.gather(found)
+                    _refuse_moment(store, dated.objection(found[store].until))
+        gathered = self.gather(counts)
         with self.ranks.together():
             for store in self.own:
                 for part in parts[store]:
                     if (rows := sum(own[part.share] for own in gathered[store])) < part.rows:
                         raise lost_rows(store.label, rows, part.rows)
+        return found
 
-    def take(self, headers: Mapping[TableStore, Header]) -> None:
-        """Write the claims. A store that has one of `headers` is to be replaced."""
-        parts, process = {}, Process.current()
+    def take(
+        self,
+        owners: Mapping[TableStore, bytes | None],
+        found: Mapping[TableStore, _Found],
+        headers: Mapping[TableStore, Header],
+    ) -> None:
+        """Write the claims, unless the `owners` have changed. `headers` replace the stores' own."""
+        process = Process.current()
         with self.ranks.together():
             for store in self.own:
-                _refuse_if_claimed_since(store, self._owners[store])
-                moment, rows = store.moment(), 0 if store in headers else self.rows[store]
-                since = None if store in headers else self._since.get(store, moment)
-                parts[store] = Part(store.share, process, rows, since, moment), new_owner()
-        gathered, owners = self.gather(parts), {}
+                _refuse_if_claimed_since(store, owners[store])
+        parts = {store: Part(store.share, process, *found[store]) for store in self.own}
+        gathered = self.gather({store: (part, new_owner()) for store, part in parts.items()})
         with self.ranks.together():
             for store in self.own:
-                ours, (owners[store], *_) = zip(*gathered[store], strict=True)
+                ours, (owner, *_) = zip(*gathered[store], strict=True)
                 header = headers.get(store) or store.header or store.wanted()
                 store.header, store.journal = header._replace(version=FORMAT_VERSION), None
                 store.settle(False)
-                index = ours.index(parts[store][0])
-                worker.call(store.table.take, store.header, owners[store], ours, index)
+                worker.call(store.table.take, store.header, owner, ours, ours.index(parts[store]))
         with self.ranks.together():
             time.sleep(max((store.table.driver.settling_seconds for store in self.own), default=0))
             for store in self.own:
-                _refuse_if_claimed_since(store, owners[store])
+                _refuse_if_claimed_since(store, gathered[store][0][1])
         self._migrate()
 
     def _migrate(self) -> None:
@@ -178,9 +197,8 @@ def claim(tables: Iterable[Table], ranks: Ranks) -> None:
     """Make each of `tables` that has a store its owner, unless it is already."""
     tables = [table for table in tables if table.store is not None]
     if tables and (stores := _without_owners(tables, ranks)).all:
-        with stores.reserving():
-            stores.compare({}, counts=True, to_write=True)
-            stores.take({})
+        with stores.reserving() as owners:
+            stores.take(owners, stores.compare(counts=True, to_write=True), {})
         for store in stores.all:
             store.settle()
 
@@ -196,10 +214,10 @@ def reading_whole(tables: Iterable[Table], ranks: Ranks) -> Iterator[None]:
             store.flush()
     readers = _without_owners(tables, ranks)
     if readers.all:
-        readers.compare({}, counts=True, to_write=False)
+        readers.compare(counts=True, to_write=False)
     yield
     if readers.all:  # an owner elsewhere may have gone on
-        readers.compare({}, counts=False, to_write=False)
+        readers.compare(counts=False, to_write=False)
 
 
 @contextmanager
@@ -208,7 +226,7 @@ def refilling(
     ranks: Ranks,
     *,
     headers: Mapping[TableStore, Header] | None = None,
-    steps: Mapping[TableStore, int] | None = None,
+    kept: Mapping[TableStore, Moments] | None = None,
 ) -> Iterator[None]:
     """For a block that replaces the contents of `tables`, and may put rows in their stores.
 
@@ -217,24 +235,35 @@ def refilling(
 
     Args:
         headers: Those of stores that a checkpoint is to replace, whatever they hold.
-        steps: Stores that keep their rows, which must be those of a table at this step.
+        kept: Stores that keep their rows, with the moments of the table whose rows are moving in.
+            They still fit that table if the block fails.
     """
-    stores, headers, steps = _Stores(tables, ranks), dict(headers or {}), steps or {}
+    stores, headers, kept = _Stores(tables, ranks), headers or {}, kept or {}
     if not stores.all:
         yield
         return
-    with stores.reserving():
-        if emptied := [t for t in tables if t.store and t.store not in {*headers, *steps}]:
+    with stores.reserving() as owners:
+        if emptied := [t for t in tables if t.store and t.store not in {*headers, *kept}]:
             _refuse_others_rows(emptied, ranks)
-        kept = _Stores([table for table in tables if table.store in steps], ranks)
-        kept.compare(steps, counts=True, to_write=True)
-        replaced = [store for store in stores.own if store not in steps]
-        stores.rows = kept.rows
-        stores.take({s: headers.get(s, s.wanted())._replace(is_restoring=True) for s in replaced})
-    with ranks.together():
-        for store in replaced:
-            worker.call(store.table.clear)
-    yield
+        found = _Stores([t for t in tables if t.store in kept], ranks).compare(True, True, kept)
+        replaced = [store for store in stores.own if store not in kept]
+        found |= dict.fromkeys(replaced, _Found(0, None, Moment(0)))
+        new = {s: headers.get(s, s.wanted())._replace(is_restoring=True) for s in replaced}
+        stores.take(owners, found, new)
+    try:
+        with ranks.together():
+            for store in stores.own:
+                store.table.claim.is_changing = False
+                if store in replaced:
+                    worker.call(store.table.clear)
+        yield
+        with ranks.together():
+            for store in stores.own:
+                worker.call(store.table.write_out)
+    except BaseException:
+        for store in stores.all:
+            store.release()
+        raise
     with ranks.together():
         for store in stores.own:
             worker.call(store.table.unsettle)
@@ -251,7 +280,7 @@ def _refuse_others_rows(tables: Sequence[Table], ranks: Ranks) -> None:
         whole = [not (table.store and table.store.is_half_restored()) for table in tables]
     tables = [table for table, n in zip(tables, ranks.sum(whole), strict=True) if n == ranks.size]
     stores = _without_owners(tables, ranks)
-    stores.compare({}, counts=False, to_write=True)
+    stores.compare(counts=False, to_write=True)
 
 
 def _without_owners(tables: Sequence[Table], ranks: Ranks) -> _Stores:
@@ -267,26 +296,40 @@ def _digest(store: TableStore, share: Share) -> int:
     )
 
 
+def _moment(store: TableStore, digests: Sequence[Mapping[Share, int]], share: Share) -> Moment:
+    return Moment(store.id_map.steps(), sum(own.get(share, 0) for own in digests) % 2**64)
+
+
 def _is_taken(store: TableStore) -> bool:
     return not worker.call(store.table.reserve, store)
 
 
-def _wait_out(ours: Mapping[TableStore, Collection[Process]]) -> dict[TableStore, bytes | None]:
-    """Each store's owner note, once none but `ours` holds this rank's share; or else raise."""
+def _wait_out(
+    stores: Sequence[TableStore], ours: Collection[Process]
+) -> dict[TableStore, bytes | None]:
+    """Each store's owner note, once nobody else holds this rank's share; or else raise.
+
+    One of `ours` may hold a store under another name, or only the one that this is a copy of. Like
+    a process that cannot be seen, it is judged by its beats.
+    """
     began, owners = time.monotonic(), dict[TableStore, bytes | None]()
     first: dict[TableStore, set[Part]] = {}
-    while waiting := [store for store in ours if store not in owners]:
+    while waiting := [store for store in stores if store not in owners]:
         time.sleep(_POLL_SECONDS if first else 0.0)
         for store in waiting:
-            owner, holders, is_sure = worker.call(store.table.holders, store.share, ours[store])
-            waited, has_beaten = (
-                time.monotonic() - began,
-                set(holders) - first.setdefault(store, set(holders)),
-            )
-            if waited > GRACE_SECONDS if is_sure else has_beaten:
-                _refuse(store, in_words(owner, [part.process for part in holders if part.process]))
-            if not is_sure and (not holders or waited > LEASE_SECONDS):
+            owner, holders, is_locked = worker.call(store.table.holders, store.share)
+            processes = [part.process for part in holders if part.process]
+            others, waited = set(processes) - set(ours), time.monotonic() - began
+            if holders and not (others or first):
+                gc.collect()  # a collection that was dropped may linger in a cycle
+            if is_locked or any(process.is_alive() for process in others):
+                if waited > GRACE_SECONDS:
+                    _refuse(store, in_words(owner, processes))
+            elif not first.get(store, set(holders)).issuperset(holders):
+                _refuse(store, in_words(owner, processes))
+            elif not holders or waited > (LEASE_SECONDS if others else 1.5 * BEAT_SECONDS):
                 owners[store] = owner
+            first.setdefault(store, set(holders))
     return owners
 
 
@@ -298,7 +341,7 @@ def _refuse_if_claimed_since(store: TableStore, owner: bytes | None) -> None:
 def _refuse(store: TableStore, holder: str) -> NoReturn:
     raise StoreError(
         f"{store.label} is held by {holder}, and takes one writer at a time. Give this one a store "
-        "or a table name of its own, or stop the other or call its close(). To only read the "
+        "or a table name of its own, or else stop, close() or delete the other. To only read the "
         "store, load a state dict and call eval()."
     )
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import nn
@@ -9,6 +10,8 @@ from torch import nn
 from ..core.id_map import IdMap
 from ..core.lifecycle import owned_rows
 from ..core.refill import Pace, Refill, pace_of
+from ..store.keys import Share
+from ..store.ledger import Moment
 from ..store.records import Records
 from ..store.table_store import TableStore
 from .moving import (
@@ -20,7 +23,7 @@ from .moving import (
     refuse_other_hash,
     scores_only,
 )
-from .ownership import reading_whole, refilling
+from .ownership import Moments, reading_whole, refilling
 from .ranks import Ranks
 from .table import Table
 from .table_set import ranks_of, tables_of
@@ -62,9 +65,9 @@ def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
         _check_states(sources[name], table)
     with ranks.together():
         handed = {n: sources[n] for n, table in moved.items() if _is_same_store(sources[n], table)}
-    steps, left_out = _hand_over(handed, moved, ranks), dict.fromkeys(targets, 0)
+    kept, left_out = _hand_over(handed, moved, ranks), dict.fromkeys(targets, 0)
     copied = [sources[name] for name in moved if name not in handed]
-    with reading_whole(copied, ranks), refilling(list(moved.values()), ranks, steps=steps):
+    with reading_whole(copied, ranks), refilling(list(moved.values()), ranks, kept=kept):
         for name, table in moved.items():
             contents = _source_of(sources[name], with_store=name not in handed)
             table.weights.adopt_state(sources[name].weights)
@@ -188,8 +191,8 @@ def _is_same_store(source: Table, target: Table) -> bool:
 
 def _hand_over(
     sources: Mapping[str, Table], targets: Mapping[str, Table], ranks: Ranks
-) -> dict[TableStore, int]:
-    """Have `sources` let go of stores that their targets name too. Returns the step of each."""
+) -> dict[TableStore, Moments]:
+    """Have `sources` let go of stores that their targets name too. Returns their moments."""
     with reading_whole(sources.values(), ranks):
         steps = {
             n: max(table.ranks.gather(table.managed_map.steps())) for n, table in sources.items()
@@ -197,4 +200,9 @@ def _hand_over(
     with ranks.together():
         for own in filter(None, (table.store for table in sources.values())):
             own.release()
-    return {store: steps[name] for name in sources if (store := targets[name].store) is not None}
+    stores = {store: name for name in sources if (store := targets[name].store) is not None}
+    return {store: partial(_at_step, steps[name]) for store, name in stores.items()}
+
+
+def _at_step(step: int, _: Share) -> Moment:
+    return Moment(step)

@@ -65,11 +65,26 @@ class SharedMap:
         tables = [table] * table.has_weights + others
         return sorted(tables, key=lambda own: own.own_store is None) or [table]
 
+    def spread_store(self, table: "Table") -> None:
+        """Tables with the same weights have one store, also once the one that had it is gone."""
+        if self.has_store and table.has_weights and len(self._with_weights) > 1:
+            same = [own for own in self.around(table) if own.weights.is_same(table.weights)]
+            stores = [own.own_store for own in same if own.own_store is not None]
+            if len({id(own.store) for own in stores}) == 1:
+                for own in same:
+                    own.own_store = max(stores, key=lambda store: store.is_holder)
+
     def with_one_store(self, table: "Table") -> list["Table"]:
-        """`around(table)`, which is refused unless the first alone has a store."""
-        if len(self._with_weights) > 1 and still_holds(
-            lambda: any(own.own_store is not None for own in self.around(table)[1:])
-        ):
+        """`around(table)`, which is refused unless the first's weights alone have a store."""
+
+        def has_two() -> bool:
+            first, *rest = self.around(table)
+            return any(
+                own.store and not (own.store is first.store and own.weights.is_same(first.weights))
+                for own in rest
+            )
+
+        if len(self._with_weights) > 1 and still_holds(has_two):
             raise RuntimeError(
                 f"Table '{table.name}': two collections share its map, and both have a store. "
                 "Give the store to one of them."

@@ -83,10 +83,8 @@ class Table:
     @property
     def store(self) -> TableStore | None:
         """The one that has this table's evicted vectors: its own, or that of one that it shares."""
-        if self.own_store is not None or not (self.shared.has_store and self.has_weights):
-            return self.own_store
-        keeper = self.keeper()
-        return keeper.own_store if self.weights.is_same(keeper.weights) else None
+        self.shared.spread_store(self)
+        return self.own_store
 
     @property
     def weights(self) -> Weights:

@@ -219,7 +219,8 @@ class TableSet(nn.Module):
         if self.recipe is None:
             raise TypeError("A sharded collection cannot be copied or pickled. Use state_dict().")
         self.flush()
-        return self.recipe.func, (*self.recipe.args, self.own_stores)
+        stores = {own.name: own.store for own in self.stores if own.name in self.tables}
+        return self.recipe.func, (*self.recipe.args, stores)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableSet":
         build, (*parts, stores) = self.__reduce__()

@@ -169,9 +169,9 @@ def test_on_s3_the_server_copies_what_has_not_changed(s3_url):
     job = trained(case_of(DictStore()))
     job.save(f"{s3_url}/first")
     job.train(1)
-    job.sparse.table_set["a"].store.store.scan = None
+    job.sparse.table_set["a"].store.records = None  # which a whole save would call
     job.save(f"{s3_url}/second")
-    del job.sparse.table_set["a"].store.store.scan
+    del job.sparse.table_set["a"].store.records
     mc.files.folder_at(s3_url).delete("first")
     assert Job(case_of(DictStore())).load(f"{s3_url}/second").rows() == job.rows()
 

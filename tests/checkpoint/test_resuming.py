@@ -237,6 +237,11 @@ def test_a_stock_folder_loads_into_a_smaller_table_with_its_store(tmp_path):
     dcp.save(job.model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
     vectors, smaller = job.vectors(), Job(case_of(store, 50, 1))
     job.sparse.close()
+    (other := Job(case_of(DictStore()))).steps = 1
+    other.train(30)
+    other.sparse.close()
+    with pytest.raises(StoreError, match="another run's"):
+        checkpoint.load(tmp_path, Job(case_of(other.case.options["store"], 50, 1)).model)
     with pytest.warns(RuntimeWarning, match="no state that fits the optimizer"):
         checkpoint.load(tmp_path, smaller.model)
     assert smaller.vectors() == vectors

@@ -1,6 +1,7 @@
 """Maps and weights that serve two collections work, or are refused before any harm."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -100,6 +101,21 @@ def test_either_collection_reads_saves_and_exports_the_stored_ids(tmp_path):
     assert torch.equal(compiled.values(), wanted[0])
     other.write_vectors("a", torch.arange(-100, 0), torch.ones(100, 4))
     assert parts[1].read_vectors("a", torch.arange(-100, 0))[0].eq(1).all()
+
+
+def test_a_shared_table_keeps_its_store_in_a_copy_and_when_the_other_collection_goes(tmp_path):
+    train(parts := tied(store=tmp_path), STREAM)
+    ids = torch.cat(list(STREAM)).unique()
+    for copied in (copy.deepcopy(parts[0]), *pickle.loads(pickle.dumps(parts))):
+        assert copied.read_vectors("a", ids)[1].all()
+    del parts[1]
+    gc.collect()
+    train(parts, STREAM[:2])
+    assert parts[0].read_vectors("a", ids)[1].all()
+    train(parts := tied(store=DictStore()), STREAM)
+    parts[1].close()
+    with pytest.raises(mc.store.StoreError, match="was closed"):
+        train(parts[:1])
 
 
 def test_two_stores_behind_one_map_are_refused():

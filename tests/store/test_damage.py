@@ -152,11 +152,22 @@ def test_no_call_hides_a_lost_row_and_nothing_good_is_replaced(location, tmp_pat
     pair.train(0, 1).assert_reads_alike()
 
 
-def test_a_store_of_ones_own_is_counted_when_it_is_read_whole(tmp_path):
-    pair = Pair(store := DictStore()).train(*range(8))
+@pytest.mark.parametrize("before", ["nothing", "save", "load", "failed delete"])
+def test_a_store_of_ones_own_is_counted_by_every_save(tmp_path, before):
+    pair = Pair(store := DictStore() if before == "load" else DeletingStore()).train(*range(8))
+    if before != "nothing":
+        checkpoint.save(tmp_path, pair.sparse)
+    if before == "load":
+        checkpoint.load(tmp_path, pair.sparse)
+    elif before == "failed delete":
+        store.broken.add("delete")
+        pair.sparse.remove("a", torch.tensor([20, 21, 79]))
+        with pytest.raises(StoreError, match="cable is out"):
+            pair.sparse.flush()
+        store.broken.clear()
     pair.sparse.flush()
     del store.tables["a"][key(3)]
-    with pytest.raises(StoreError, match="it has 47 where 48 are due"):
+    with pytest.raises(StoreError, match=f"it has {len(store.ids())} where .. are due"):
         checkpoint.save(tmp_path, pair.sparse)
 
 

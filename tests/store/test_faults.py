@@ -1,15 +1,17 @@
 """A store that fails raises in the training thread, and loses nothing."""
 
+import asyncio
 import copy
 import threading
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks import waiting
-from mc_modules import checkpoint
+from mc_modules import checkpoint, serving
 from mc_modules.store import LmdbStore, RedisStore, StoreError
 from mc_modules.store.describe import describe
 
@@ -253,3 +255,24 @@ def test_a_scan_does_not_go_on_across_a_redis_restart(start_redis):
     server.start()
     with pytest.raises(StoreError, match="restarted during a scan"):
         list(items)
+
+
+def test_the_worker_outlives_any_exception_of_a_store(eager_writer, caplog):
+    pair = Pair(store := DictStore()).train(0, 1, 2)
+    store.write = mock.Mock(side_effect=asyncio.CancelledError("cancelled"))
+    pair.train(3)
+    waiting.until(lambda: "cancelled" in caplog.text, "the write to fail")
+    del store.write
+    pair.train(4, 0).assert_reads_alike()
+
+
+def export_past_a_broken_rank(folder):
+    trainer = Trainer(with_store(Case((Spec("a", ("x",)),), sequence=True), store := DictStore()))
+    step(trainer, block(0))
+    store.scan = None if torch.distributed.get_rank() else store.scan
+    with pytest.raises(StoreError, match="Could not scan"):
+        serving.export(trainer.model, folder)
+
+
+def test_a_store_error_in_an_export_is_one_on_every_rank(ranks, tmp_path):
+    ranks(2, export_past_a_broken_rank, tmp_path)

@@ -114,6 +114,13 @@ def test_a_load_in_place_is_noticed(tmp_path):
     assert_refused(pair.small, "is ahead of the model", tmp_path)
 
 
+def test_a_map_that_is_overwritten_with_its_own_values_trains_on():
+    pair = Pair(DictStore()).train(*range(6))
+    for buffer in pair.sparse.buffers():
+        buffer.copy_(buffer.clone())
+    pair.train(0, 1).assert_reads_alike()
+
+
 def test_a_redis_that_went_back_is_refused_until_a_checkpoint_is_loaded(start_redis, tmp_path):
     server = start_redis()
     pair = Pair(server.url).train(*range(6))

@@ -8,7 +8,8 @@ from torchrec.modules import mc_modules as theirs
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingCollection
 
 import mc_modules as mc
-from mc_modules.store import StoreError
+from mc_modules.store import StoreError, worker
+from mc_modules.tables import moving
 
 from ..models import CPU, Case, Spec, Trainer, collection_of, draw_samples, ids_only, managed
 from .support import (
@@ -110,6 +111,28 @@ def test_a_store_that_both_name_passes_to_the_target(any_store):
     with pytest.raises(StoreError, match="held by another collection"):
         step(source, block(0))
     pair.train(*range(12)).assert_reads_alike(pair.small.sparse)
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, StoreError])
+def test_a_store_that_does_not_pass_to_the_target_still_fits_the_source(monkeypatch, failure):
+    pair, fill = Pair(store := DictStore()).train(*range(6)), moving.fill
+    target = Trainer(replace(pair.case, tables=(Spec("a", ("x",), 16, 4, 2),)))
+
+    def fill_and_fail(*args):
+        fill(*args)
+        if failure is KeyboardInterrupt:
+            worker.call(target.sparse.table_set["a"].store.table.write_out)
+            raise KeyboardInterrupt
+        store.broken.add("write")
+
+    monkeypatch.setattr("mc_modules.tables.resize.fill", fill_and_fail)
+    monkeypatch.setattr("mc_modules.tables.ownership.BEAT_SECONDS", 0.01)
+    with pytest.raises(failure):
+        mc.resize(pair.sparse, target.sparse)
+    store.broken.clear()
+    with pytest.raises(StoreError, match="this one is new"):
+        step(Trainer(pair.case), block(0))
+    pair.train(0, 1).assert_reads_alike()
 
 
 def test_convert_stores_the_ids_that_do_not_fit():

@@ -20,7 +20,7 @@ from mc_modules.store.ledger import Process
 from mc_modules.store.locations import store_at
 from mc_modules.tables import ownership
 
-from ..models import Case, Spec, Trainer, ids_only
+from ..models import Case, Spec, Trainer, ids_only, managed
 from ..ranks import Ranks
 from .support import ONE, DeletingStore, DictStore, Pair, block, key, resumed, step, with_store
 
@@ -128,6 +128,29 @@ def test_a_holder_on_another_machine_is_known_by_its_beats(far_away, tmp_path, m
         with pytest.raises(StoreError, match="has been taken over by another job"):
             call()
     assert store.rows() == rows
+
+
+def test_two_objects_for_the_same_rows_are_one_store_and_a_copy_is_not(tmp_path, monkeypatch):
+    for module in (claim, ownership):
+        monkeypatch.setattr(module, "BEAT_SECONDS", 0.2)
+    pair = saved_and_trained_on(store := DictStore(), tmp_path)
+    with pytest.raises(StoreError, match="held by another collection of this process"):
+        checkpoint.load(tmp_path, Trainer(with_store(ONE, copy.copy(store))).sparse)
+    (other := DictStore()).tables = copy.deepcopy(store.tables)
+    step(resumed(pair, options={"store": other}), block(0))
+    pair.train(0, 1).assert_reads_alike()
+
+
+def load_replicas(location, folder):
+    model = torch.nn.parallel.DistributedDataParallel(managed(with_store(ONE, location)))
+    with pytest.raises(StoreError, match="copies on other ranks"):
+        checkpoint.load(folder, model)
+
+
+def test_unsharded_copies_on_several_ranks_are_refused_before_a_load(ranks, location, tmp_path):
+    (pair := saved_and_trained_on(location, tmp_path / "saved")).sparse.close()
+    ranks(2, load_replicas, location, tmp_path / "saved")
+    step(resumed(pair), block(0))
 
 
 def test_of_two_jobs_that_claim_at_once_one_is_refused(start_redis):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...files import Folder, Location, folder_at
+from ...store.base import StoreError
 from ...tables.ownership import reading_whole
 from ...tables.ranks import Ranks
 from ...tables.table import Table
@@ -207,10 +208,11 @@ class _Ranks:
         try:
             result = step()
         except Exception as error:
-            self.group.gather((None, f"{type(error).__name__}: {error}"))
+            kind = StoreError if isinstance(error, StoreError) else SnapshotError
+            self.group.gather((None, (kind, f"{type(error).__name__}: {error}")))
             raise
         outcomes = self.group.gather((result, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
-                raise SnapshotError(f"The export failed on rank {rank}. {failure}")
+                raise failure[0](f"The export failed on rank {rank}. {failure[1]}")
         return [result for result, _ in outcomes]
