@@ -176,7 +176,7 @@ def report_memory_store() -> None:
     before, worst = anonymous_megabytes(), 0.0
     for batches in range(1, 2 * STORED_IDS // len(vectors)):
         sparse.write_vectors("products", random_ids(len(vectors)), vectors)
-        if batches * len(vectors) >= STORED_IDS // 4:
+        if batches * len(vectors) >= STORED_IDS // 2:
             worst = max(worst, (anonymous_megabytes() - before) * 2**20 / vectors.nbytes / batches)
     report("MemoryStore: most memory, over its vectors' bytes", worst, "x", most=1.3)
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from ..core.checkpoint import CheckpointError
+from ..store import worker
 from ..store.header import Header
 from ..store.journal import Journal
 from ..store.table_store import TableStore
@@ -52,9 +53,8 @@ def _header(store: TableStore, rows: SavedRows | None) -> Header:
 
 def _restore(store: TableStore, rows: SavedRows, saved: Saved) -> None:
     """The next save can share the checkpoint's files, if this rank's were one part of it."""
-    for records in saved.stored_rows(rows, store.share):
-        store.make_room()
-        store.put(records)
+    for ids, values in saved.stored_rows(rows, store.share):
+        worker.call(store.table.restore, ids, values)
     for part in rows.parts:
         if saved.manifest is not None and part.share == store.share:
             seals = {file.name: saved.manifest.files[file.name] for file in part.files}

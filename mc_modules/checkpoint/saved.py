@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..core.checkpoint import FORMAT_KEY, CheckpointError, check_format
@@ -12,7 +13,7 @@ from ..core.refill import pace_of
 from ..files import Folder, LocalFolder
 from ..store.keys import Share
 from ..store.ledger import Moment
-from ..store.records import Records
+from ..store.records import Records, decode_sound
 from ..tables.moving import Source, Stream, ranges_of, scores_only
 from . import rank_state
 from .manifest import MANIFEST, open_file, read_manifest, verify_files
@@ -75,7 +76,9 @@ class Saved:
         fields = self.table_note(placed, "store")
         return None if fields is None else SavedRows.from_json(fields)
 
-    def stored_rows(self, saved: SavedRows, share: Share) -> Iterator[Records]:
+    def stored_rows(
+        self, saved: SavedRows, share: Share
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         return read_rows(self.folder, self._to_check, saved, share)
 
     def moment(self, placed: PlacedTable, share: Share) -> Moment:
@@ -157,7 +160,8 @@ class SavedTable:
         def records(_: int) -> Iterator[Records]:
             parts = [chunk.ids for chunk in self._scores(1 << 18)]
             resident = torch.cat([torch.tensor([2**63 - 1], device="cpu"), *parts]).sort().values
-            for chunk in self._saved.stored_rows(saved, self._share):
+            for ids, values in self._saved.stored_rows(saved, self._share):
+                chunk = decode_sound(ids, values, saved.header)
                 chunk = chunk if chunk.states else table.weights.with_states(chunk, widths)
                 places = torch.searchsorted(resident, chunk.ids)
                 yield chunk.pick((resident[places] != chunk.ids) | (places == len(resident) - 1))

@@ -20,9 +20,9 @@ from ..store.drivers import CHUNK_ROWS
 from ..store.header import Header
 from ..store.journal import Journal
 from ..store.keys import KEY_BYTES, Share, pieces
-from ..store.records import Records, decode, encode
+from ..store.records import Records, encode
 from ..store.table_store import TableStore
-from .manifest import ROWS, Seal, damaged, open_file, write_file
+from .manifest import ROWS, Seal, open_file, write_file
 
 _FILE_BYTES = 32 << 20
 _BATCH_BYTES = 16 << 20
@@ -187,8 +187,8 @@ def _merged(files: Sequence[_SortedFile], share: Share) -> Iterator[np.ndarray]:
 
 def read_rows(
     folder: Folder, seals: Mapping[str, Seal], saved: SavedRows, share: Share
-) -> Iterator[Records]:
-    """The saved rows of `share`, in chunks. If an id comes again, its last record counts."""
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Chunks of the ids of `share` and their uint8 values. An id's last value counts."""
     files = [file for part in saved.parts if part.share.overlaps(share) for file in part.files]
     for start in range(0, len(files), _MERGED_FILES):
         with ExitStack() as stack:
@@ -197,8 +197,4 @@ def read_rows(
                 for name, width, _ in files[start : start + _MERGED_FILES]
             ]
             for block in _merged(opened, share):
-                ids = _keys_in(block).view(np.int64)
-                records, others = decode(ids, block[:, KEY_BYTES:], saved.header)
-                if len(others):
-                    raise damaged(folder, f"the row of id {others[0]} does not match its checksum")
-                yield records
+                yield _keys_in(block).view(np.int64), block[:, KEY_BYTES:]

@@ -26,12 +26,20 @@ def zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> to
     nbytes = count * dtype.itemsize
     if device.type != "cpu" or nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.zeros(size, dtype=dtype, device=device)
+    pages, offset = mapped(nbytes)
+    # Touched now, so that no training step pays for the page faults.
+    return torch.frombuffer(pages, dtype=dtype, count=count, offset=offset).zero_().view(size).data
+
+
+def mapped(nbytes: int) -> tuple[mmap.mmap, int]:
+    """Untouched zeros, and where in them `nbytes` start. If those are many, they get huge pages."""
+    if nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), 0
     pages = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     offset = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % HUGE_PAGE
     with contextlib.suppress(OSError):  # advice only: a refusal leaves ordinary pages
         pages.madvise(mmap.MADV_HUGEPAGE, offset, nbytes)
-    # Touched now, so that no training step pays for the page faults.
-    return torch.frombuffer(pages, dtype=dtype, count=count, offset=offset).zero_().view(size).data
+    return pages, offset
 
 
 def upload(values: np.ndarray | Sequence[int], device: torch.device) -> torch.Tensor:

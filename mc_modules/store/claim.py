@@ -72,7 +72,13 @@ class Claim:
 
     def write(self, records: Records) -> None:
         """Write or delete rows."""
-        self._checked("write to", self._delete if records.are_gone else self._write, records)
+        if records.are_gone:
+            self._checked("write to", self._delete, keys_of(records.ids.numpy()))
+        else:
+            self.write_items(items_of(records.ids.numpy(), encode(records)))
+
+    def write_items(self, rows: Items) -> None:
+        self._checked("write to", self._write, rows)
 
     def rewrite(self, records: Records) -> None:
         """Write the same rows in the current format."""
@@ -115,17 +121,15 @@ class Claim:
         """Say that this process has let go. If that fails, others find out in time."""
         self._try_to_note({"process": None})
 
-    def _write(self, records: Records) -> None:
+    def _write(self, rows: Items) -> None:
         """A note comes first, lest a kill leave a store that claims a moment which it has left."""
         if self.part.since is not None and self.is_changing:
             self._note({"since": None})
-        rows = items_of(records.ids.numpy(), encode(records))
         added = self._note({"writes": self.part.writes + 1}, rows)
         self.count(self.part.rows + added)
         self._discounted.difference_update(rows if self._discounted else ())
 
-    def _delete(self, records: Records) -> None:
-        keys = keys_of(records.ids.numpy())
+    def _delete(self, keys: Sequence[bytes]) -> None:
         present = self._driver.count_among(self._table, sorted(set(keys) - self._discounted))
         self._note({"since": None, "rows": max(self.part.rows - present, 0)})
         self._discounted.update(keys)

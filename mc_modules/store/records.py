@@ -107,14 +107,18 @@ def encode(records: Records) -> np.ndarray:
 
 def decode(ids: np.ndarray, values: np.ndarray, header: Header) -> tuple[Records, np.ndarray]:
     """The records of those `ids` whose uint8 `values` are sound, and the other ids."""
-    bare, full = header.value_bytes()
-    if values.shape[1] not in (SEAL_BYTES, bare, full):
+    if values.shape[1] not in (SEAL_BYTES, *header.value_bytes()):
         return Records.gone(ids[:0]), ids
     damaged = ids[is_damaged := damaged_among(ids, values)]
     if len(damaged):
         ids, values = ids[~is_damaged], values[~is_damaged]
+    return decode_sound(ids, values, header), damaged
+
+
+def decode_sound(ids: np.ndarray, values: np.ndarray, header: Header) -> Records:
+    """`decode`, for values that have been checked."""
     if values.shape[1] == SEAL_BYTES:
-        return Records.gone(ids), damaged
+        return Records.gone(ids)
     dtype, start = getattr(torch, header.dtype), 0
 
     def column(width: int, kind: torch.dtype) -> torch.Tensor:
@@ -123,6 +127,6 @@ def decode(ids: np.ndarray, values: np.ndarray, header: Header) -> tuple[Records
         return torch.from_numpy(values[:, begin:start].copy().view(f"<i{kind.itemsize}")).view(kind)
 
     uses, vectors = column(1, torch.int64).view(-1), column(header.embedding_dim, dtype)
-    widths = header.states or {} if values.shape[1] > bare else {}
+    widths = header.states or {} if values.shape[1] > header.value_bytes()[0] else {}
     states = {name: column(width, state_dtype(dtype)) for name, width in widths.items()}
-    return Records(torch.from_numpy(ids), uses, vectors, states), damaged
+    return Records(torch.from_numpy(ids), uses, vectors, states)

@@ -21,8 +21,8 @@ from .header import HEADER_KEYS, Header, parse_header
 from .keys import Items, Share, keys_of, pieces
 from .ledger import OWNER_KEY, Ledger, Moment, Part, lost_rows, read_ledger
 from .memory_store import Contents
-from .records import Records, RowSet, decode
-from .values import blocks_of
+from .records import Records, RowSet, decode, decode_sound
+from .values import blocks_of, items_of
 from .write_queue import WriteQueue
 
 _BACKGROUND_ROWS, _FLUSHED_ROWS = 1 << 13, 1 << 15  # a read may wait for one batch of the first
@@ -105,6 +105,10 @@ class StoredTable:
         self._arriving.append(records)
         self._changes += 1
         self._take_arrivals()
+
+    def restore(self, ids: np.ndarray, values: np.ndarray) -> None:
+        """Write rows of a checkpoint, which has them as uint8 `values`, past the empty queue."""
+        self.claim.write_items(items_of(ids, values))
 
     def make_room(self) -> None:
         """Write while too much waits, or if a write has failed. The owner calls it before `put`."""
@@ -317,6 +321,10 @@ class MemoryTable(StoredTable):
         self._take_arrivals()
         header = self._header if is_owner else self._fetch(NO_IDS, is_owner).header
         return Answer(header, self._rows.get(ids)[0], NO_IDS)
+
+    def restore(self, ids: np.ndarray, values: np.ndarray) -> None:
+        assert self._header is not None
+        self.put(decode_sound(ids, values, self._header))
 
     def clear(self) -> None:
         self._rows.clear()

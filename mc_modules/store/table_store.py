@@ -146,7 +146,7 @@ class TableStore:
     def read_ahead(self, ids: np.ndarray) -> None:
         """Have the worker fetch distinct `ids` meanwhile. It changes no result."""
         if self._table is not None and len(ids):
-            worker.post(self._table.read_ahead, ids, self.is_owner)
+            worker.start(self._table.read_ahead, ids, self.is_owner)
 
     def scan(self, chunk_rows: int = CHUNK_ROWS) -> Iterator[Answer]:
         """Each stored id of this rank once, those that also have a row included.
@@ -239,7 +239,7 @@ class TableStore:
         ids, vectors = records.ids.cpu(), records.vectors.detach().to("cpu", dtype)
         if self.journal is not None:
             self.journal.note(ids.numpy())
-        worker.post(self.table.put, Records(ids, records.uses.cpu(), vectors, kept))
+        worker.start(self.table.put, Records(ids, records.uses.cpu(), vectors, kept))
 
     def put_moved(self, records: Records) -> None:
         """Queue rows from elsewhere. Their state is kept if this table has no optimizer yet."""
@@ -251,7 +251,7 @@ class TableStore:
         """Queue the removal of any ids, as `put` does."""
         if len(ids):
             self.journal = None  # earlier checkpoints' files hold these rows, and no later one may
-            worker.post(self.table.put, Records.gone(ids.cpu().numpy().copy()))
+            worker.start(self.table.put, Records.gone(ids.cpu().numpy().copy()))
 
     def flush(self) -> None:
         """Return once every row is durable in a store that has lost none."""

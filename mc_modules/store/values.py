@@ -11,14 +11,16 @@ id is gone, in a store that cannot delete.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from .keys import Items, ids_of, keys_of
+from .keys import Items, ids_of, keys_of, pieces
 
 USES_BYTES, SEAL_BYTES = 8, 5
 _VERSION = 2
+_CACHED_ROWS = 1024
 
 
 def _as_bytes(block: np.ndarray) -> list[bytes]:
@@ -29,7 +31,8 @@ def _as_bytes(block: np.ndarray) -> list[bytes]:
 
 def _seals(ids: np.ndarray, bodies: np.ndarray) -> np.ndarray:
     """uint8[n, SEAL_BYTES]: each body's checksum and the version."""
-    digests = map(xxh3_64_intdigest, _as_bytes(bodies), ids.view(np.uint64).tolist())
+    copies = chain.from_iterable(map(_as_bytes, pieces(bodies, _CACHED_ROWS)))
+    digests = map(xxh3_64_intdigest, copies, ids.view(np.uint64).tolist())
     words = np.fromiter(digests, "<u8", len(ids)).view(np.uint8).reshape(-1, 8)
     words[:, SEAL_BYTES - 1] = _VERSION
     return words[:, :SEAL_BYTES]

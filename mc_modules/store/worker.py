@@ -111,14 +111,13 @@ class _Worker:
 _worker = _Worker()
 
 
+def start(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Callable[[], T]:
+    """Run `function` after all that was queued before. The result waits for what it gives."""
+    return _worker.submit(_Job(partial(function, *args, **kwargs))).result
+
+
 def call(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """The result of `function`, which runs on the worker after all that was queued before."""
-    return _worker.submit(_Job(partial(function, *args, **kwargs))).result()
-
-
-def post(function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
-    """`call`, with no wait. Nobody sees its error, so a later call must meet that again."""
-    _worker.submit(_Job(partial(function, *args, **kwargs)))
+    return start(function, *args, **kwargs)()
 
 
 def off_main_thread(function: Callable[P, T]) -> Callable[P, T]:

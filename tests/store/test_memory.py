@@ -61,7 +61,11 @@ def test_its_arrays_stay_close_to_the_rows_size_as_they_come_and_go():
 
     def ratio():
         (slab,) = rows._slabs.values()
-        return sum(own.nbytes for own in (*slab._chunks, slab._index)) / len(rows) / 256
+        return (
+            (sum(slab._words(b).nbytes for b in slab._blocks) + slab._index.nbytes)
+            / len(rows)
+            / 256
+        )
 
     for part in ids.split(10_000):
         rows.put(Records(part, part, torch.ones(len(part), 64), {}))

@@ -4,13 +4,14 @@ Rows lie side by side in chunks, with no gaps, and each begins with its id. The 
 table with linear probing, whose entries are 24 bits of an id's hash and its row's number plus 1.
 """
 
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numba import int64, uint8
 
-from ..memory import HUGE_PAGE, zeros
+from ..memory import HUGE_PAGE, mapped
 from . import probe
 from .intrinsics import address_of, advance, copy_bytes, pointer, prefetch
 from .launch import ARGS, Kernel, Pointer, inlined
@@ -109,10 +110,6 @@ def _slab_kernel(job: Pointer) -> None:
         found += 1
 
 
-def _zeros(*shape: int) -> np.ndarray:
-    return zeros(shape, torch.int64, torch.device("cpu")).numpy()
-
-
 class Slab:
     """Its columns are CPU tensors with a line for each row, like `model`'s. The first is the ids.
 
@@ -123,14 +120,15 @@ class Slab:
         self._forms = [(column.shape[1:], column.dtype) for column in model]
         self._sizes = [shape.numel() * dtype.itemsize for shape, dtype in self._forms]
         self.width, self._rows = -(-sum(self._sizes) // 8) * 8, 0
-        self._chunks: list[np.ndarray] = []
+        # Pages, an offset and a number of chunks. Arrays that last would fragment malloc's heap.
+        self._blocks: list[tuple[mmap.mmap, int, int]] = []
         self._addresses, self._index = np.empty(0, np.int64), np.zeros(1, np.int64)
 
     def __len__(self) -> int:
         return self._rows
 
     def ids(self) -> np.ndarray:
-        firsts = [chunk[:, 0] for chunk in self._chunks]
+        firsts = [self._words(block)[:, 0] for block in self._blocks]
         return np.concatenate([np.empty(0, np.int64), *firsts])[: self._rows]
 
     def get(self, ids: np.ndarray) -> tuple[list[torch.Tensor], np.ndarray]:
@@ -157,21 +155,23 @@ class Slab:
         """Have room for so many `rows`, and not for many more."""
         if not len(self._index) * _MOST_LOAD / 3 <= max(rows, 1) < len(self._index) * _MOST_LOAD:
             ids = self.ids()
-            index = _zeros(1 << int(max(rows, 1) / _MOST_LOAD).bit_length())
+            size = 1 << int(max(rows, 1) / _MOST_LOAD).bit_length()
+            index = np.ndarray(size, np.int64, *mapped(8 * size))
             self._index, self._rows = index, 0
             self._run(_INDEX_ALL, ids, ())
-        wanted = -(-rows >> _CHUNK_BITS)
-        while len(self._chunks) < wanted:
-            new = [*_zeros(self._stride(), 1 << _CHUNK_BITS, self.width // 8)]
-            self._addresses = np.append(self._addresses, [chunk.ctypes.data for chunk in new])
-            self._chunks += new
-        if wanted < len(self._chunks) - 2 * self._stride():
-            self._addresses, self._chunks = self._addresses[:wanted], self._chunks[:wanted]
+        wanted, chunk_bytes = -(-rows >> _CHUNK_BITS), self.width << _CHUNK_BITS
+        while (held := len(self._addresses)) < wanted:
+            # Enough chunks for a huge page, but few beside those that it has.
+            chunks = max(min(held, -(-HUGE_PAGE // chunk_bytes)), held // 32, 1)
+            start = self._words(block := (*mapped(chunks * chunk_bytes), chunks)).ctypes.data
+            self._addresses = np.append(self._addresses, start + chunk_bytes * np.arange(chunks))
+            self._blocks.append(block)
+        while len(self._addresses) - sum(block[2] for block in self._blocks[-2:]) > wanted:
+            self._addresses = self._addresses[: -self._blocks.pop()[2]]
 
-    def _stride(self) -> int:
-        """How many chunks to get at once: enough for a huge page, but few beside those it has."""
-        held, to_a_page = len(self._chunks), -(-HUGE_PAGE // (self.width << _CHUNK_BITS))
-        return max(min(held, to_a_page), held // 32, 1)
+    def _words(self, block: tuple[mmap.mmap, int, int]) -> np.ndarray:
+        pages, offset, chunks = block
+        return np.ndarray((chunks << _CHUNK_BITS, self.width // 8), np.int64, pages, offset)
 
     def _run(self, mode: int, ids: np.ndarray, columns: Sequence[torch.Tensor]) -> np.ndarray:
         ids, found = np.ascontiguousarray(ids), np.zeros(len(ids), bool)
