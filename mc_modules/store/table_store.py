@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -336,8 +336,10 @@ class TableStore:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def read_all(requests: Sequence[tuple[TableStore, np.ndarray, bool]]) -> list[Records | None]:
-    """For each store, its records of some distinct ids, in one turn of the worker.
+def start_reading(
+    requests: Sequence[tuple[TableStore, np.ndarray, bool]],
+) -> Callable[[], list[Records | None]]:
+    """The result waits for each store's records of some distinct ids. Called again, it asks again.
 
     Where a request says so, its owner is about to write, so this also makes room.
     """
@@ -349,8 +351,12 @@ def read_all(requests: Sequence[tuple[TableStore, np.ndarray, bool]]) -> list[Re
                 table.make_room()
         return [table.read(ids, is_owner) for table, ids, is_owner, _ in jobs]
 
-    answers = worker.call(work) if jobs else []
-    return [store.take(answer) for (store, *_), answer in zip(requests, answers, strict=True)]
+    def wait() -> list[Records | None]:
+        answers = started.pop()() if started else worker.call(work)
+        return [store.take(answer) for (store, *_), answer in zip(requests, answers, strict=True)]
+
+    started = [worker.start(work) if jobs else work]
+    return wait
 
 
 @contextmanager

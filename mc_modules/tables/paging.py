@@ -1,6 +1,6 @@
 """Finds the stored rows of ids that have no row, before the map's step that may admit them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 
 from ..core.state import COUNT_BITS, MAX_COUNT
 from ..store.records import Records
-from ..store.table_store import read_all
+from ..store.table_store import start_reading
 from .ownership import claim
 from .ranks import Ranks
 from .table import Table
@@ -47,15 +47,26 @@ def find_stored(
     missing: Mapping[int, tuple[np.ndarray, np.ndarray]],
     writing: Collection[int],
     admits: bool = False,
-) -> dict[int, Found]:
-    """What the stores of `tables` have of their `missing` ids, which are as `rowless` gives them.
+) -> Callable[[], dict[int, Found]]:
+    """The result gives what stores have of their tables' `missing` ids, as `rowless` lists those.
 
     Those that are `writing` become their owners, in a step that `admits` ids or in a write. A store
-    that fails does so here, on every rank.
+    that fails does so here, on every rank. Memory does not, so its read goes on meanwhile.
     """
     stores = {key: table.store for key, table in tables.items() if table.store is not None}
     asked = {key: np.unique(missing[key][1], return_inverse=True) for key in stores}
     keys = [key for key, store in stores.items() if store.id_map.partitions]
+
+    result: list[dict[int, Found]] = []
+
+    def found() -> dict[int, Found]:
+        if not result:
+            answers = zip(keys, wait(), strict=True)
+            result.append(
+                {k: _found(missing[k][0], *asked[k], own) for k, own in answers if own is not None}
+            )
+        return result[0]
+
     while True:
         with ranks.together() as flag:
             flag.is_raised = not all(stores[key].is_owner for key in writing)
@@ -64,19 +75,20 @@ def find_stored(
                     stores[key].prepare_to_write()
                     if admits:
                         stores[key].mind_stored_state(learns=torch.is_grad_enabled())
-                answers = read_all([(stores[k], asked[k][0], k in writing) for k in keys])
+                wait = start_reading([(stores[k], asked[k][0], k in writing) for k in keys])
+                if not all(stores[key].is_in_memory and key in writing for key in keys):
+                    found()
         if not flag.is_raised:
-            break
+            return found
         claim([tables[key] for key in writing], ranks)
-    found = {}
-    for key, records in zip(keys, answers, strict=True):
-        if records is not None:
-            ids, copies = asked[key]
-            picks = np.full(len(ids), -1)
-            picks[ids.searchsorted(records.ids.numpy())] = np.arange(len(records.ids))
-            picks = picks[copies]
-            found[key] = Found(missing[key][0][picks >= 0], picks[picks >= 0], records)
-    return found
+
+
+def _found(places: np.ndarray, ids: np.ndarray, copies: np.ndarray, records: Records) -> Found:
+    """The batch has `ids[copies]` at `places`."""
+    picks = np.full(len(ids), -1)
+    picks[ids.searchsorted(records.ids.numpy())] = np.arange(len(records.ids))
+    picks = picks[copies]
+    return Found(places[picks >= 0], picks[picks >= 0], records)
 
 
 def find_ids(table: Table, ids: torch.Tensor, writes: bool = False) -> Found | None:
@@ -84,4 +96,4 @@ def find_ids(table: Table, ids: torch.Tensor, writes: bool = False) -> Found | N
     if table.store is None:
         return None
     missing = rowless(ids, table.managed_map.find(ids))
-    return find_stored({0: table}, table.ranks, {0: missing}, [0] * writes).get(0)
+    return find_stored({0: table}, table.ranks, {0: missing}, [0] * writes)().get(0)

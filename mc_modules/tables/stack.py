@@ -4,7 +4,7 @@ All that can be known before a batch is found, and checked, when the stack is bu
 fingerprint then tells whether anything has been moved, loaded or replaced since.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
@@ -36,7 +36,7 @@ class Step:
     counts: torch.Tensor | None
     rows: torch.Tensor  # of each id, counted from its table's first on this rank
     log: Log
-    found: dict[int, Found]  # the stored rows of ids that may be admitted
+    found: Callable[[], dict[int, Found]]  # waits for the stored rows of ids that may be admitted
     given: dict[int, tuple[torch.Tensor, np.ndarray]] = field(default_factory=dict)  # their rows
     evicted: dict[int, Records] = field(default_factory=dict)  # copied before their rows' reset
     stored: dict[str, Stored] = field(default_factory=dict)  # by table
@@ -109,7 +109,7 @@ class Stack:
         All that can fail comes before any map changes. `counts` are as the kernels take them.
         """
         spans = spans[self.places]
-        found = {}
+        found: Callable[[], dict[int, Found]] = dict
         if self._keepers:
             missing, admits = self._missing(ids, spans), not self._is_write
             found = find_stored(self._keepers, self.ranks, missing, self._writing, admits)
@@ -121,16 +121,16 @@ class Stack:
         if self._changing:
             step.log.unfinished = partial(self._finish, step)
         self.maps.run(ids, spans, counts, rows, step.log, holds)
-        for index, own in found.items():
-            self._note_stored(step, index, own)
         return step
 
     def refresh(self, step: Step) -> None:
         """Bring the weights and the stores up to the step that the maps have taken."""
         if self._changing:
             self._refresh(step, self._fresh, self._changing)
-            if not self._is_write:  # which says for itself what it had no room for
-                self.maps.warn_of_overflow()
+        for index, found in step.found().items():
+            self._note_stored(step, index, found)
+        if self._changing and not self._is_write:  # which says for itself what it had no room for
+            self.maps.warn_of_overflow()
 
     def note_gradient(self, learning: np.ndarray) -> None:
         """The tables of the collection that are `learning` are untrained no longer."""
@@ -153,7 +153,7 @@ class Stack:
         for index, keeper in keepers.items():
             keeper.save_evicted(step.log.of(index), step.evicted, index)
         fresh.reset(step.log)
-        for index, found in step.found.items():
+        for index, found in step.found().items():
             if index in keepers:
                 self._restore(step, index, found)
         step.log.unfinished = None
@@ -187,7 +187,7 @@ class Stack:
         """The row that each stored id of a table got in a step, or -1; and a mask of the latter."""
         if (given := step.given.get(index)) is None:
             id_map = self.tables[index].managed_map
-            rows = id_map.find(step.found[index].records.ids.to(id_map.device))
+            rows = id_map.find(step.found()[index].records.ids.to(id_map.device))
             given = step.given[index] = rows, rows.cpu().numpy() < 0
         return given
 

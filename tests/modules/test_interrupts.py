@@ -9,6 +9,8 @@ from unittest import mock
 import pytest
 import torch
 
+from mc_modules.store import MemoryStore
+
 from ..models import Case, Spec, Trainer, ids_only
 from ..store.support import DictStore
 
@@ -55,9 +57,11 @@ def stop():
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("has_store", [False, True])
+@pytest.mark.parametrize(
+    "store", [lambda: None, DictStore, MemoryStore], ids=["", "bytes", "memory"]
+)
 @pytest.mark.parametrize("kind", ["raises", "saves"])
-def test_every_id_keeps_its_own_vector_wherever_a_step_is_interrupted(has_store, kind):
+def test_every_id_keeps_its_own_vector_wherever_a_step_is_interrupted(store, kind):
     ids = torch.cat([EARLY[:2], LATE])
     features, everyone = ids_only(x=ids, y=ids), torch.cat([EARLY, LATE])
 
@@ -73,12 +77,12 @@ def test_every_id_keeps_its_own_vector_wherever_a_step_is_interrupted(has_store,
     def is_same(ours, theirs):
         return all(map(torch.equal, ours[:2], theirs[:2])) and ours[2] == theirs[2]
 
-    reference = trained(DictStore() if has_store else None)
+    reference = trained(store())
     before = outcome(reference)
     reference.sparse(features)
     after, seen = outcome(reference), set()
-    for at in count(0, 11 if has_store else 3):
-        trainer = trained(DictStore() if has_store else None)
+    for at in count(0, 13 if store() else 3):
+        trainer = trained(store())
         handler = stop if kind == "raises" else trainer.sparse.state_dict
         if not interrupted(lambda t=trainer: t.sparse(features), handler, at):
             break
