@@ -166,7 +166,7 @@ class Slab:
             start = self._words(block := (*mapped(chunks * chunk_bytes), chunks)).ctypes.data
             self._addresses = np.append(self._addresses, start + chunk_bytes * np.arange(chunks))
             self._blocks.append(block)
-        while len(self._addresses) - sum(block[2] for block in self._blocks[-2:]) > wanted:
+        while self._blocks and len(self._addresses) - self._blocks[-1][2] > wanted:
             self._addresses = self._addresses[: -self._blocks.pop()[2]]
 
     def _words(self, block: tuple[mmap.mmap, int, int]) -> np.ndarray:
