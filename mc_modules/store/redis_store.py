@@ -237,7 +237,10 @@ class RedisDriver(Driver):
             )
         try:  # for a user who may not ask, a node sends some of these elsewhere
             self.client.run_if_allowed([(b"HMGET", name, b"") for name in _names("").ids])
-        except (errors.AskError, errors.ClusterDownError):
+        except errors.ResponseError as error:
+            kinds = errors.AskError, errors.ClusterDownError  # which redis-py 5 leaves as text
+            if not (isinstance(error, kinds) or str(error).startswith(("MOVED", "CLUSTERDOWN"))):
+                raise
             settings["cluster_enabled"] = "1"
         if settings.get("cluster_enabled") == "1":
             raise StoreError(
