@@ -194,8 +194,7 @@ class StoredTable:
         self.claim.make_durable()
 
     def unsettle(self) -> None:
-        """Make all changes durable. No earlier moment of the table fits the store any longer."""
-        self.write_out()
+        """After `write_out`: no earlier moment of the table fits the store any longer."""
         self.claim.is_changing = True
         self.claim.stamp(None)
         self.claim.make_durable()

@@ -51,11 +51,11 @@ class TableStore:
     def __init__(self, store: AnyStore, name: str, id_map: IdMap, weights: Resident) -> None:
         self.store, self.name, self.id_map, self._weights = store, name, id_map, weights
         self.is_in_memory = isinstance(store, MemoryStore)
-        self.label = f"Table '{name}': the store {store}"  # how messages begin
         self.is_closed = self.is_set_aside = False
         self.header: Header | None = None  # the latest that the store has shown
         self.journal: Journal | None = None  # if a checkpoint may build on an earlier one
         self._backend = store.contents if isinstance(store, MemoryStore) else store
+        self.label = driver_of(self._backend).label(name)
         if isinstance(store, MemoryStore):
             store.contents.users.add(self)
         self._table: StoredTable | None = None
@@ -157,14 +157,16 @@ class TableStore:
             answers = self.table.scan(self.share, chunk_rows, self.is_owner)
             while (answer := worker.call(next, answers, None)) is not None:
                 self._accept(answer.header)
-                self._refuse_damage(self.outside(Records.gone(answer.damaged)).ids.numpy())
+                self._refuse_damage(answer.damaged[self._lack_rows(answer.damaged)])
                 yield answer
 
     def records(self, chunk_rows: int = CHUNK_ROWS, whole: bool = True) -> Iterator[Records]:
         """Those of `scan` whose ids have no row. If `whole`, all have optimizer state."""
         self._warn_unless_at_its_moment()
         for answer in self.scan(chunk_rows):
-            for records in map(self.outside, answer.parts):
+            for records in answer.parts:
+                if not (rowless := self._lack_rows(records.ids.numpy())).all():
+                    records = records.pick(torch.from_numpy(rowless))
                 if len(records.ids):
                     yield self._whole(records) if whole else records
 
@@ -175,17 +177,16 @@ class TableStore:
 
     def changed(self, ids: np.ndarray) -> Iterator[Records]:
         """The `records` of distinct `ids` that were stored, as they are, in chunks."""
-        ids = self.outside(Records.gone(ids)).ids.numpy()
+        ids = ids[self._lack_rows(ids)]
         answer = worker.call(self.table.read, ids, self.is_owner)
         self._refuse_damage(answer.damaged)
         if sum(len(records.ids) for records in answer.parts) < len(ids):
             raise StoreError(f"{self.label} has lost rows that were written to it. {RESTORE}")
         return iter(answer.parts)
 
-    def outside(self, records: Records) -> Records:
-        """A row in the table outranks its stored copy, so this leaves such copies out."""
-        rowless = (self.id_map.find(records.ids.to(self.id_map.device)) < 0).cpu()
-        return records if rowless.all() else records.pick(rowless)
+    def _lack_rows(self, ids: np.ndarray) -> np.ndarray:
+        """A mask of the `ids` whose stored copies count, since a row in the table outranks one."""
+        return self.id_map.find(torch.from_numpy(ids).to(self.id_map.device)).cpu().numpy() < 0
 
     def prepare_to_write(self, states: Mapping[str, int] | None = None) -> None:
         """Refuse rows that the store could not take. `states` are theirs, if the table has none."""

@@ -1,6 +1,7 @@
 """Finds the stored rows of ids that have no row, before the map's step that may admit them."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -57,15 +58,10 @@ def find_stored(
     asked = {key: np.unique(missing[key][1], return_inverse=True) for key in stores}
     keys = [key for key, store in stores.items() if store.id_map.partitions]
 
-    result: list[dict[int, Found]] = []
-
+    @cache
     def found() -> dict[int, Found]:
-        if not result:
-            answers = zip(keys, wait(), strict=True)
-            result.append(
-                {k: _found(missing[k][0], *asked[k], own) for k, own in answers if own is not None}
-            )
-        return result[0]
+        answers = zip(keys, wait(), strict=True)
+        return {k: _found(missing[k][0], *asked[k], own) for k, own in answers if own is not None}
 
     while True:
         with ranks.together() as flag:

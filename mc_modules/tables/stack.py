@@ -68,7 +68,7 @@ class Stack:
         self._changing = {i: own for i, own in enumerate(sharers) if steps[i]}
         start_tables([table for own in self._changing.values() for table in own])
         self._keepers = {i: own[0] for i, own in enumerate(sharers) if own[0].store is not None}
-        self._writing = [index for index in self._keepers if steps[index]]
+        self._writing = dict.fromkeys(index for index in self._keepers if steps[index])
         self._dry = [table for table in self.tables if table.dry_steps >= 0]
         rules = [
             table.rules(i in self._keepers, is_write) if steps[i] else None
