@@ -34,6 +34,12 @@ from .keys import Share
 OWNER_KEY, LEDGER_KEY, PART_PREFIX = b"owner", b"ledger", b"ledger part "
 FIXED_KEYS = (*HEADER_KEYS, OWNER_KEY, LEDGER_KEY, *PROGRESS_KEYS)
 NOTHING_STORED = "has nothing of this table, which has been trained"
+WAY_ON = (
+    "If it is the right store, load the state dict that was taken after its last change, or a "
+    "folder of mc_modules.checkpoint.save with mc_modules.checkpoint.load, which restores both. "
+    "Give a new model a new store. To give a trained table a new store, load it into a collection "
+    "that has none, and move it over with mc_modules.resize."
+)
 
 
 class Moment(NamedTuple):

@@ -17,7 +17,7 @@ from .drivers import CHUNK_ROWS, driver_of
 from .header import DTYPE_BYTES, Header, check_fit, states_in_words
 from .journal import Journal
 from .keys import Share
-from .ledger import NOTHING_STORED, Ledger, Moment, emptied
+from .ledger import NOTHING_STORED, WAY_ON, Ledger, Moment, emptied
 from .locations import AnyStore
 from .memory_store import MemoryStore
 from .records import Records, state_dtype
@@ -63,6 +63,7 @@ class TableStore:
         self._settled: tuple[tuple[int, int], int] | None = None
         self._flushed_calls = -1
         self._compared: object = None  # its version when a reader last looked
+        self._copied_resets: int | None = None
         self._warnings: set[str] = set()
 
     @property
@@ -105,6 +106,7 @@ class TableStore:
         """From now on the table and the store change together, or else they do not."""
         lead = self.id_map.steps() - self.id_map.calls
         self._settled = (self._version(), lead) if fits else None
+        self._compared = self._version() if fits else None  # a fork of the owner may read
 
     def moment(self) -> Moment:
         return Moment(self.id_map.steps(), digest_of(self.id_map, self.id_map.partitions))
@@ -162,7 +164,7 @@ class TableStore:
 
     def records(self, chunk_rows: int = CHUNK_ROWS, whole: bool = True) -> Iterator[Records]:
         """Those of `scan` whose ids have no row. If `whole`, all have optimizer state."""
-        self._warn_unless_at_its_moment()
+        self._refuse_another_moment()
         for answer in self.scan(chunk_rows):
             for records in answer.parts:
                 if not (rowless := self._lack_rows(records.ids.numpy())).all():
@@ -277,12 +279,12 @@ class TableStore:
 
     def note_copy(self) -> None:
         """This belongs to a deep copy, which is known to read whatever the original writes."""
-        self._compared = self._version()
+        self._copied_resets = None if self.is_in_memory else self.id_map.resets
 
     def take(self, answer: Answer) -> Records | None:
         """The records in an answer of the worker, with all of their optimizer state."""
         self._accept(answer.header)
-        self._warn_unless_at_its_moment()
+        self._refuse_another_moment()
         self._refuse_damage(answer.damaged)
         parts = list(map(self._whole, answer.parts))
         return None if not parts else parts[0] if len(parts) == 1 else Records.joined(parts)
@@ -314,9 +316,10 @@ class TableStore:
             records if records.states or not widths else self._weights.with_states(records, widths)
         )
 
-    def _warn_unless_at_its_moment(self) -> None:
-        """Tell a reader once after each load. A new model is taken to be a viewer of the store."""
-        if self.is_owner or self._compared == self._version():
+    def _refuse_another_moment(self) -> None:
+        """Check a reader once after each load. A new model is taken to be a viewer of the store."""
+        is_copy = self._copied_resets == self.id_map.resets
+        if self.is_owner or is_copy or self._compared == self._version():
             return
         if step := self.id_map.steps():
             parts = self.ledger().parts
@@ -324,11 +327,7 @@ class TableStore:
                 part.objection(Moment(step)) for part in parts if part.share.overlaps(self.share)
             )
             if objection := next(filter(None, said), None if self.header else NOTHING_STORED):
-                self._warn_once(
-                    f"{self.label} {objection}. The model reads the store as that is now, and "
-                    "cannot be trained, saved or exported. mc_modules.checkpoint.save and load "
-                    "keep the two together."
-                )
+                raise StoreError(f"{self.label} {objection}. {WAY_ON}")
         self._compared = self._version()
 
     def _warn_once(self, message: str) -> None:

@@ -21,6 +21,7 @@ from ..store.header import FORMAT_VERSION, Header
 from ..store.keys import Share
 from ..store.ledger import (
     NOTHING_STORED,
+    WAY_ON,
     Moment,
     Part,
     Process,
@@ -36,12 +37,6 @@ from .table import Table
 GRACE_SECONDS = 1.0  # for a process that has just been killed to end
 LEASE_SECONDS = 20.0  # a holder on another machine that is silent for so long is taken for dead
 _POLL_SECONDS = 0.05
-_WAY_ON = (
-    "If it is the right store, load the state dict that was taken after its last change, or a "
-    "folder of mc_modules.checkpoint.save with mc_modules.checkpoint.load, which restores both. "
-    "Give a new model a new store. To give a trained table a new store, load it into a collection "
-    "that has none, and move it over with mc_modules.resize."
-)
 
 # The moment of some partitions of a table that is to be moved into another.
 Moments = Callable[[Share], Moment]
@@ -341,11 +336,11 @@ def _refuse_if_claimed_since(store: TableStore, owner: bytes | None) -> None:
 def _refuse(store: TableStore, holder: str) -> NoReturn:
     raise StoreError(
         f"{store.label} is held by {holder}, and takes one writer at a time. Give this one a store "
-        "or a table name of its own, or else stop, close() or delete the other. To only read the "
-        "store, load a state dict and call eval()."
+        "or a table name of its own, or else stop, close() or delete the other. To look at a "
+        "checkpoint meanwhile, load it with another store, such as a MemoryStore()."
     )
 
 
 def _refuse_moment(store: TableStore, objection: str | None) -> None:
     if objection is not None:
-        raise StoreError(f"{store.label} {objection}. {_WAY_ON}")
+        raise StoreError(f"{store.label} {objection}. {WAY_ON}")

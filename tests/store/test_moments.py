@@ -1,4 +1,4 @@
-"""A model is trained, saved and exported only with a store that is at its own moment."""
+"""A model is trained, read, saved and exported only with a store that is at its own moment."""
 
 import copy
 import pickle
@@ -11,7 +11,7 @@ import mc_modules as mc
 from mc_modules import checkpoint, serving
 from mc_modules.store import MemoryStore, StoreError
 
-from ..models import Case, Spec, Trainer, draw_samples, managed
+from ..models import Case, Spec, Trainer, draw_samples, ids_only, managed
 from .support import ONE, DeletingStore, DictStore, Pair, block, large, resumed, step, with_store
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -147,13 +147,25 @@ def test_a_redis_that_went_back_is_refused_until_a_checkpoint_is_loaded(
     pair.train(3, 4).assert_reads_alike(later.sparse)
 
 
-def test_a_reader_of_another_moment_is_told_so_once(tmp_path):
+def test_a_reader_of_another_moment_is_refused(tmp_path):
     pair = Pair(tmp_path).train(*range(6))
-    saved = pickle.loads(pickle.dumps(pair.sparse))
+    saved, twin = pickle.loads(pickle.dumps(pair.sparse)).eval(), copy.deepcopy(pair.sparse)
     pair.train(0, 1).sparse.flush()
-    with pytest.warns(RuntimeWarning, match="is ahead of the model"):
-        saved.read_vectors("a", block(0))
-    saved.read_vectors("a", block(0))
+    for call in (
+        partial(saved.read_vectors, "a", block(0)),
+        partial(saved, ids_only(x=block(0))),
+        lambda: list(saved.scan_vectors("a")),
+    ):
+        with pytest.raises(StoreError, match="is ahead of the model"):
+            call()
+    pair.train(2, 3)
+    for ours, theirs in zip(
+        twin.state_dict(keep_vars=True).values(),
+        pair.sparse.state_dict(keep_vars=True).values(),
+        strict=True,
+    ):
+        ours.detach().copy_(theirs)  # as AveragedModel follows its source
+    pair.train(3).assert_reads_alike(twin, blocks=3)
 
 
 def test_a_readers_export_is_refused_if_the_owner_goes_on_meanwhile(tmp_path, monkeypatch):
