@@ -1,5 +1,7 @@
 """The maps of several tables: a KeyedJaggedTensor of ids to one of rows."""
 
+import sys
+import traceback
 from abc import ABCMeta
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -14,7 +16,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from .batch.features import Outline
 from .batch.outputs import remapped_features
 from .batch.select import select
-from .core.checkpoint import check_entries, check_steps
+from .core.checkpoint import check_entries, check_steps, table_in
 from .core.stats import Changes, Stats, numbers_of, stats_from
 from .legacy.states import collection_state
 from .module import ManagedCollisionModule
@@ -60,25 +62,51 @@ class HasTables(nn.Module, metaclass=_NamesItsSharders):
         self._tables.finish_step()
         return super().__getstate__()
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *args: Any
+    ) -> None:
         # A state dict with none of the module's keys is left to `strict`, as for any module.
-        has_keys = any(key.startswith(prefix) for key in state_dict)
-        wanted = list(self._tables.tables) if has_keys else "without this collection's keys"
-        with self._tables.ranks.call("load_state_dict", wanted):
-            if has_keys:
+        given = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
+        with self._tables.ranks.call("load_state_dict") as arguments:
+            if given:
                 for name, child in self.named_modules():
                     if isinstance(child, ManagedCollisionModule):
-                        child.id_map.check_format(state_dict, f"{prefix}{name}.id_map.")
+                        child.id_map.check_format(given, f"{prefix}{name}.id_map.")
                 with set_aside(self._tables.stores):
                     own = self.state_dict(keep_vars=True)
-                    check_entries(state_dict, prefix, own, type(self).__name__)
+                if not _is_strict(strict):
+                    given, own = _of_common_tables(given, prefix, own)
+                check_entries(given, prefix, own, type(self).__name__)
                 self._tables.refuse_rivals()
-        if has_keys:
+            names = {table_in(key.removeprefix(prefix)) for key in given}
+            arguments += sorted(filter(None, names)) or ["without this collection's keys"]
+        if given:
             self._check_maps(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._tables.is_loading = bool(given)
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, *args)
 
     def _check_maps(self, state_dict: Any, prefix: str) -> None:
         """Refuse maps that contradict themselves, if this is the collection that has them."""
+
+
+def _is_strict(strict: bool) -> bool:
+    """PyTorch hands True to every module, and keeps what its caller asked for to itself."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is nn.Module.load_state_dict.__code__:
+            return bool(frame.f_locals["strict"])
+    return strict
+
+
+def _of_common_tables(
+    given: Mapping[str, Any], prefix: str, own: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Both state dicts without the tables that one lacks altogether, which PyTorch will report."""
+    theirs = {key: table_in(key.removeprefix(prefix)) for key in given}
+    common = set(theirs.values()) & set(map(table_in, own))
+    return (
+        {key: value for key, value in given.items() if theirs[key] in common},
+        {key: value for key, value in own.items() if table_in(key) in common},
+    )
 
 
 def _has_replicas() -> bool:
@@ -93,17 +121,16 @@ class MapsByTable(HasTables):
 
     def _check_maps(self, state_dict: Any, prefix: str) -> None:
         """These maps are the first part of their collection to be loaded. All ranks raise alike."""
-        maps = {n: own.id_map for n, own in self.managed_collision_modules.items()}
+        maps = {
+            path: own.id_map
+            for name, own in self.managed_collision_modules.items()
+            if (path := f"{prefix}_managed_collision_modules.{name}.id_map.") + "ids" in state_dict
+        }
         with self._tables.ranks.together():
-            steps = {
-                name: own.check_contents(
-                    state_dict, f"{prefix}_managed_collision_modules.{name}.id_map."
-                )
-                for name, own in maps.items()
-            }
+            steps = {path: own.check_contents(state_dict, path) for path, own in maps.items()}
         gathered = self._tables.ranks.gather(steps)
-        for name, id_map in maps.items():
-            check_steps(set().union(*(theirs[name] for theirs in gathered)), id_map.label)
+        for path, id_map in maps.items():
+            check_steps(set().union(*(theirs[path] for theirs in gathered)), id_map.label)
 
     def embedding_configs(self) -> Sequence[BaseEmbeddingConfig]:
         return self._embedding_configs

@@ -148,6 +148,6 @@ def _wrap_state(module: ShardedManagedCollisionCollection, state: Any, prefix: s
 def _unwrap_state(
     module: ShardedManagedCollisionCollection, state: Any, prefix: str, *_: Any
 ) -> None:
-    if any(key.startswith(prefix) for key in state):
-        for path, map_state in module._states.items():
+    for path, map_state in module._states.items():
+        if f"{prefix}{path}ids" in state:
             map_state.unwrap(state, prefix + path)

@@ -1,194 +1,215 @@
 """Reads a checkpoint into a model. All that can be refused is, before anything changes."""
 
+import copy
+import logging
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from ..core.checkpoint import CheckpointError
-from ..files import Location, folder_at
-from ..store.table_store import set_aside
+from ..core.shards import is_sharded, shards_of
+from ..files import Folder, Location, folder_at
+from ..store.table_store import TableStore
 from ..tables import moving
+from ..tables.ownership import Moments, refilling
 from . import rank_state
-from .model import Model, PlacedTable, plain_key, shape_of
+from .fitting import Fit
+from .manifest import MANIFEST
+from .model import Model, PlacedTable, ranks_of
 from .optimizer_loading import OptimizerLoad
-from .optimizers import given_optimizers, slots_of
-from .restoring import restoring_stores
-from .saved import Saved, SavedTable
+from .optimizers import Optimizers, all_within, given_optimizers
+from .saved import Saved
+from .saved_table import SavedTable
 
-_CHUNK_VALUES = 1 << 21
+_MOST_TRIES = 50
+_log = logging.getLogger("mc_modules")
+
+
+class _Options(NamedTuple):
+    strict: bool
+    optimizer_state: bool
+    weights_only: bool
 
 
 @torch.no_grad()
-def load(folder: Location, model: nn.Module, optimizer: Any = None) -> Any:
+def load(
+    folder: Location,
+    model: nn.Module,
+    optimizer: Any = None,
+    *,
+    strict: bool = True,
+    optimizer_state: bool = True,
+    weights_only: bool = True,
+) -> Any:
     """Put a model, its optimizers and its stores back as `save` found them. Returns `extra`.
 
     The world size, the plan, the kind of store and the sizes of managed tables can differ from
-    those of the save. Whatever a store holds of the model's tables is replaced. It also takes a
+    those of the save. Whatever a store holds of the loaded tables is replaced. It also takes a
     folder of `torch.distributed.checkpoint.save`, which has no stored rows, so stores then stay as
     they are. Sharded, every rank must call it. A load that was stopped can be repeated.
 
     Raises FileNotFoundError if `folder` has no checkpoint, and CheckpointError if that is damaged
-    or does not fit. Like any pickle, a checkpoint can run code: load only those that you trust.
+    or does not fit. Nothing has changed then.
+
+    Args:
+        folder: A path that all ranks see, or an fsspec URL.
+        model: Any module, sharded or not.
+        optimizer: One, or a list. State that one cannot use starts afresh, with a warning.
+        strict: If false, load all that fits, and warn of what does not.
+        optimizer_state: If false, the optimizers start afresh and keep their own options.
+        weights_only: If false, the checkpoint may hold any pickle, which can run any code.
     """
-    whole = Model(model)
-    ranks = whole.ranks
-    with ExitStack() as stack:
-        with ranks.call("checkpoint.load"):
-            whole.refuse_meta()
-            saved = Saved(folder_at(folder), [plain_key(key) for key in whole.state])
-            stack.callback(saved.tensors.close)
-            resized = _check_model(whole, saved)
-            slots = slots_of(whole, given := given_optimizers(optimizer))
-            optimizers = OptimizerLoad(whole, slots, saved.tensors, stock=saved.manifest is None)
-            own, is_own = saved.rank_state(ranks.rank, ranks.size)
-            saved.verify(ranks.rank, ranks.size)
-            for placed in whole.tables:
-                placed.table.prepare(writes=False)
+    given = given_optimizers(optimizer)
+    options = _Options(bool(strict), bool(optimizer_state), bool(weights_only))
+    with (ranks := ranks_of(model, all_within(given))).call("checkpoint.load", options):
+        place = folder_at(folder)
+    with ranks.together():  # apart, since FSDP gathers its state
+        whole = Model(model, ranks)
+        optimizers = Optimizers(whole, given)
+    for tries in count(1):
+        with ranks.together(slow=True):
+            manifest = place.read_if_there(MANIFEST)
+        try:
+            extra, findings = _load(place, whole, optimizers, options)
+            break
+        except (CheckpointError, OSError) as error:
+            with ranks.together(slow=True) as replaced:
+                replaced.is_raised = place.read_if_there(MANIFEST) != manifest
+            if not replaced.is_raised:
+                raise
+            if tries == _MOST_TRIES:
+                raise CheckpointError(
+                    f"Another job replaces the checkpoint {place} sooner than it can be read. Have "
+                    "it save to a new folder each time, and load again."
+                ) from error
+            _log.info("Another job has replaced the checkpoint %s. Loading the new one.", place)
+    if findings := list({own: None for theirs in ranks.gather(findings) for own in theirs}):
+        message = f"Not all of the checkpoint {place} was loaded. {' '.join(findings)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return extra
+
+
+def _load(
+    folder: Folder, model: Model, optimizers: Optimizers, options: _Options
+) -> tuple[Any, list[str]]:
+    """Returns `extra`, and a sentence on each thing that was left out."""
+    ranks, saved = model.ranks, Saved(folder, model)
+    with closing(saved):
+        with ranks.together(slow=True):
+            saved.open(options.weights_only)
         if len(set(ranks.gather(saved.manifest and saved.manifest.token))) > 1:
-            raise CheckpointError(f"The ranks see different checkpoints in {saved.folder}.")
-        saved.note_verified()
-        with restoring_stores(whole, saved, resized), set_aside(whole.stores):
-            with ranks.together():
-                _read_state(whole, saved, resized, optimizers.prepare())
-                if own is not None and is_own:
-                    rank_state.restore(own, whole)
-            left_out = _read_tables(whole, saved, resized, optimizers)
-            whole.module.load_state_dict(whole.state)
-    for each in given:
-        getattr(each, "post_load_state_dict", lambda: None)()
-    _warn(left_out)
-    optimizers.warn()
-    return None if own is None else own["extra"]
-
-
-def _check_model(model: Model, saved: Saved) -> list[PlacedTable]:
-    """Refuse a checkpoint of another model. Returns the tables whose maps have another layout."""
-    resized = []
-    for placed in model.tables:
-        if (id_map := placed.table.id_map) is not None:
-            if saved.layout(placed) not in (None, id_map.layout):
-                resized.append(placed)
-            if (signature := saved.table_note(placed, "input_hash")) is not None:
-                moving.refuse_other_hash(placed.table, signature)
-    state = dict(_leaves(model.state, saved))
-    problems = {
-        "lacks": [key for key in state if saved.key(key) is None],
-        "has, and the model lacks,": [key for key in saved.model_keys() if key not in state],
-    }
-    for what, keys in problems.items():
-        if keys:
-            _refuse_foreign_maps(saved)
-            raise CheckpointError(
-                f"The checkpoint {saved.folder} {what} {keys[:5]}{' and more' * (len(keys) > 5)}. "
-                "Build the model with the modules that it was saved with."
-            )
-    for key, value in state.items():
-        if isinstance(value, torch.Tensor):
-            _check_tensor(key, value, saved, any_rows=_is_among(key, resized))
-    return resized
-
-
-def _refuse_foreign_maps(saved: Saved) -> None:
-    if any("._mch_" in key or "._hash_zch_" in key for key in saved.tensors.entries):
-        raise CheckpointError(
-            f"{saved.folder} is a checkpoint of TorchRec's own managed-collision modules. Load it "
-            "into those, and then call mc_modules.convert."
+            raise CheckpointError(f"The ranks see different checkpoints in {folder}.")
+        with ranks.together(slow=True):
+            saved.verify()
+        saved.files.note_verified()
+        with ranks.together(slow=True):
+            fit = Fit(model, saved, options.strict)
+            states = OptimizerLoad(model, optimizers, saved, fit, options.optimizer_state)
+            tables = {own: SavedTable(saved, own) for own in fit.tables if own.table.id_map}
+            _check(model, saved, fit, states, options.strict)
+        refilled, kept = fit.tables, dict[TableStore, Moments]()
+        if saved.manifest is None:  # it has no stored rows, so stores keep theirs
+            refilled = fit.resized
+            kept = {own.table.store: tables[own].moment for own in refilled if own.table.store}
+        with refilling([own.table for own in refilled], ranks, overwrites=True, kept=kept):
+            with ranks.together(slow=True):
+                _read_tensors(model, saved, fit, states)
+            left_out = _read_tables(saved, fit, tables, states)
+            _tell_modules(model, fit)
+            states.finish()
+    if saved.own is not None and saved.has_same_ranks:
+        rank_state.restore_generators(saved.own)
+    findings = [*fit.left_out(), *states.findings()]
+    if lost := dict(+left_out):
+        findings.append(
+            f"These tables have no store, and had no room for this many of its weakest ids: "
+            f"{lost}. To keep all, give each a store, or a ninth more rows than ids."
         )
+    return saved.own and saved.own["extra"], findings
 
 
-def _check_tensor(key: str, value: Any, saved: Saved, any_rows: bool) -> None:
-    theirs, ours = saved.tensors.shape(saved.key(key) or key), shape_of(value)
-    if theirs is None or theirs[any_rows:] != ours[any_rows:]:
+def _check(model: Model, saved: Saved, fit: Fit, states: OptimizerLoad, strict: bool) -> None:
+    if (differences := fit.left_out()) and strict:
         raise CheckpointError(
-            f"'{key}' is {theirs and list(theirs)} in the checkpoint {saved.folder}, and "
-            f"{list(ours)} in the model. Only the number of a managed table's rows can change."
+            f"The checkpoint {saved.folder} does not fit the model. {' '.join(differences)} Build "
+            "the model as it was saved, or pass strict=False to load all that fits."
         )
+    if states.unsaved and strict:
+        raise CheckpointError(
+            f"The checkpoint {saved.folder} does not fit the optimizer: {states.unsaved} was not "
+            "saved. Pass strict=False to start only that afresh, or optimizer_state=False."
+        )
+    fit.check_maps()
+    for placed in fit.tables:
+        placed.table.prepare(writes=False)
+        if saved.manifest is None and placed.table.rows and (store := placed.table.store):
+            store.open()
+            stored = store.header and store.header.states
+            if stored is not None and not states.can_keep(placed, stored):
+                raise CheckpointError(
+                    f"{store.label} has the optimizer state {dict(stored)}, and {saved.folder} has "
+                    "no stored rows to replace it with. Load it with the optimizer that it had, "
+                    "save it with mc_modules.checkpoint.save, and then load that."
+                )
+    for own in model.sets:
+        own.refuse_rivals()
+    fit.try_objects()
 
 
-def _is_among(key: str, tables: list[PlacedTable]) -> bool:
-    return any(key == own.weight_key or key.startswith(own.map_prefix) for own in tables)
-
-
-def _leaves(state: Mapping[str, Any], saved: Saved, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A stock folder has the dicts of `get_extra_state` in pieces."""
-    for key, value in state.items():
-        name = plain_key(f"{prefix}{key}")
-        if isinstance(value, dict) and saved.key(name) is None and saved.manifest is None:
-            yield from _leaves(value, saved, f"{name}.")
-        else:
-            yield name, value
-
-
-def _read_objects(state: dict[str, Any], saved: Saved, prefix: str = "") -> None:
-    """Replace what is no tensor in `state`."""
-    for key, value in state.items():
-        name = plain_key(f"{prefix}{key}")
-        if (found := saved.key(name)) is None:
-            _read_objects(value, saved, f"{name}.")
-        elif not isinstance(value, torch.Tensor):
-            state[key] = saved.tensors.value(found)
-
-
-def _read_state(
-    model: Model, saved: Saved, resized: list[PlacedTable], targets: dict[str, Any]
-) -> None:
-    """Read all of the model's state dict but the `resized` tables, and the other `targets`."""
-    for key, value in _leaves(model.state, saved):
-        if isinstance(value, torch.Tensor) and not _is_among(key, resized):
-            targets[saved.key(key) or key] = value
-    saved.tensors.fill(targets)
-    _read_objects(model.state, saved)
+def _read_tensors(model: Model, saved: Saved, fit: Fit, states: OptimizerLoad) -> None:
+    """All but the rows of the tables that have another size."""
+    for key, found in fit.tensors.items():
+        if not is_sharded(value := model.state[key]) and is_lazy(value):
+            value.materialize(saved.tensors.entries[found].size)
+    targets = [(found, shards_of(model.state[key])) for key, found in fit.tensors.items()]
+    saved.tensors.fill(targets + states.prepare())
 
 
 def _read_tables(
-    model: Model, saved: Saved, resized: list[PlacedTable], optimizers: OptimizerLoad
-) -> dict[str, int]:
-    """Read what depends on a table's layout. Returns the ids that each had no place for."""
+    saved: Saved, fit: Fit, tables: dict[PlacedTable, SavedTable], states: OptimizerLoad
+) -> Counter[str]:
+    """Fill stores, and tables of another size. Returns the ids that each had no place for."""
     left_out: Counter[str] = Counter()
-    filled = set()
-    for table, placed in {own.table: own for own in model.tables}.items():
-        with model.ranks.together():
-            states = optimizers.row_states(placed.weight_key, table.weights.states())
-            if placed not in resized:
-                _read_row_states(placed, saved, states)
-        if table.id_map is None:
+    filled: set[object] = set()  # the maps, the weights and the stores, which tables can share
+    for placed, rows in tables.items():
+        table, source, stored = placed.table, None, None
+        if placed.weight_key in filled:
             continue
-        rows = SavedTable(saved, placed, states)
-        stored = rows.stored() if table.store is None else None
-        if placed in resized:
+        with table.ranks.together(slow=True):
+            columns = states.stored_columns(placed, rows.stored_states)
+            if table.store is None:
+                stored = rows.only_stored(columns)
+            else:
+                rows.restore(table.store, columns)
+            if placed in fit.resized:
+                source = replace(rows.source(states.columns(placed)), stored=stored)
+        if source is not None:
             move = moving.follow if table.id_map in filled else moving.fill
-            left_out[table.name] += move(table, replace(rows.source(), stored=stored))
-            filled.add(table.id_map)
+            left_out[table.name] += move(table, source)
         elif stored is not None:
             left_out[table.name] += moving.top_up(table, stored)
+        filled |= {table.id_map, placed.weight_key}
+        saved.tensors.forget_rows()
     return left_out
 
 
-def _read_row_states(placed: PlacedTable, saved: Saved, keys: Mapping[str, str]) -> None:
-    table = placed.table
-    for name, state in table.weights.states().items():
-        if name not in keys:
-            state.restart()
-            continue
-        tensor = state.tensor
-        size = max(_CHUNK_VALUES // tensor.shape[1:].numel(), 1)
-        for piece, rows in zip(
-            tensor.split(size), moving.ranges_of(table.rows, size), strict=False
-        ):
-            piece.copy_(saved.tensors.rows(keys[name], rows).view(piece.shape))
-
-
-def _warn(left_out: Mapping[str, int]) -> None:
-    if lost := {name: count for name, count in left_out.items() if count}:
-        warnings.warn(
-            f"These tables have no store, and had no room for this many of the checkpoint's "
-            f"weakest ids: {lost}. To keep all, give each a store, or a ninth more rows than ids.",
-            RuntimeWarning,
-            stacklevel=4,
-        )
+def _tell_modules(model: Model, fit: Fit) -> None:
+    """Modules learn of a load by `load_state_dict`. Most of its tensors are their own already."""
+    state = copy.copy(model.state)
+    for key in model.state:
+        if model.names(key)[0] not in fit.keys:
+            del state[key]
+    state.update(fit.objects)
+    with model.unwrapped() as module:
+        module.load_state_dict(state, strict=False)
+    for _, parameter in model.parameters():
+        parameter.grad = None
+    for own in model.sets:
+        own.drop_gradients()

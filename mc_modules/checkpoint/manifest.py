@@ -1,4 +1,4 @@
-"""A checkpoint's folder, in format version 1, and the manifest that makes its files count.
+"""A checkpoint's folder, and the manifest that makes its files count.
 
     checkpoint.json     the manifest: every other file, with its size and its XXH3-64
     tensors-<token>/    a torch.distributed.checkpoint folder, and a file for each rank's own state
@@ -10,154 +10,125 @@ last, and then deletes the files that are no longer listed.
 
 import json
 import re
-import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import IO, Any, NamedTuple
+from typing import Any
 
-from xxhash import xxh3_64
+from xxhash import xxh3_64_hexdigest
 
 from ..core.checkpoint import CheckpointError
 from ..files import Folder
+from ..files.commit import Commit
 from ..store.header import decode_note, encode_note
+from .checksums import Checksum, damaged
 
-FORMAT_VERSION = 1
-MANIFEST, ROWS = "checkpoint.json", "rows"
+FORMAT_VERSION = 2
+MANIFEST, METADATA, ROWS = "checkpoint.json", ".metadata", "rows"
 _KIND = "mc-modules checkpoint"
-_TOKEN = "[0-9a-f]{16}"
-_STOCK_FILE = re.compile(r"\.metadata|__\d+_\d+\.distcp")
-_BLOCK_BYTES = 1 << 20
-
-
-class Seal(NamedTuple):
-    """What a file must be."""
-
-    size: int
-    checksum: str
+_TENSORS = re.compile("tensors-[0-9a-f]{16}")
+_TENSOR_FILE = re.compile(r"\.metadata|__\d+(_\d+)+\.distcp|rank-\d+\.pt")
+_ROW_FILE = re.compile(r"[0-9a-f]{16}(-\d+)+\.rows")
 
 
 @dataclass
 class Manifest:
     token: str
     ranks: int
-    files: dict[str, Seal] = field(default_factory=dict)
+    files: dict[str, Checksum] = field(default_factory=dict)
     # By the key of each table's weights: its `name`, its `input_hash` and its `store`, if any.
     tables: dict[str, dict[str, Any]] = field(default_factory=dict)
+    beside: str | None = None  # the checksum of the METADATA of an older checkpoint of PyTorch's
+    format_version: int = FORMAT_VERSION
 
     @property
     def tensors(self) -> str:
         """The name of the folder of tensors."""
         return f"tensors-{self.token}"
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: own.size for name, own in self.files.items()}
+
     def rank_file(self, rank: int) -> str:
         return f"{self.tensors}/rank-{rank}.pt"
 
-    def first_absent(self, folder: Folder) -> str | None:
-        """The name of a file that `folder` lacks, or has in another size."""
-        sizes = {
-            f"{inner}/{name}": size
-            for inner in (self.tensors, ROWS)
-            for name, size in (folder / inner).files().items()
-        }
-        return next((n for n, seal in self.files.items() if sizes.get(n) != seal.size), None)
-
-
-def new_token() -> str:
-    return uuid.uuid4().hex[:16]
-
-
-def damaged(folder: Folder, cause: object) -> CheckpointError:
-    return CheckpointError(f"The checkpoint {folder} is damaged: {cause}. Use another one.")
-
 
 def read_manifest(folder: Folder) -> Manifest | None:
-    """None if the folder has none."""
-    try:
-        text = folder.read(MANIFEST)
-    except (FileNotFoundError, NotADirectoryError):
+    """None if the folder has no checkpoint of ours. Refuses one that another has followed."""
+    text = folder.read_if_there(MANIFEST)
+    if text is None or not (_is_ours(text) or any(map(_TENSORS.fullmatch, folder.folders()))):
         return None
+    manifest = _parsed(text, folder)
+    if _other_checkpoint(folder) not in (None, manifest.beside):
+        raise CheckpointError(
+            f"{folder} has two checkpoints: torch.distributed.checkpoint wrote to it after "
+            f"mc_modules.checkpoint.save did. Move {MANIFEST} away to load the newer one, or "
+            f"{METADATA} to load the older."
+        )
+    return manifest
+
+
+def _is_ours(text: bytes) -> bool:
+    """Whether a file of the manifest's name is one, damaged or not."""
+    return _KIND.encode() in text or bool(_TENSORS.search(text.decode(errors="replace")))
+
+
+def _parsed(text: bytes, folder: Folder) -> Manifest:
     try:
         fields = decode_note(text)
     except ValueError as error:
-        if _is_foreign(text):
-            return None
         raise damaged(folder, f"{MANIFEST} does not match its checksum") from error
-    if (version := fields["format_version"]) != FORMAT_VERSION:
+    if (version := fields["format_version"]) > FORMAT_VERSION:
         raise CheckpointError(
             f"The checkpoint {folder} has format version {version}, and this release reads "
-            f"version {FORMAT_VERSION}. Upgrade mc-modules."
+            f"versions 1 to {FORMAT_VERSION}. Upgrade mc-modules."
         )
-    files = {name: Seal(*seal) for name, seal in fields["files"].items()}
-    return Manifest(fields["token"], fields["ranks"], files, fields["tables"])
+    del fields["kind"]
+    fields["files"] = {name: Checksum(*own) for name, own in fields["files"].items()}
+    return Manifest(**fields)
 
 
-def _is_foreign(text: bytes) -> bool:
-    """Whether a file of the manifest's name is somebody else's JSON."""
-    try:
-        json.loads(text)
-    except ValueError:
-        return False
-    return _KIND.encode() not in text and b'"format_version"' not in text
+def _other_checkpoint(folder: Folder) -> str | None:
+    metadata = folder.read_if_there(METADATA)
+    return None if metadata is None else xxh3_64_hexdigest(metadata)
 
 
-def commit(folder: Folder, manifest: Manifest) -> None:
-    """Make `manifest` the folder's checkpoint, and delete what earlier saves left there."""
-    if name := manifest.first_absent(folder):
-        raise OSError(
-            f"{folder.path_of(name)} was written, and rank 0 does not see it. Save to a folder "
-            "that all ranks share, or to a URL, and from one job at a time."
-        )
-    fields = json.loads(json.dumps(asdict(manifest)))
-    folder.replace(MANIFEST, encode_note(kind=_KIND, format_version=FORMAT_VERSION, **fields))
-    delete_unlisted(folder, manifest)
-    for name in filter(_STOCK_FILE.fullmatch, folder.files()):
-        folder.delete(name)
+class Save(Commit):
+    """Rank 0's turn at a checkpoint's folder."""
 
+    MANIFEST, REFUSAL = MANIFEST, OSError
 
-def delete_unlisted(folder: Folder, manifest: Manifest | None) -> None:
-    """Delete the files of saves other than `manifest`'s, and nothing that is not ours."""
-    for name in folder.folders():
-        if re.fullmatch(f"tensors-{_TOKEN}", name) and not (manifest and name == manifest.tensors):
-            folder.delete(name)
-    for name in (folder / ROWS).files():
-        is_listed = manifest is not None and f"{ROWS}/{name}" in manifest.files
-        if re.fullmatch(rf"{_TOKEN}(-\d+)+\.rows", name) and not is_listed:
-            folder.delete(f"{ROWS}/{name}")
+    def begin(self) -> None:
+        """A damaged checkpoint can be replaced, and one of a later release cannot."""
+        if self.previous is None:
+            return
+        if not _is_ours(self.previous):
+            raise CheckpointError(
+                f"{self.folder.path_of(MANIFEST)} is not the manifest of a checkpoint, and a save "
+                "would replace it. Move it away, or save to another folder."
+            )
+        with suppress(ValueError):
+            decode_note(self.previous)
+            _parsed(self.previous, self.folder)
 
+    def publish(self, manifest: Manifest) -> None:
+        manifest.beside = _other_checkpoint(self.folder)
+        fields = json.loads(json.dumps(asdict(manifest)))
+        self.replace(encode_note(kind=_KIND, **fields), manifest.sizes)
 
-def write_file(folder: Folder, name: str, parts: Iterable[Any]) -> Seal:
-    """Write buffers one after another, for good."""
-    digest = xxh3_64()
-    with folder.create(name) as file:
-        for part in parts:
-            digest.update(part)
-            file.write(part)
-        size = file.tell()
-    return Seal(size, digest.hexdigest())
+    def written(self) -> list[str]:
+        return [name for name in self._names() if self.token in name]
 
+    def unlisted(self) -> list[str]:
+        names, text = list(self._names()), self.folder.read_if_there(MANIFEST)
+        kept = Manifest("", 0) if text is None else _parsed(text, self.folder)
+        return [name for name in names if name not in kept.files and name != kept.tensors]
 
-@contextmanager
-def open_file(folder: Folder, name: str, seal: Seal | None) -> Iterator[IO[bytes]]:
-    """A file of a checkpoint, once it has been found to match its `seal`, if it has one."""
-    with ExitStack() as stack:
-        try:
-            file = stack.enter_context(folder.open(name))
-        except FileNotFoundError:
-            raise damaged(folder, f"{name} is missing") from None
-        if seal is not None:
-            digest = xxh3_64()
-            while block := file.read(_BLOCK_BYTES):
-                digest.update(block)
-            if (size := file.tell()) != seal.size:
-                raise damaged(folder, f"{name} has {size:,} bytes where {seal.size:,} are due")
-            if digest.hexdigest() != seal.checksum:
-                raise damaged(folder, f"{name} does not match its checksum")
-            file.seek(0)
-        yield file
-
-
-def verify_files(folder: Folder, files: Iterable[tuple[str, Seal]]) -> None:
-    for name, seal in files:
-        with open_file(folder, name, seal):
-            pass
+    def _names(self) -> Iterator[str]:
+        """What saves have written. A folder stands for its files, unless it has others too."""
+        for name in filter(_TENSORS.fullmatch, self.folder.folders()):
+            files = list((inner := self.folder / name).files())
+            ours = [f"{name}/{own}" for own in files if _TENSOR_FILE.fullmatch(own)]
+            yield from ours if len(ours) < len(files) or inner.folders() else [name]
+        yield from (f"{ROWS}/{n}" for n in (self.folder / ROWS).files() if _ROW_FILE.fullmatch(n))

@@ -1,49 +1,43 @@
-"""What a checkpoint needs to know of a model: its ranks, and where its tables are in its state."""
+"""What a checkpoint needs to know of a model: its ranks, its state, and where its tables are."""
 
-from collections.abc import Iterator
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.distributed import fsdp
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
-from ..store.table_store import TableStore, set_aside
+from ..core.checkpoint import FORMAT_KEY
+from ..core.id_map import IdMap
+from ..core.shards import is_sharded
+from ..store.table_store import set_aside
 from ..tables.ranks import Ranks
 from ..tables.table import Table
 from ..tables.table_set import TableSet, table_sets
+from ..tables.wrappers import by_prefix, plain_name, without_wrappers
 
 MODEL = "model."  # before each key of the model's state dict
+EXTRA_STATE = "_extra_state"  # PyTorch's key for what `get_extra_state` returns
+FSDP = fsdp.FullyShardedDataParallel
 
 
-def plain_key(key: str) -> str:
-    """A state dict's key, as it would be without `torch.compile`."""
-    return key.replace("_orig_mod.", "")
+def is_object(key: str, value: Any) -> bool:
+    """Whether a state dict's entry is pickled whole, rather than kept as rows of numbers."""
+    if key.endswith(EXTRA_STATE) or not isinstance(value, torch.Tensor):
+        return True
+    if is_sharded(value) or is_lazy(value):
+        return False
+    return value.layout != torch.strided or value.is_quantized or value.is_nested
 
 
-def by_prefix(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Each module with what goes before its keys, which leave DistributedModelParallel out."""
-    yield prefix, module
-    if hasattr(module, "_dmp_wrapped_module"):
-        yield from by_prefix(module.get_submodule("module"), prefix)
-        return
-    for name, child in vars(module)["_modules"].items():  # named_children() would skip a repeat
-        if child is not None:
-            yield from by_prefix(child, plain_key(f"{prefix}{name}."))
-
-
-def is_sharded(value: Any) -> bool:
-    """Whether it is a ShardedTensor or a DTensor."""
-    return hasattr(value, "local_shards") or hasattr(value, "device_mesh")
-
-
-def shape_of(value: Any) -> torch.Size:
-    """The whole shape. Asking a ShardedTensor itself prints a deprecation warning."""
-    return value.metadata().size if hasattr(value, "local_shards") else value.shape
-
-
-@dataclass
+@dataclass(eq=False)
 class PlacedTable:
     table: Table
     weight_key: str
@@ -51,54 +45,116 @@ class PlacedTable:
 
 
 class Model:
-    """A user's model, without the wrappers that would change its keys."""
+    """A user's model, under the names that it has without wrappers. Every rank builds it."""
 
-    def __init__(self, module: nn.Module) -> None:
-        if not isinstance(module, nn.Module):
-            raise TypeError(f"Expected the model, an nn.Module, not {type(module).__name__}.")
-        module = getattr(module, "_orig_mod", module)
-        groups: list[Any] = []
-        if isinstance(module, DistributedDataParallel):
-            module, groups = module.module, [module.process_group]
-        self.module, self._sets = module, table_sets(module)
-        self.stores: list[TableStore] = [s for own in self._sets for s in own.stores]
-        with set_aside(self.stores):
-            self.state: dict[str, Any] = module.state_dict()
-        self.tables = self._place_tables()
-        self.ranks = self._find_ranks(groups)
-
-    def refuse_meta(self) -> None:
+    def __init__(self, module: nn.Module, ranks: Ranks) -> None:
+        self._module, self.ranks, self.sets = module, ranks, table_sets(module)
+        self.modules = list(by_prefix(module))
+        self.has_fsdp = any(isinstance(own, FSDP) for _, own in self.modules)
+        self.stores = [store for own in self.sets for store in own.stores]
+        with self.unwrapped() as inner:
+            self.state: dict[str, Any] = inner.state_dict(keep_vars=True)
         for key, value in self.state.items():
-            if isinstance(value, torch.Tensor) and not is_sharded(value) and value.is_meta:
+            if type(value) in (torch.Tensor, nn.Parameter) and value.is_meta:
                 raise ValueError(f"'{key}' is on the meta device. Shard it or call to_empty().")
+        maps = {prefix: own for prefix, own in self.modules if isinstance(own, IdMap)}
+        self._names = self._same_entries(maps)
+        self.maps = {prefix: own for prefix, own in maps.items() if self.is_first(prefix + "ids")}
+        self.tables = self._place_tables()
 
-    def is_of_table(self, key: str) -> bool:
-        return any(key == t.weight_key or key.startswith(t.map_prefix) for t in self.tables)
+    @contextmanager
+    def unwrapped(self) -> Iterator[nn.Module]:
+        """The model. In the block, its state dicts are whole under FSDP, and flush no store."""
+        with (
+            without_wrappers(self._module) as inner,
+            set_aside(self.stores),
+            _whole_state_dicts(inner) if self.has_fsdp else nullcontext(),
+        ):
+            yield inner
+
+    def names(self, key: str) -> list[str]:
+        """All keys of what is under `key`, in the state dict's order."""
+        return self._names.get(key, [key])
+
+    def is_first(self, key: str) -> bool:
+        return self.names(key)[0] == key
+
+    def keys_of(self, map_prefix: str) -> list[str]:
+        """Those of a map's tensors."""
+        buffers = self.maps[map_prefix].state_dict(keep_vars=True)
+        return [map_prefix + name for name in buffers]
+
+    def own_name(self, name: str) -> str:
+        """A name from a state dict that was taken with the wrappers in place, without them."""
+        name = plain_name(name)
+        for prefix, module in self.modules if "module." in name else ():
+            if isinstance(module, DistributedDataParallel | DataParallel) and (
+                name not in self.state and name.startswith(f"{prefix}module.")
+            ):
+                name = prefix + name.removeprefix(f"{prefix}module.")
+        return name
+
+    def parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Each under each of its names. One of TorchRec's sharded modules lists its own."""
+        for prefix, module in self.modules:
+            if hasattr(module, "input_dist"):
+                own = module.named_parameters()
+            else:
+                own = ((n, p) for n, p in module._parameters.items() if p is not None)
+            yield from ((plain_name(prefix + name), parameter) for name, parameter in own)
+
+    def _same_entries(self, maps: dict[str, IdMap]) -> dict[str, list[str]]:
+        keys: dict[int, list[str]] = defaultdict(list)
+        for key, value in self.state.items():
+            if not is_object(key, value):  # a map makes one of its tensors afresh
+                keys[id(maps.get(key.removesuffix(FORMAT_KEY), value))].append(key)
+        return {key: same for same in keys.values() for key in same}
 
     def _place_tables(self) -> list[PlacedTable]:
-        placed, keys = [], set(map(plain_key, self.state))
-        for path, own in by_prefix(self.module):
-            if isinstance(own, TableSet) and any(own is other for other in self._sets):
+        placed: dict[Table, PlacedTable] = {}
+        for path, own in self.modules:
+            if isinstance(own, TableSet) and own in self.sets:
                 prefix = path.removesuffix("_tables.")
                 maps = f"{prefix}_managed_collision_collection._managed_collision_modules"
+                kind = "embedding_bags" if own.outline.pooled else "embeddings"
                 for name, table in own.tables.items():
-                    key = f"{prefix}_embedding_module.embedding_bags.{name}.weight"
-                    if key not in keys:
-                        key = f"{prefix}_embedding_module.embeddings.{name}.weight"
-                    placed.append(PlacedTable(table, key, f"{maps}.{name}.id_map."))
+                    key = self.names(f"{prefix}_embedding_module.{kind}.{name}.weight")[0]
+                    ids = self.names(f"{maps}.{name}.id_map.ids")[0]
+                    placed.setdefault(table, PlacedTable(table, key, ids.removesuffix("ids")))
         # Of those that share a map, the one with the store decides which ids it holds.
-        return sorted(placed, key=lambda own: own.table.own_store is None)
+        return sorted(placed.values(), key=lambda own: own.table.own_store is None)
 
-    def _find_ranks(self, groups: list[dist.ProcessGroup]) -> Ranks:
-        sharded = {own.ranks.group: own.ranks for own in self._sets if own.ranks}
-        if len(sharded) > 1:
-            raise ValueError("The model's collections are sharded over different process groups.")
-        if sharded:
-            return sharded.popitem()[1]
-        if not groups and any(map(is_sharded, self.state.values())):
-            groups = [dist.group.WORLD]  # type: ignore[list-item]
-        if not groups:
-            return Ranks()
-        if dist.get_backend(groups[0]) == "nccl":
-            return Ranks(groups[0], torch.device("cuda", torch.cuda.current_device()))
-        return Ranks(groups[0], torch.device("cpu"))
+
+@contextmanager
+def _whole_state_dicts(module: nn.Module) -> Iterator[None]:
+    kinds = fsdp.FullStateDictConfig(offload_to_cpu=True), fsdp.FullOptimStateDictConfig()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"torch\.distributed|contextlib")  # deprecations
+        with FSDP.state_dict_type(module, fsdp.StateDictType.FULL_STATE_DICT, *kinds):
+            yield
+
+
+def ranks_of(model: nn.Module, optimizers: Iterable[Any]) -> Ranks:
+    """Those that share a model, or the state of one of its `optimizers`."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected the model, an nn.Module, not {type(model).__name__}.")
+    modules = [module for _, module in by_prefix(model)]
+    sets = {
+        own.ranks.group: own.ranks for own in modules if isinstance(own, TableSet) and own.ranks
+    }
+    if len(sets) > 1:
+        raise ValueError("The model's collections are sharded over different process groups.")
+    if sets:
+        return sets.popitem()[1]
+    held = (vars(own).get("process_group") for own in (*modules, *optimizers))
+    group = next((own for own in held if isinstance(own, dist.ProcessGroup)), None)
+    if group is None and any(
+        hasattr(own, "input_dist") or any(map(is_sharded, own._parameters.values()))
+        for own in modules
+    ):
+        group = dist.group.WORLD
+    if group is None:
+        return Ranks()
+    if dist.get_backend(group) == "nccl":
+        return Ranks(group, torch.device("cuda", torch.cuda.current_device()))
+    return Ranks(group, torch.device("cpu"))

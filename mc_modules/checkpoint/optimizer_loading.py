@@ -1,206 +1,399 @@
-"""Decides what each of a model's optimizers takes from a checkpoint, and then has it do so."""
+"""Decides what each of a model's optimizers takes from a checkpoint, and then has it do so.
 
-import re
-import warnings
-from collections.abc import Callable, Mapping
+State goes by the parameter's name, the optimizer's kind and the state's own name. A parameter takes
+all the state that its optimizer needs, or starts afresh: Adam's first moment without its second
+would throw a weight far off.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves
 
 from ..core.checkpoint import CheckpointError
-from ..tables.weights import RowState
-from .model import Model, is_sharded, shape_of
-from .optimizers import FUSED, NOTES, Slot, without_bookkeeping
-from .tensor_reader import SavedTensors
+from ..core.shards import Shards, shards_of
+from ..tables.initial_state import new_state, stepped_state
+from ..tables.optimizers import tensors_in
+from .fitting import Fit
+from .model import Model, PlacedTable
+from .notes import Note, columns_of, mapped, options_of
+from .optimizers import WRAPPER, Optimizers, Slot
+from .saved import Saved
 
-# FBGEMM's names for the state that `torch.optim` calls otherwise.
-_FBGEMM_NAMES = {"sum": "momentum1", "exp_avg": "momentum1", "exp_avg_sq": "momentum2"}
+# The kinds whose states of one name mean the same. FBGEMM's are in capitals.
+_FAMILIES = {
+    "EXACT_SGD": "SGD",
+    "EXACT_ADAGRAD": "Adagrad",
+    "EXACT_ROWWISE_ADAGRAD": "RowWiseAdagrad",
+    **dict.fromkeys(["ADAM", "AdamW", "SparseAdam"], "Adam"),
+}
+_RATES = ("lr", "initial_lr")  # all the options that two kinds of one family share
+_SIDES = (3, 5, 7, 2, 4, 6)  # of a small parameter, whose state shows which side is which
 
 
-def _role(name: str) -> str:
-    """Equal for one state in a fused optimizer, where it is `<table>.<name>`, and in another."""
-    return _FBGEMM_NAMES.get(name, name.rpartition(".")[2])
-
-
-def _has_rows(value: Any) -> bool:
-    return is_sharded(value) or (isinstance(value, torch.Tensor) and value.dim() > 0)
+@dataclass
+class _Taken:
+    note: Note
+    state: dict[Any, Any]  # with each tensor's saved key in its place
+    options: dict[str, Any]
+    shapes: dict[str, torch.Size] = field(default_factory=dict)  # by saved key, where they differ
 
 
 class OptimizerLoad:
-    """Building it changes nothing. It raises if an optimizer that the caller gave does not fit."""
+    """Building it changes nothing. Without `takes_state`, every optimizer starts afresh."""
 
-    def __init__(self, model: Model, slots: list[Slot], saved: SavedTensors, stock: bool) -> None:
-        self._saved, self._is_stock = saved, stock
-        self._notes: dict[str, Any] = {} if stock else saved.value(NOTES)
-        self._tables = {placed.weight_key for placed in model.tables}
-        self._keys = {
-            match[1]: key
-            for key in saved.entries
-            if (match := re.search(r"(?:^|\.)state\.(.+)", key))
-        }
-        self._optimizers = {id(s.optimizer) for s in slots if s.names[-1].isdigit()}
-        self._slots: list[tuple[Slot, dict[str, str]]] = []
-        self._unfit: list[str] = []
-        for slot in slots:
-            keys = self._keys_of(slot)
-            if (reason := self._misfit(slot, keys)) is None:
-                self._slots.append((slot, keys))
-            elif slot.is_given:
-                raise CheckpointError(
-                    f"The optimizer of '{slot.key}' does not fit the checkpoint: {reason}. Build "
-                    "it as it was saved, or load without it to start it afresh."
-                )
-            else:
-                self._unfit.append(slot.key)
+    def __init__(
+        self, model: Model, optimizers: Optimizers, saved: Saved, fit: Fit, takes_state: bool
+    ) -> None:
+        self._model, self._optimizers, self._saved, self._fit = model, optimizers, saved, fit
+        self._takes_state = takes_state
+        self._resized = {placed.weight_key for placed in fit.resized}
+        self._samples: dict[object, Mapping[Any, Any] | None] = {}
+        self._taken: dict[Slot, _Taken] = {}
+        self._afresh: dict[Slot, str | None] = {}  # with why, if the user should hear of it
+        self._unused: list[Note] = []
+        self.unsaved: list[str] = []  # the kinds of given optimizers that the checkpoint lacks
+        left_out = {key for key in model.state if model.names(key)[0] not in fit.keys}
+        slots = [s for s in optimizers.slots if s.key not in left_out or self._is_lazy(s)]
+        if takes_state:
+            self._match(slots, saved.notes(optimizers.slots, by_position=fit.is_exact))
+        else:
+            self._afresh = dict.fromkeys(slots)
+        for slot in self._afresh:
+            if slot.is_here and slot.state and not slot.is_fused and slot.kind != WRAPPER:
+                self._refuse_unless_it_restarts(slot)
+        self._options, self._torn = self._options_by_group()
 
-    def warn(self) -> None:
-        if self._unfit:
-            warnings.warn(
-                f"The checkpoint has no state that fits the optimizer of {self._unfit}, so none "
-                "was loaded. A managed table's starts afresh.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+    def findings(self) -> list[str]:
+        """A sentence for each reason why some state starts afresh, or is left out."""
+        keys: dict[str, list[str]] = defaultdict(list)
+        for slot, why in self._afresh.items():
+            if why and slot.is_here:
+                keys[f"The {slot.kind} state of {{}} starts afresh, since {why}."].append(slot.key)
+        for note in self._unused:
+            keys[f"The checkpoint's {_in_words(note)} of {{}} is left out."].append(note.key)
+        return [why.replace("{}", str(own), 1) for why, own in keys.items()] + self._torn
 
-    def prepare(self) -> dict[str, Any]:
-        """Create the state that an optimizer makes lazily, and set its options and step count.
+    def prepare(self) -> list[tuple[str, Shards]]:
+        """Restart or shape all state, and set the options. Returns the tensors to read into.
 
-        Returns the tensors to read into, by their saved keys, but for those of tables' rows.
+        The rows of a table that has another size are left to `columns`.
         """
-        targets = {}
-        for slot, keys in self._slots:
-            if self._takes_whole(slot, keys):
-                self._shape_state(slot, keys)
-            for name, value in slot.state.items():
-                key, is_of_rows = self._counterpart(name, keys), _has_rows(value)
-                if (
-                    key
-                    and isinstance(value, torch.Tensor)
-                    and not (is_of_rows and self._is_table(slot))
-                ):
-                    targets[key] = value
-            self._set_options(slot)
+        for slot in self._afresh:
+            self._restart(slot)
+        targets = []
+        for slot, taken in self._taken.items():
+            if not slot.is_here or slot in self._afresh:
+                continue
+            if not slot.is_fused:
+                self._shape_state(slot, taken)
+            by_id = columns_of(self._model, slot) if slot.key in self._resized else {}
+            keys = self._keys_in(taken.state)
+            targets += [
+                (keys[name], slot.shards(name, tensor))
+                for name, tensor in tensors_in(slot.state)
+                if name in keys and name not in by_id
+            ]
+        for group, options in self._options:
+            for name, value in options.items():
+                if isinstance(group.get(name), torch.Tensor):  # a CUDA graph may read this one
+                    value = group[name].copy_(torch.as_tensor(value))
+                group[name] = value
+        for slot, taken in self._taken.items():
+            if slot.kernel is not None:
+                self._set_kernel(slot, taken)
         return targets
 
-    def row_states(self, weight_key: str, states: Mapping[str, RowState]) -> dict[str, str]:
-        """The saved key of each of a table's `states`, whichever of its optimizers has it."""
-        found = {}
-        for slot, keys in self._slots:
-            if slot.weight_key == weight_key:
-                own = {id(value): name for name, value in slot.state.items()}
-                for name, state in states.items():
-                    known_as = name if slot.is_fused else own.get(id(state.tensor))
-                    if key := known_as and self._counterpart(known_as, keys):
-                        found[name] = key
-        return found
+    def finish(self) -> None:
+        """Every rank calls it, once the tensors have been read."""
+        for own in self._optimizers.unflattened:
+            own.write_back()
+        for own in self._optimizers.given:
+            getattr(own, "post_load_state_dict", lambda: None)()
 
-    def _is_table(self, slot: Slot) -> bool:
-        return slot.weight_key in self._tables
-
-    def _keys_of(self, slot: Slot) -> dict[str, str]:
-        """The saved key of each value of a slot's state, by its name."""
-        for known_as in slot.names if self._is_stock else slot.names[:1]:
-            if known_as.isdigit() and len(self._optimizers) > 1:
-                break  # each would number its parameters from 0
-            prefix = f"{known_as}."
-            found = {
-                n.removeprefix(prefix): key for n, key in self._keys.items() if n.startswith(prefix)
-            }
-            if found:
-                return without_bookkeeping(found)
-        return {}
-
-    def _saved_kind(self, slot: Slot, keys: Mapping[str, str]) -> str | None:
-        if self._is_stock:
-            return FUSED if any("." in name for name in keys) else slot.kind
-        return self._notes.get(slot.key, {}).get("kind")
-
-    def _takes_whole(self, slot: Slot, keys: Mapping[str, str]) -> bool:
-        """Whether the slot's state becomes the saved one, whatever it has now."""
-        is_known = bool(keys) or not self._is_stock
-        return is_known and not slot.is_fused and self._saved_kind(slot, keys) == slot.kind
-
-    def _counterpart(self, name: str, keys: Mapping[str, str]) -> str | None:
-        return keys.get(name) or next((k for n, k in keys.items() if _role(n) == _role(name)), None)
-
-    def _misfit(self, slot: Slot, keys: Mapping[str, str]) -> str | None:
-        kind = self._saved_kind(slot, keys)
-        live = {name: value for name, value in slot.state.items() if _has_rows(value)}
-        if kind is None and ((slot.is_given and not slot.is_fused) or live):
-            return "it was not saved"
-        if kind not in (None, slot.kind, FUSED) and not slot.is_fused:
-            return f"it is {slot.kind}, and the saved one is {kind}"
-        if self._takes_whole(slot, keys) and not (live and keys):
-            return None
-        if keys and not live and slot.is_given:
-            return f"it has no state, and the saved one has {sorted(keys)}"
-        first = 1 if self._is_table(slot) else 0  # a table may have another number of rows
-        measure: Callable[[torch.Size], Any] = (lambda s: s[1:].numel()) if first else list
-        for name, value in live.items():
-            key = self._counterpart(name, keys)
-            if key is None or (shape := self._saved.shape(key)) is None:
-                return f"its '{name}' was not saved"
-            if measure(shape) != measure(shape_of(value)):
-                return f"its '{name}' is {list(shape_of(value))}, and the saved one {list(shape)}"
-        return None
-
-    def _shape_state(self, slot: Slot, keys: Mapping[str, str]) -> None:
-        old, parameter = slot.state, slot.parameter
-        state = {}
-        for name, key in keys.items():
-            if (shape := self._saved.shape(key)) is None:
-                state[name] = self._saved.value(key)
-                continue
-            if shape and self._is_table(slot):
-                shape = torch.Size([len(parameter), *shape[1:]])
-            if (
-                isinstance(value := old.get(name), torch.Tensor)
-                and value.shape == shape
-                and not value.is_sparse
-            ):
-                state[name] = value
-            elif shape and shape == parameter.shape:
-                state[name] = torch.zeros_like(parameter, memory_format=torch.preserve_format)
-            else:
-                on_device = (
-                    shape
-                    or name != "step"
-                    or slot.group.get("capturable")
-                    or slot.group.get("fused")
-                )
-                device = parameter.device if on_device else "cpu"
-                state[name] = torch.zeros(shape, dtype=self._saved.dtype(key), device=device)
-        if state:
-            slot.optimizer.state[parameter] = state
-        else:
-            slot.optimizer.state.pop(parameter, None)
-
-    def _set_options(self, slot: Slot) -> None:
-        note = self._notes.get(slot.key)
-        if note is None:
-            if (
-                self._is_stock
-                and slot.is_given
-                and not slot.is_fused
-                and len(self._optimizers) == 1
-            ):
-                slot.group.update(self._stock_options(slot))
-            return
-        if slot.kernel is not None and note["step"] is not None:
-            slot.set_step(note["step"])
-        if slot.is_given and note["kind"] == slot.kind and slot.group:
-            slot.group.update(note["options"])
-            if slot.is_fused:
-                slot.optimizer.zero_grad()  # which hands the learning rate to FBGEMM
-
-    def _stock_options(self, slot: Slot) -> dict[str, Any]:
-        """Those that a flattened `optimizer.state_dict()` has for the slot's group."""
-        groups = slot.optimizer.param_groups
-        number = next((n for n, group in enumerate(groups) if group is slot.group), None)
-        if number is None or slot.group["params"][0] is not slot.parameter:
-            return {}
-        pattern = re.compile(rf"(?:^|\.)param_groups\.{number}\.(\w+)$")
-        found = {match[1]: key for key in self._saved.entries if (match := pattern.search(key))}
+    def columns(self, placed: PlacedTable) -> dict[str, str]:
+        """After `prepare`, the saved key of each state of a table's rows that has one."""
         return {
-            n: self._saved.value(k) for n, k in found.items() if n not in ("params", "param_names")
+            column: keys[name]
+            for slot, taken in self._taken.items()
+            if slot.key == placed.weight_key and (keys := self._keys_in(taken.state))
+            for name, column in columns_of(self._model, slot).items()
+            if name in keys
         }
+
+    def stored_columns(self, placed: PlacedTable, saved: Iterable[str]) -> dict[str, str]:
+        """After `prepare`, which of the `saved` states of stored rows each of a table's is.
+
+        With no optimizer they stay as they are, for one that is built later.
+        """
+        if all(slot.key != placed.weight_key for slot in self._optimizers.slots):
+            return {name: name for name in saved if self._takes_state}
+        names = {k: c for own in self._taken.values() for k, c in own.note.columns.items()}
+        columns = {column: names.get(key, "") for column, key in self.columns(placed).items()}
+        return columns if set(saved).issuperset(columns.values()) else {}
+
+    def can_keep(self, placed: PlacedTable, stored: Mapping[str, int]) -> bool:
+        """Whether a store's rows, which have these states, can go on under a table's optimizer."""
+        slots = [slot for slot in self._optimizers.slots if slot.key == placed.weight_key]
+        shape = torch.Size([2, placed.table.config.embedding_dim])
+        if not self._takes_state or len(slots) != 1:
+            return self._takes_state or not stored
+        wanted = self._wanted(slots[0], slots[0].group, shape) or {}
+        shapes = {name: own for name, own in wanted.items() if isinstance(own, torch.Size)}
+        return stored == {n: own[1:].numel() for n, own in shapes.items() if own[:1] == shape[:1]}
+
+    # What to take
+
+    def _match(self, slots: list[Slot], notes: list[Note]) -> None:
+        by_key: dict[str, list[Note]] = defaultdict(list)
+        for note in notes:
+            by_key[note.key].append(note)
+        tables = {placed.weight_key: placed.table for placed in self._model.tables}
+        offers = {s: next((by_key[n] for n in s.names if n in by_key), []) for s in slots}
+        used: set[int] = set()
+        for is_same_kind in (True, False):
+            for slot in (own for own in slots if own not in self._taken):
+                for note in offers[slot]:
+                    is_tried = id(note) not in used and (note.kind == slot.kind) == is_same_kind
+                    if is_tried and (taken := self._take(slot, note)):
+                        self._taken[slot] = taken
+                        used.add(id(note))
+                        if not _names_in(taken.state) and (slot.is_fused or not is_same_kind):
+                            self._afresh[slot] = None
+                        break
+        for slot in (own for own in slots if own not in self._taken):
+            if others := [note for note in offers[slot] if id(note) not in used]:
+                self._afresh[slot] = f"the checkpoint has {_in_words(others[0])}"
+                used.add(id(others[0]))
+            elif slot.is_given or slot.is_fused or slot.key in tables:
+                is_missed = slot.state or (slot.is_given and not slot.is_fused)
+                self._afresh[slot] = "the checkpoint has none" if is_missed else None
+        offered = {id(note): note for own in offers.values() for note in own}
+        self._unused = [n for i, n in offered.items() if i not in used and _names_in(n.state)]
+        # All parameters have one state under L-BFGS or FSDP, and a stored row has one or none.
+        flat = {id(own.optimizer) for own in self._optimizers.unflattened}
+        broken = {id(slot.optimizer) for slot, why in self._afresh.items() if why}
+        afresh = {slot.key for slot, why in self._afresh.items() if why}
+        for slot in list(self._taken):
+            is_joint = slot.kind == "LBFGS" or id(slot.optimizer) in flat
+            has_store = slot.key in tables and tables[slot.key].store is not None
+            if (is_joint and (id(slot.optimizer) in broken or not self._fit.is_exact)) or (
+                has_store and slot.key in afresh and _names_in(self._taken[slot].state)
+            ):
+                del self._taken[slot]
+                self._afresh[slot] = "it is kept together with state that does"
+        known = {id(slot.optimizer) for slot in slots if offers[slot] or slot.is_fused}
+        lacking = (s for s in slots if s.is_given and id(s.optimizer) not in known)
+        self.unsaved = list({slot.kind: None for slot in lacking if slot.kind != WRAPPER})
+
+    def _take(self, slot: Slot, note: Note) -> _Taken | None:
+        is_same = note.kind == slot.kind
+        if note.kind is not None and _family(note.kind) != _family(slot.kind):
+            return None
+        ours = options_of(slot.group)
+        is_class = note.kind is None and note.options.keys() >= ours.keys() - {"initial_lr"}
+        options = {
+            name: value
+            for name, value in note.options.items()
+            if slot.is_given and (is_same or is_class or name in _RATES)
+        }
+        taken, names = _Taken(note, note.state, options), _names_in(note.state)
+        if slot.key in self._resized and any(map(torch.is_tensor, tree_leaves(note.state))):
+            return None  # an earlier release pickled nested state whole
+        if not names and not (note.kind is None and note.is_fused):  # it had no state, or none yet
+            return taken if note.kind is not None or is_class else None
+        is_alike = all(repr(note.options.get(n)) == repr(ours[n]) for n in ours.keys() - {*_RATES})
+        if not slot.is_here or (is_same and not slot.is_fused and (slot.is_given or is_alike)):
+            return taken
+        wanted = self._wanted(slot, {**slot.group, **options}, self._saved_shape(slot))
+        if wanted is None or not (
+            _names_in(wanted) <= names if is_same else _names_in(wanted) == names
+        ):
+            return None
+        for name in _names_in(wanted):
+            key = self._keys_in(note.state).get(str(name))
+            if key is not None and isinstance(shape := wanted[name], torch.Size):
+                theirs = self._saved.tensors.shape(key) or torch.Size()
+                if (theirs[:1], theirs.numel()) != (shape[:1], shape.numel()):
+                    return None
+                taken.shapes[key] = shape
+        if not is_same:
+            taken.state = {name: note.state[name] for name in names}
+            if "step" in wanted:
+                step = self._step_in(note)
+                is_tensor = isinstance(wanted["step"], torch.Size)
+                taken.state["step"] = torch.tensor(float(step), device="cpu") if is_tensor else step
+        return taken
+
+    def _wanted(
+        self, slot: Slot, group: Mapping[str, Any], shape: torch.Size
+    ) -> dict[Any, Any] | None:
+        """The state that `slot` would need at this `shape`, with shapes in place of tensors."""
+        if slot.is_fused:
+            rows = shards_of(self._model.state[slot.key]).shape[:1]
+            shapes = {name: shards_of(own).shape for name, own in tensors_in(slot.state)}
+            return {n: shape[:1] + s[1:] if s[:1] == rows else s for n, s in shapes.items()}
+        if (key := (id(slot.group), repr(options_of(group)), len(shape))) not in self._samples:
+            try:
+                self._samples[key] = stepped_state(slot.optimizer, group, _small(slot, len(shape)))
+            except Exception:  # the optimizer's own code can raise anything
+                self._samples[key] = None
+        if (sample := self._samples[key]) is None:
+            return None
+        sides = dict(zip(_SIDES, shape, strict=False))
+        return {
+            name: torch.Size(sides.get(n, n) for n in own.shape) if torch.is_tensor(own) else own
+            for name, own in sample.items()
+        }
+
+    def _refuse_unless_it_restarts(self, slot: Slot) -> None:
+        try:
+            if id(slot.group) not in self._samples:
+                small = _small(slot, slot.parameter.dim())
+                self._samples[id(slot.group)] = new_state(slot.optimizer, slot.group, small)
+        except Exception as error:  # the optimizer's own code can raise anything
+            raise CheckpointError(
+                f"The {slot.kind} state of '{slot.key}' would have to start afresh, and another "
+                "such optimizer cannot be built to see how. Build it after the load."
+            ) from error
+
+    def _options_by_group(self) -> tuple[list[tuple[Any, dict[str, Any]]], list[str]]:
+        """Each group with the options that its parameters agree on, and sentences on the rest."""
+        members: dict[int, list[Slot]] = defaultdict(list)
+        for slot in self._taken:
+            members[id(slot.group)].append(slot)
+        groups, torn = [], []
+        for slots in members.values():
+            values: dict[str, dict[str, Any]] = defaultdict(dict)
+            for name, value in (each for s in slots for each in self._taken[s].options.items()):
+                values[name][repr(value)] = value
+            agreed = {name: own.popitem()[1] for name, own in values.items() if len(own) == 1}
+            groups.append((slots[0].group, agreed))
+            if names := sorted(values.keys() - agreed.keys()):
+                torn.append(
+                    f"The group of {[slot.key for slot in slots]} keeps its own {names}, since "
+                    "those parameters were saved with different ones."
+                )
+        return groups, torn
+
+    # Taking it
+
+    def _restart(self, slot: Slot) -> None:
+        if slot.is_fused:
+            for _, tensor in tensors_in(slot.state):
+                for shard in shards_of(tensor).local.values():
+                    shard.zero_()
+            for placed in self._model.tables:
+                if placed.weight_key == slot.key:
+                    for state in placed.table.weights.states().values():
+                        state.restart()
+            if slot.kernel is not None:
+                _set_step(slot.kernel, 0)
+        elif slot.states.pop(slot.parameter, None) and self._samples.get(id(slot.group)):
+            slot.states[slot.parameter] = new_state(slot.optimizer, slot.group, slot.parameter)
+
+    def _shape_state(self, slot: Slot, taken: _Taken) -> None:
+        """Give an optimizer the saved state's form, keeping the tensors that have it already."""
+        old, parameter, keys = (
+            dict(tensors_in(slot.state)),
+            slot.parameter,
+            self._keys_in(taken.state),
+        )
+        was = self._saved_shape(slot)
+
+        def made(name: str, value: Any) -> Any:
+            is_on_host = name == "step" and not any(map(slot.group.get, ("capturable", "fused")))
+            device = "cpu" if is_on_host or slot.kind == WRAPPER else parameter.device
+            if name not in keys:
+                return value.to(device) if isinstance(value, torch.Tensor) else value
+            shape = taken.shapes.get(value, self._saved.tensors.shape(value)) or torch.Size()
+            dtype = self._saved.tensors.dtype(value)
+            if shape and dtype == self._saved_dtype(slot):
+                dtype = parameter.dtype
+            if shape == was:
+                shape = parameter.shape
+            elif shape and shape[:1] == was[:1]:
+                shape = parameter.shape[:1] + shape[1:]
+            own = old.get(name)
+            if own is not None and (own.shape, own.dtype, own.is_sparse) == (shape, dtype, False):
+                return own
+            if not shape or slot.kind == WRAPPER:
+                return torch.zeros(shape, dtype=dtype, device=device)
+            if shape == parameter.shape:
+                return torch.zeros_like(parameter, dtype=dtype)
+            return parameter.new_zeros(shape, dtype=dtype)
+
+        slot.states.pop(parameter, None)
+        if taken.state:
+            slot.states[parameter] = mapped(taken.state, made)
+
+    def _set_kernel(self, slot: Slot, taken: _Taken) -> None:
+        kernel, values = slot.kernel, taken.note.kernel
+        _set_step(kernel, self._step_in(taken.note))
+        if "max_counter" in values and hasattr(kernel, "max_counter"):
+            kernel.max_counter.fill_(values["max_counter"])
+        if "lr" in taken.options:  # FBGEMM hears of a scheduler's change only at the next call
+            is_saved = slot.group["lr"] == taken.options["lr"]
+            rate = values.get("lr", slot.group["lr"]) if is_saved else slot.group["lr"]
+            kernel.set_learning_rate(float(rate))
+
+    def _keys_in(self, state: Mapping[Any, Any]) -> dict[str, str]:
+        """The saved key of each of a state's tensors, by its name."""
+        leaves: dict[str, Any] = {}
+        mapped(state, leaves.__setitem__)
+        entries = self._saved.tensors.entries
+        return {
+            name: key for name, key in leaves.items() if isinstance(key, str) and key in entries
+        }
+
+    def _step_in(self, note: Note) -> int:
+        step = note.state.get("step", 0)
+        return int(self._saved.tensors.value(step) if isinstance(step, str) else step)
+
+    def _is_lazy(self, slot: Slot) -> bool:
+        return not hasattr(slot.parameter, "local_shards") and is_lazy(slot.parameter)
+
+    def _saved_shape(self, slot: Slot) -> torch.Size:
+        key = self._saved.key(slot.key)
+        shape = None if key is None else self._saved.tensors.shape(key)
+        return (
+            torch.Size(())
+            if shape is None and self._is_lazy(slot)
+            else (slot.parameter.shape if shape is None else shape)
+        )
+
+    def _saved_dtype(self, slot: Slot) -> torch.dtype | None:
+        key = self._saved.key(slot.key)
+        return self._saved.tensors.dtype(key) if key and self._saved.tensors.shape(key) else None
+
+
+def _family(kind: str) -> str:
+    return _FAMILIES.get(kind, kind)
+
+
+def _names_in(state: Mapping[Any, Any]) -> set[Any]:
+    """Without the step count, which FBGEMM has for a module and not for each table."""
+    return {name for name, value in state.items() if name != "step" and value is not None}
+
+
+def _in_words(note: Note) -> str:
+    names = sorted(map(str, _names_in(note.state)))
+    return (
+        f"{note.kind or 'other'} state {names}"
+        if names
+        else f"{note.kind or 'another optimizer'}, with no state"
+    )
+
+
+def _small(slot: Slot, dims: int) -> torch.Tensor:
+    return torch.ones(_SIDES[:dims], dtype=slot.parameter.dtype, device=slot.parameter.device)
+
+
+def _set_step(kernel: Any, step: int) -> None:
+    kernel.iter.fill_(step)
+    if hasattr(kernel, "iter_cpu"):  # FBGEMM's own set_optimizer_step leaves this copy
+        kernel.iter_cpu.fill_(step)

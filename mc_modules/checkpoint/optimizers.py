@@ -1,174 +1,249 @@
-"""Finds a model's optimizers, and lists their state by the name of each parameter.
+"""Finds the optimizers of a model, under any wrapper, and lists them by each parameter's name."""
 
-In a checkpoint, `optimizer.state.<parameter>.<name>` is each value of that state, and
-`optimizer.notes` has for each parameter its optimizer's kind, its group's options, and the step
-count that FBGEMM leaves out of its state.
-"""
-
-from collections.abc import Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
+import copy
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch.nn.parameter import is_lazy
 
+from ..core.checkpoint import CheckpointError
+from ..core.shards import Shards, is_sharded, shards_of
 from ..tables.module_weights import ModuleWeights
-from ..tables.optimizers import nested_optimizers, note_optimizer
-from .model import Model, by_prefix, is_sharded, plain_key
+from ..tables.optimizers import inner_optimizers, nested_optimizers, note_optimizer
+from ..tables.wrappers import plain_name
+from .model import FSDP, Model
 
-STATE, NOTES = "optimizer.state.", "optimizer.notes"
-FUSED = "fused"
+WRAPPER = "wrapper"  # the kind of state that one keeps under a parameter of its own making
 
 
-@dataclass
+@dataclass(eq=False)
 class Slot:
     """One parameter in one optimizer."""
 
-    names: list[str]  # its key, and then what a stock checkpoint may call it
+    names: list[str]  # its key, and then what else a checkpoint may call it
     parameter: Any
-    optimizer: Any  # one that holds state itself
+    optimizer: Any
+    states: MutableMapping[Any, Any]  # the optimizer's, by parameter
     group: MutableMapping[str, Any]
+    kind: str  # the optimizer's class, or FBGEMM's name for it
     is_given: bool  # whether the caller passed the optimizer, or we found it in the model
-    is_fused: bool  # if so, its state exists from the start and is only written in place
+    is_fused: bool = False  # if so, its state exists from the start and is only written in place
+    is_here: bool = True  # false where this rank has only its options
+    whole: Shards | None = None  # if the parameter is a plain tensor of this rank's shards
+    position: int = -1  # in the optimizer
 
     @property
     def key(self) -> str:
         return self.names[0]
 
     @property
-    def weight_key(self) -> str:
-        """The parameter's key. That of its slot in each further optimizer has one more +."""
-        return self.key.rstrip("+")
-
-    @property
-    def kind(self) -> str:
-        return FUSED if self.is_fused else type(self.optimizer).__name__
-
-    @property
-    def state(self) -> dict[str, Any]:
-        state = self.optimizer.state.get(self.parameter, {})
-        return without_bookkeeping(state) if self.is_fused else dict(state)
+    def state(self) -> dict[Any, Any]:
+        """By the names that `torch.optim` uses."""
+        state = self.states.get(self.parameter) or {}
+        return fused_state(state) if self.is_fused else state
 
     @property
     def kernel(self) -> Any:
-        """The FBGEMM module that updates the parameter on this rank, if it counts steps."""
-        module = getattr(self.optimizer, "_emb_module", None)
+        """The FBGEMM module that updates the parameter on this rank, if one does."""
+        module = getattr(self.optimizer, "_emb_module", None) if self.is_fused else None
         return module if isinstance(getattr(module, "iter", None), torch.Tensor) else None
 
-    def set_step(self, step: int) -> None:
-        self.kernel.iter.fill_(step)
-        if hasattr(self.kernel, "iter_cpu"):  # FBGEMM's own set_optimizer_step leaves this copy
-            self.kernel.iter_cpu.fill_(step)
+    def shards(self, name: str, tensor: torch.Tensor) -> Shards:
+        """One of the state's tensors, as a part of all ranks' state."""
+        if self.whole is None or not tensor.dim():
+            return shards_of(tensor)
+        shape, _, local, _ = self.whole
+        if tensor.shape != self.parameter.shape:
+            if tensor.shape[1:].numel() > 1 or self.parameter.shape != (len(tensor), *shape[1:]):
+                raise CheckpointError(
+                    f"The state '{name}' that {self.kind} has for the sharded '{self.key}' is each "
+                    "rank's own, so it cannot be saved. Give the table a fused optimizer."
+                )
+            shape = torch.Size([shape[0], *tensor.shape[1:]])
+        parts = tensor.detach().split([len(own) for own in local.values()])
+        offsets = (at[: tensor.dim()] for at in local)
+        return Shards(shape, tensor.dtype, dict(zip(offsets, parts, strict=True)))
 
 
-def without_bookkeeping(state: Mapping[str, Any]) -> dict[str, Any]:
-    """`state` without a fused optimizer's placeholder, and its count for each shard."""
-    return {n: v for n, v in state.items() if n != "stateless" and not n.endswith(".iter")}
+def fused_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """TorchRec has `<table>.momentum1` for the first state, whatever that is."""
+    names = {key.rpartition(".")[2]: value for key, value in state.items()}
+    first = "exp_avg" if names.keys() & {"exp_avg_sq", "momentum2"} else "sum"
+    usual = {"momentum1": first, "momentum2": "exp_avg_sq"}
+    return {usual.get(n, n): value for n, value in names.items() if n not in ("stateless", "iter")}
 
 
 def given_optimizers(optimizer: Any) -> list[Any]:
     """The `optimizer` argument, which is None, one, or several in a list or a dict."""
     if isinstance(optimizer, Mapping):
         optimizer = list(optimizer.values())
-    given = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    for each in given:
-        if each is not None and not hasattr(each, "param_groups"):
-            raise TypeError(
-                f"Expected an optimizer or a list of them, not {type(each).__name__}. Put anything "
-                "else, such as a scheduler's state_dict(), in extra."
-            )
+    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     return [each for each in given if each is not None]
 
 
-def slots_of(model: Model, given: list[Any]) -> list[Slot]:
-    """Those of the `given` optimizers, and of the fused ones and the tables' own in `model`."""
-    fused = dict(_fused_optimizers(model.module))
-    names = {id(p): plain_key(name) for name, p in model.module.named_parameters()}
-    for prefix, optimizer in fused.items():
-        names |= {id(p): plain_key(prefix + key) for key, p in optimizer.params.items()}
-    sharded = {
-        plain_key(key) for key, value in model.state.items() if hasattr(value, "local_shards")
-    }
-    nodes = {id(node): (node, True) for root in given for node in nested_optimizers(root)}
-    for node, _ in nodes.values():
-        note_optimizer(node)
-    for root in (*fused.values(), *_found_optimizers(model)):
-        nodes |= {
-            id(node): (node, False) for node in nested_optimizers(root) if id(node) not in nodes
+def all_within(optimizers: Iterable[Any]) -> list[Any]:
+    """These and those that they wrap, each once."""
+    real = (own for own in optimizers if hasattr(own, "param_groups"))
+    return list({id(own): own for root in real for own in nested_optimizers(root)}.values())
+
+
+def is_zero(optimizer: Any) -> bool:
+    """Importing ZeroRedundancyOptimizer compiles TorchScript, and a wrapper can pose as one."""
+    return "_overlap_with_ddp" in vars(optimizer)
+
+
+@dataclass
+class Unflattened:
+    """The state that an optimizer has under FSDP's first version, by whole parameter."""
+
+    model: Model
+    optimizer: Any
+    states: dict[Any, Any] = field(default_factory=dict)
+
+    def slots(self, is_given: bool) -> Iterator[Slot]:
+        """Every rank calls it."""
+        with self.model.unwrapped() as module:
+            self._gathered = FSDP.optim_state_dict(module, self.optimizer)
+        self._parameters, own = {}, self.optimizer
+        for group, listed in zip(own.param_groups, self._gathered["param_groups"], strict=True):
+            for name in listed["params"]:
+                key = self.model.own_name(name)
+                parameter = self._parameters[name] = self.model.state[key]
+                self.states[parameter] = self._gathered["state"].get(name, {})
+                names = self.model.names(key)
+                yield Slot(names, parameter, own, self.states, group, type(own).__name__, is_given)
+
+    def write_back(self) -> None:
+        """Every rank calls it. The optimizer's dicts stay those that its wrappers hold."""
+        own = self.optimizer
+        whole = {n: self.states[p] for n, p in self._parameters.items() if self.states.get(p)}
+        with self.model.unwrapped() as module:
+            state = FSDP.optim_state_dict_to_load(module, own, self._gathered | {"state": whole})
+        (twin := copy.copy(own)).load_state_dict(state)
+        own.state.clear()
+        own.state.update(twin.state)
+
+
+class Optimizers:
+    """The `given` optimizers, and the fused ones and the tables' own in `model`."""
+
+    def __init__(self, model: Model, given: list[Any]) -> None:
+        for each in given:
+            if not hasattr(each, "param_groups"):
+                raise TypeError(
+                    f"Expected an optimizer or a list of them, not {type(each).__name__}. Put "
+                    "anything else, such as a scheduler's state_dict(), in extra."
+                )
+        self._model, self.given = model, all_within(given)
+        self.slots: list[Slot] = []
+        self.unflattened: list[Unflattened] = []
+        self._keys = {id(p): key for key, p in reversed(list(model.parameters()))}
+        found = all_within(self._found())
+        nodes = list({id(own): own for own in (*self.given, *found)}.values())
+        self._aliases = {
+            id(p): key for own in nodes if _is_keyed(own) for key, p in own.params.items()
         }
-    aliases = {
-        id(p): key for node, _ in nodes.values() for key, p in getattr(node, "params", {}).items()
-    }
-    slots: dict[str, Slot] = {}
-    held: set[int] = set()
-    for node, is_given in nodes.values():
-        for index, (parameter, group) in enumerate(_parameters(node, held)):
-            if hasattr(parameter, "is_stand_in"):  # for waiting gradients, and has no state
+        within_zero = all_within(i for own in nodes if is_zero(own) for i in inner_optimizers(own))
+        held: set[object] = set()  # the dicts of state, and the fused or made-up parameters
+        for own in nodes:
+            is_given = any(own is other for other in self.given)
+            if _is_keyed(own):
+                self.slots += self._keyed_slots(own, is_given, held)
+            elif "state" in vars(own) and id(own.state) not in held and own not in within_zero:
+                held.add(id(own.state))
+                self.slots += self._plain_slots(own, is_given)
+        ages = {id(own): note_optimizer(own).age for own in nodes}
+        self.slots.sort(key=lambda slot: ages[id(slot.optimizer)])
+
+    def _found(self) -> Iterator[Any]:
+        taken: tuple[str, ...] = ()
+        for prefix, module in self._model.modules:
+            if hasattr(type(module), "fused_optimizer") and not prefix.startswith(taken):
+                taken += (prefix,)
+                optimizer: Any = module.fused_optimizer
+                params = optimizer.params
+                self._keys |= {id(p): self._model.own_name(prefix + n) for n, p in params.items()}
+                yield optimizer
+        for placed in self._model.tables:
+            if isinstance(weights := placed.table.weights, ModuleWeights):
+                yield from weights.optimizers()
+        for _, parameter in self._model.parameters():
+            in_backward = getattr(parameter, "_in_backward_optimizers", ())
+            yield from (own for own in in_backward if not _is_keyed(own))
+
+    def _names(self, parameter: Any) -> list[str]:
+        alias = self._aliases.get(id(parameter))
+        return [*self._model.names(self._keys[id(parameter)]), *filter(None, [alias])]
+
+    def _keyed_slots(self, own: Any, is_given: bool, held: set[object]) -> Iterator[Slot]:
+        """TorchRec's. A wrapper has only the parameters that it made up, as a warm-up does."""
+        groups = {id(p): group for group in own.param_groups for p in group["params"]}
+        for name, parameter in own.params.items():
+            key, group = self._keys.get(id(parameter)), groups.get(id(parameter))
+            if hasattr(parameter, "is_stand_in") or (key or id(parameter)) in held:
                 continue
-            key = names.get(id(parameter)) or f"#{aliases.get(id(parameter), index)}"
-            is_fused = hasattr(node, "params") and not hasattr(node, "_optimizer")
-            if key in sharded and not is_fused and not is_sharded(parameter):
-                continue  # a rank's view of a fused table, which gets no gradient
-            while key in slots:
-                key += "+"
-            known_as = [key, aliases.get(id(parameter), key), *([] if is_fused else [str(index)])]
-            slots[key] = Slot(known_as, parameter, node, group, is_given, is_fused)
-            held.add(id(parameter))
-    return list(slots.values())
+            if key is None and group is None:
+                held.add(id(parameter))
+                yield Slot([f"#{name}"], parameter, own, own.state, {}, WRAPPER, is_given)
+            elif key is not None and group is not None and not inner_optimizers(own):
+                held.add(key)
+                kind = getattr(getattr(own, "_emb_module", None), "optimizer", None)
+                kind = type(own).__name__ if kind is None else kind.name
+                names = self._names(parameter)
+                yield Slot(names, parameter, own, own.state, group, kind, is_given, is_fused=True)
 
+    def _plain_slots(self, own: Any, is_given: bool) -> Iterator[Slot]:
+        pairs = [(p, group) for group in own.param_groups for p in group["params"]]
+        if any(getattr(parameter, "_fsdp_flattened", False) for parameter, _ in pairs):
+            self.unflattened.append(Unflattened(self._model, own))
+            yield from self.unflattened[-1].slots(is_given)
+            return
+        if is_zero(own):  # its groups count, and each rank's inner optimizer has some of the state
+            if own._overlap_with_ddp:
+                raise CheckpointError(
+                    "A ZeroRedundancyOptimizer with overlap_with_ddp=True has its state where it "
+                    "cannot be saved or loaded. Build it without that option."
+                )
+            own = own.optim
+        here = {id(p) for group in own.param_groups for p in group["params"]}
+        outside = self._outside(own, [p for p, _ in pairs]) if is_given else {}
+        for position, (parameter, group) in enumerate(pairs):
+            if id(parameter) in outside:
+                names = [f"#{outside[id(parameter)]}", f"#{position}"]
+            elif id(parameter) in self._keys:
+                names = self._names(parameter)
+            else:
+                continue
+            slot = Slot(names, parameter, own, own.state, group, type(own).__name__, is_given)
+            slot.is_here, slot.position = id(parameter) in here, position
+            if is_sharded(value := self._model.state.get(slot.key)) and not is_sharded(parameter):
+                if any(map(_is_keyed, getattr(parameter, "_in_backward_optimizers", ()))):
+                    continue  # a rank's view of a fused table, which gets no gradient
+                slot.whole = shards_of(value)
+                slot.is_here &= bool(slot.whole.local)
+            yield slot
 
-def _fused_optimizers(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The outermost ones, each with what goes before its keys."""
-    taken: tuple[str, ...] = ()
-    for prefix, child in by_prefix(module):
-        if hasattr(type(child), "fused_optimizer") and not prefix.startswith(taken):
-            taken += (prefix,)
-            yield prefix, child.fused_optimizer
-
-
-def _found_optimizers(model: Model) -> Iterator[Any]:
-    for placed in model.tables:
-        if isinstance(weights := placed.table.weights, ModuleWeights):
-            yield from weights.optimizers()
-    for parameter in model.module.parameters():
-        in_backward = getattr(parameter, "_in_backward_optimizers", ())
-        yield from (each for each in in_backward if not hasattr(each, "params"))
-
-
-def _parameters(node: Any, held: set[int]) -> list[tuple[Any, MutableMapping[str, Any]]]:
-    """Each with its group. A wrapper has only those that it made up, as a warm-up does."""
-    if hasattr(node, "_optimizer"):
-        return [(p, {}) for p in node.params.values() if id(p) not in held]
-    if hasattr(node, "params"):
-        return [(p, next(iter(node.param_groups), {})) for p in node.params.values()]
-    return [(p, group) for group in node.param_groups for p in group["params"]]
-
-
-def notes_of(slots: list[Slot]) -> dict[str, dict[str, Any]]:
-    """This rank's part of `optimizer.notes`."""
-    options = {
-        id(slot.group): {n: v for n, v in slot.group.items() if n not in ("params", "param_names")}
-        for slot in slots
-    }
-    return {
-        slot.key: {
-            "kind": slot.kind,
-            "options": options[id(slot.group)],
-            "step": None if slot.kernel is None else int(slot.kernel.iter),
+    def _outside(self, own: Any, parameters: list[Any]) -> dict[int, str]:
+        """A name for each parameter that the model lacks: its own, or a shape that no other has."""
+        real = [p for p in parameters if not hasattr(p, "is_stand_in")]
+        names = {
+            id(p): self._aliases.get(id(p)) or str(None if is_lazy(p) else list(p.shape))
+            for p in real
+            if id(p) not in self._keys
         }
-        for slot in slots
-    }
+        if names and (len(names) == len(real) or max(Counter(names.values()).values()) > 1):
+            raise CheckpointError(
+                f"{type(own).__name__} trains parameters that the model does not have, and that "
+                f"therefore have no name to keep their state under: {list(names.values())!s:.200}. "
+                "Pass a model that holds them all, such as an nn.ModuleDict of its parts."
+            )
+        return {key: plain_name(name) for key, name in names.items()}
 
 
-def entries_of(slots: list[Slot], notes: list[dict[str, dict[str, Any]]]) -> dict[str, Any]:
-    """What a checkpoint holds of `slots`, given every rank's `notes`."""
-    merged: dict[str, dict[str, Any]] = {}
-    for key, note in (item for theirs in notes for item in theirs.items()):
-        if key not in merged or not merged[key]["options"]:  # a rank without the table has none
-            merged[key] = note
-    entries: dict[str, Any] = {NOTES: merged}
-    for slot in slots:
-        for name, value in slot.state.items():
-            is_sparse = type(value) is torch.Tensor and value.is_sparse
-            entries[f"{STATE}{slot.key}.{name}"] = value.to_dense() if is_sparse else value
-    return entries
+def _is_keyed(optimizer: Any) -> bool:
+    """Whether it is one of TorchRec's, and no trainer's wrapper that poses as one."""
+    own = vars(optimizer)
+    return hasattr(type(optimizer), "save_param_groups") and ("params" in own or "_optims" in own)

@@ -1,62 +1,62 @@
-"""What each rank has of its own: the caller's `extra`, its random generators and its buffers."""
+"""What each rank has of its own: the caller's `extra`, its random generators, and what differs."""
 
 import io
-from typing import IO, Any
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64
 
-from .model import Model, is_sharded, plain_key
+from ..tables.ranks import Ranks
+from .pickles import pickled, unpickled
+from .tensors import CHUNK_BYTES, Entry
 
 
-def differing_buffers(model: Model) -> dict[str, torch.Tensor]:
-    """Those that are not alike on all ranks, such as a batch norm's. Every rank calls it."""
-    if model.ranks.size == 1:
+def differing(entries: Mapping[str, Entry], ranks: Ranks) -> dict[str, Any]:
+    """Those that are not alike on the ranks that have them whole, such as a batch norm's."""
+    if ranks.size == 1:
         return {}
-    names = {plain_key(name) for name, _ in model.module.named_buffers()}
-    buffers = {
-        plain_key(key): value.detach()
-        for key, value in model.state.items()
-        if plain_key(key) in names and not (is_sharded(value) or model.is_of_table(plain_key(key)))
+    whole = {
+        key: own if isinstance(own, bytes) else next(iter(own.local.values()))
+        for key, own in entries.items()
+        if isinstance(own, bytes) or own.is_whole
     }
-    digests = model.ranks.gather({key: _digest(value) for key, value in buffers.items()})
+    digests = ranks.gather({key: _digest(value) for key, value in whole.items()})
     return {
-        key: value.to("cpu", copy=True)
-        for key, value in buffers.items()
-        if len({theirs.get(key) for theirs in digests}) > 1
+        key: own if isinstance(own, bytes) else own.as_subclass(torch.Tensor).to("cpu", copy=True)
+        for key, own in whole.items()
+        if len({theirs[key] for theirs in digests if key in theirs}) > 1
     }
 
 
-def _digest(tensor: torch.Tensor) -> int:
-    return xxh3_64_intdigest(
-        tensor.to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-    )
+def _digest(value: torch.Tensor | bytes) -> int:
+    if isinstance(value, bytes):
+        return xxh3_64(value).intdigest()
+    digest = xxh3_64()
+    for chunk in value.reshape(-1).split(CHUNK_BYTES // value.itemsize) if value.numel() else ():
+        digest.update(chunk.cpu().contiguous().view(torch.uint8).numpy().data)
+    return digest.intdigest()
 
 
-def serialized(extra: Any, buffers: dict[str, torch.Tensor]) -> memoryview:
+def serialized(extra: Any, entries: Mapping[str, Any]) -> bytes:
     """This rank's file."""
     generators = {"cpu": torch.get_rng_state()}
     if torch.cuda.is_initialized():
         generators["cuda"] = torch.cuda.get_rng_state()
-    try:
-        torch.save(
-            {"extra": extra, "generators": generators, "buffers": buffers}, data := io.BytesIO()
-        )
-    except Exception as error:  # pickling raises whatever the object makes it
-        raise TypeError(f"extra cannot be pickled: {error}") from error
-    return data.getbuffer()
+    return pickled("extra", {"extra": extra, "generators": generators, "entries": entries})
 
 
-def read(file: IO[bytes]) -> dict[str, Any]:
-    device = None if torch.cuda.is_available() else "cpu"
-    return torch.load(file, map_location=device, weights_only=False)
+def entries_in(own: Mapping[str, Any], weights_only: bool) -> dict[str, Any]:
+    """The values of the entries that a rank had of its own."""
+    return {
+        key: unpickled(f"'{key}'", io.BytesIO(value), weights_only)
+        if isinstance(value, bytes)
+        else value
+        for key, value in own["entries"].items()
+    }
 
 
-def restore(own: dict[str, Any], model: Model) -> None:
-    """Take over what the rank of this number had, in a job of this size."""
-    for key, value in model.state.items():
-        if plain_key(key) in own["buffers"]:
-            value.copy_(own["buffers"][plain_key(key)])
+def restore_generators(own: Mapping[str, Any]) -> None:
     torch.set_rng_state(own["generators"]["cpu"])
     if "cuda" in own["generators"] and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(own["generators"]["cuda"])

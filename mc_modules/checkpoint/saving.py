@@ -1,121 +1,140 @@
 """Writes a checkpoint."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import io
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from ..core.checkpoint import CheckpointError
+from ..core.shards import shards_of
 from ..files import Folder, Location, folder_at
 from ..tables.moving import hash_signature
 from ..tables.ownership import reading_whole
-from ..tables.ranks import Ranks
-from . import rank_state
-from .manifest import (
-    Manifest,
-    commit,
-    delete_unlisted,
-    new_token,
-    read_manifest,
-    write_file,
-)
-from .model import MODEL, Model, plain_key
-from .optimizers import entries_of, given_optimizers, notes_of, slots_of
+from . import notes, rank_state
+from .checksums import creating
+from .manifest import Manifest, Save
+from .model import MODEL, Model, is_object, ranks_of
+from .optimizers import Optimizers, all_within, given_optimizers
+from .pickles import pickled, unpickled
 from .stored_rows import Part, PartWriter, SavedRows
-from .tensor_writer import save_tensors
-
-_under_way: set[Folder] = set()
+from .tensors import Entry, save_tensors
 
 
 def save(folder: Location, model: nn.Module, optimizer: Any = None, *, extra: Any = None) -> None:
     """Save a model, its optimizers and its stores' rows. Sharded, every rank must call it.
 
-    Whenever the save is stopped, the folder holds the earlier checkpoint or this one. Stored rows
-    that have not changed since this process's last save or load share that checkpoint's files.
+    Whenever the save is stopped, the folder holds the earlier checkpoint or this one. It raises
+    CheckpointError for what a load could not put back, and then changes nothing. Stored rows that
+    have not changed since this process's last save or load share that checkpoint's files.
 
     Args:
         folder: A path that all ranks see, or an fsspec URL.
         model: Any module, sharded or not.
-        optimizer: One, or a list. Fused and attached optimizers are saved in any case.
-        extra: Anything that can be pickled, which `load` returns. Each rank can have its own.
+        optimizer: One, or a list. Fused ones and those of managed tables are saved in any case.
+        extra: Tensors and plain data, which `load` returns. Each rank can have its own.
     """
-    whole = Model(model)
-    with (ranks := whole.ranks).call("checkpoint.save") as arguments:
+    given = given_optimizers(optimizer)
+    with (ranks := ranks_of(model, all_within(given))).call("checkpoint.save") as arguments:
         place = folder_at(folder)
-        whole.refuse_meta()
-        arguments.append(f"{len(given := given_optimizers(optimizer))} optimizers")
-        slots = slots_of(whole, given)
-    buffers = rank_state.differing_buffers(whole)
-    with ExitStack() as stack:
-        with ranks.together():
-            own = rank_state.serialized(extra, buffers)
-            if ranks.rank == 0:
-                stack.enter_context(_alone_in(place))
-        tokens, notes = zip(*ranks.gather((new_token(), notes_of(slots))), strict=True)
-        manifest = Manifest(tokens[0], ranks.size)
-        with reading_whole([placed.table for placed in whole.tables], ranks), ranks.together():
+        arguments.append(f"{len(given)} optimizers")
+    with ranks.together():  # apart, since FSDP gathers its state
+        whole = Model(model, ranks)
+        own_notes, of_optimizers = notes.describe(whole, Optimizers(whole, given))
+        of_model = _entries_of(whole)
+    _refuse_unloadable(whole, of_model)
+    entries: dict[str, Entry] = {**of_model, **of_optimizers}
+    differing = rank_state.differing(entries, ranks)
+    with ranks.together():
+        own = rank_state.serialized(extra, differing)
+        pickled(notes.NOTES, notes.merged([own_notes]))
+    entries[notes.NOTES] = pickled(notes.NOTES, notes.merged(ranks.gather(own_notes)))
+    with ranks.together():
+        _warn_of_code({"extra": own, **entries})
+    aliases = {key: [MODEL + n for n in whole.names(key[len(MODEL) :])[1:]] for key in of_model}
+    with ranks.leading(commit := Save(place)):
+        manifest = Manifest(ranks.gather(commit.token)[0], ranks.size)
+        tables = [placed.table for placed in whole.tables]
+        with reading_whole(tables, ranks), ranks.together(slow=True):
             writers = _save_stores(place, whole, manifest)
-        state = {MODEL + plain_key(key): value for key, value in whole.state.items()}
-        seals = save_tensors(
-            place / manifest.tensors, state | entries_of(slots, list(notes)), ranks
-        )
-        with ranks.together():
-            manifest.files |= {f"{manifest.tensors}/{name}": seal for name, seal in seals.items()}
-            name = manifest.rank_file(ranks.rank)
-            manifest.files[name] = write_file(place, name, [own])
+            with creating(place, manifest.rank_file(ranks.rank), manifest.files) as file:
+                file.write(own)
+        manifest.files |= save_tensors(place, f"{manifest.tensors}/", entries, aliases, ranks)
         _gather_into(manifest, whole, writers)
-        with ranks.together():
+        with ranks.together(slow=True):
             if ranks.rank == 0:
-                commit(place, manifest)
+                commit.publish(manifest)
     for writer in writers.values():
         writer.note_commit()
 
 
-@contextmanager
-def _alone_in(folder: Folder) -> Iterator[None]:
-    """Wait for other jobs' saves. After a failure, free the space that this one took."""
-    if folder in _under_way:
-        raise RuntimeError(f"This process is already saving to {folder}, and was interrupted.")
-    with ExitStack() as stack:
-        stack.callback(_under_way.discard, folder)
-        _under_way.add(folder)
-        with suppress(OSError):  # not every file system has locks
-            stack.enter_context(folder.lock())
-        try:
-            yield
-        except Exception:
-            with suppress(OSError, CheckpointError):
-                delete_unlisted(folder, read_manifest(folder))
-            raise
+def _entries_of(model: Model) -> dict[str, Entry]:
+    """Each once. A lazy layer that has not run has None."""
+    return {
+        MODEL + key: pickled(f"'{key}'", None if is_lazy(value) else value)
+        if is_lazy(value) or is_object(key, value)
+        else shards_of(value)
+        for key, value in model.state.items()
+        if model.is_first(key)
+    }
+
+
+def _refuse_unloadable(model: Model, entries: Mapping[str, Entry]) -> None:
+    """Make the checks that a load would, while the folder still has its last checkpoint."""
+    shapes = {key: getattr(own, "shape", None) for key, own in entries.items()}
+    with model.ranks.together(slow=True):
+        for own in model.sets:
+            own.finish_step()
+        steps = {path: own.check_contents(model.state, path) for path, own in model.maps.items()}
+    gathered = model.ranks.gather((shapes, steps))
+    for rank, (theirs, _) in enumerate(gathered):
+        if keys := sorted({key for key, _ in theirs.items() ^ gathered[0][0].items()}):
+            raise CheckpointError(
+                f"The models of ranks 0 and {rank} differ in {keys!s:.300}, so no load could put "
+                "both back. Nothing was saved."
+            )
+    for path, id_map in model.maps.items():
+        seen = set().union(*(theirs[path] for _, theirs in gathered))
+        if id_map.is_shard and len(seen) > 1:
+            raise CheckpointError(
+                f"{id_map.label}: its ranks are at the steps {min(seen)} to {max(seen)}, so no "
+                "load would take it. Nothing was saved. Load the last checkpoint, and have all "
+                "ranks make the same calls in the same mode."
+            )
+
+
+def _warn_of_code(entries: Mapping[str, Entry]) -> None:
+    """Say now what the restart would. Such a checkpoint is sound, and a load can be told so."""
+    try:
+        for key, own in entries.items():
+            if isinstance(own, bytes):
+                unpickled(f"This checkpoint's '{key}'", io.BytesIO(own), True, "meta")
+    except CheckpointError as error:
+        warnings.warn(str(error), RuntimeWarning, stacklevel=3)
 
 
 def _save_stores(folder: Folder, model: Model, manifest: Manifest) -> dict[str, PartWriter]:
     """Write this rank's part of each table that has a store, by the key of its weights."""
     writers: dict[str, PartWriter] = {}
     for number, placed in enumerate(model.tables):
-        store = placed.table.store
-        if (
-            store is not None
-            and placed.table.rows
-            and all(w.store is not store for w in writers.values())
-        ):
-            stem = f"{manifest.token}-{number}-{model.ranks.rank}"
-            writer = writers[placed.weight_key] = PartWriter(folder, stem, store)
+        table, stem = placed.table, f"{manifest.token}-{number}-{model.ranks.rank}"
+        if table.store and table.rows and all(w.store is not table.store for w in writers.values()):
+            writer = writers[placed.weight_key] = PartWriter(folder, stem, table, table.store)
             writer.write()
-            manifest.files |= writer.seals
+            manifest.files |= writer.checksums
     return writers
 
 
 def _gather_into(manifest: Manifest, model: Model, writers: dict[str, PartWriter]) -> None:
     """Complete `manifest` with the other ranks' files, and with what it says of each table."""
-    ranks: Ranks = model.ranks
     own = {key: (w.store.header, Part(w.store.share, w.files)) for key, w in writers.items()}
-    gathered = ranks.gather((manifest.files, own))
-    manifest.files = {name: seal for files, _ in gathered for name, seal in files.items()}
+    gathered = model.ranks.gather((manifest.files, own))
+    manifest.files = {name: checksum for files, _ in gathered for name, checksum in files.items()}
     for placed in model.tables:
         table, key = placed.table, placed.weight_key
-        entry = manifest.tables[key] = {"name": table.name}
+        entry = manifest.tables.setdefault(key, {"name": table.name})
         if table.id_map is not None:
             entry["input_hash"] = hash_signature(table.hashed, table.id_map.device)
         parts = [theirs[key] for _, theirs in gathered if key in theirs]

@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from ..core.checkpoint import CheckpointError
 from ..files import Folder
 from ..store.drivers import CHUNK_ROWS
 from ..store.header import Header
@@ -22,7 +23,9 @@ from ..store.journal import Journal
 from ..store.keys import KEY_BYTES, Share, pieces
 from ..store.records import Records, encode
 from ..store.table_store import TableStore
-from .manifest import ROWS, Seal, open_file, write_file
+from ..tables.table import Columns, Table
+from .checksums import CheckedFiles, Checksum, creating
+from .manifest import ROWS
 
 _FILE_BYTES = 32 << 20
 _BATCH_BYTES = 16 << 20
@@ -69,7 +72,7 @@ class Base:
 
     folder: Folder
     files: list[RowFile]
-    seals: dict[str, Seal]
+    checksums: dict[str, Checksum]
 
 
 @dataclass
@@ -78,9 +81,10 @@ class PartWriter:
 
     folder: Folder
     stem: str
+    table: Table
     store: TableStore
     files: list[RowFile] = field(default_factory=list)
-    seals: dict[str, Seal] = field(default_factory=dict)
+    checksums: dict[str, Checksum] = field(default_factory=dict)
 
     def write(self) -> None:
         """Only a store's owner knows what has changed in it since its last save."""
@@ -88,15 +92,16 @@ class PartWriter:
         changed = self._share_files_of(store.journal) if store.is_owner else None
         store.journal = self._journal
         if changed is None:
-            self._write_files(store.records(whole=False), is_change=False)
+            chunks = self.table.scan(CHUNK_ROWS, Columns.VECTORS, in_rows=False)
+            self._write_files(chunks, is_change=False)
         else:
             store.count_unless_flushes_do()
-            chunks = map(store.changed, pieces(changed, CHUNK_ROWS))
-            self._write_files(chain.from_iterable(chunks), is_change=True)
+            parts = map(store.changed, pieces(changed, CHUNK_ROWS))
+            self._write_files(chain.from_iterable(parts), is_change=True)
 
     def note_commit(self) -> None:
         """The checkpoint is complete, so the next may build on it."""
-        self._journal.base = Base(self.folder, self.files, self.seals)
+        self._journal.base = Base(self.folder, self.files, self.checksums)
 
     def _share_files_of(self, journal: Journal | None) -> np.ndarray | None:
         """Take over the files of the journal's base, and return the ids that changed; or None."""
@@ -104,12 +109,13 @@ class PartWriter:
             return None
         if (ids := journal.ids()) is None or not _is_worth_sharing(base, len(ids)):
             return None
-        sizes = (base.folder / ROWS).files()
-        for name, seal in base.seals.items():
-            is_there = sizes.get(name.removeprefix(f"{ROWS}/")) == seal.size
-            if not is_there or not self.folder.share(base.folder, name):
-                return None
-        self.files, self.seals = list(base.files), dict(base.seals)
+        if not all(self.folder.share(base.folder, name) for name in base.checksums):
+            return None
+        try:
+            CheckedFiles(self.folder, base.checksums).verify(base.checksums)
+        except CheckpointError:  # the store has sound rows
+            return None
+        self.files, self.checksums = list(base.files), dict(base.checksums)
         return ids
 
     def _write_files(self, chunks: Iterable[Records], is_change: bool) -> None:
@@ -128,15 +134,16 @@ class PartWriter:
         block = np.concatenate(blocks)
         blocks.clear()
         order = _keys_in(block).argsort(kind="stable")
-        parts = (block[rows].data for rows in pieces(order, CHUNK_ROWS))
-        self.seals[name] = write_file(self.folder, name, parts)
+        with creating(self.folder, name, self.checksums) as file:
+            for rows in pieces(order, CHUNK_ROWS):
+                file.write(block[rows].data)
         self.files.append(RowFile(name, block.shape[1], is_change))
 
 
 def _is_worth_sharing(base: Base, changed_rows: int) -> bool:
     rows = {False: 0, True: changed_rows}
     for file in base.files:
-        rows[file.is_change] += base.seals[file.name].size // file.width
+        rows[file.is_change] += base.checksums[file.name].size // file.width
     added = sum(file.is_change for file in base.files)
     return rows[True] <= _MOST_CHANGES * rows[False] and added < _MOST_ADDED_FILES
 
@@ -186,14 +193,14 @@ def _merged(files: Sequence[_SortedFile], share: Share) -> Iterator[np.ndarray]:
 
 
 def read_rows(
-    folder: Folder, seals: Mapping[str, Seal], saved: SavedRows, share: Share
+    folder: CheckedFiles, saved: SavedRows, share: Share
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Chunks of the ids of `share` and their uint8 values. An id's last value counts."""
     files = [file for part in saved.parts if part.share.overlaps(share) for file in part.files]
     for start in range(0, len(files), _MERGED_FILES):
         with ExitStack() as stack:
             opened = [
-                _SortedFile(stack.enter_context(open_file(folder, name, seals.get(name))), width)
+                _SortedFile(stack.enter_context(folder.open(name)), width)
                 for name, width, _ in files[start : start + _MERGED_FILES]
             ]
             for block in _merged(opened, share):

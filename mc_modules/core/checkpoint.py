@@ -8,16 +8,23 @@ import torch
 
 from .hashing import id_hash, partition_of
 from .layout import Layout
+from .shards import shards_of
 from .state import FORMAT_VERSION, OCCUPIED, STEP
 
 # The version is in the key because torch.distributed.checkpoint writes into live tensors before
 # any hook runs, and compares only keys and shapes first. `clock` shows it the partition count.
 FORMAT_KEY = f"format_v{FORMAT_VERSION}"
 _CHECKED_ROWS = 1 << 17
+_OF_TABLE = re.compile(r"(?:_managed_collision_modules|embedding_bags|embeddings)\.([^.]+)\.")
 
 
 class CheckpointError(RuntimeError):
     """A state dict is incomplete or does not fit. Nothing has been loaded from it."""
+
+
+def table_in(key: str) -> str | None:
+    """The name of the table that a key of a collection's state dict belongs to."""
+    return match[1] if (match := _OF_TABLE.search(key)) else None
 
 
 def format_record(layout: Layout) -> torch.Tensor:
@@ -67,25 +74,24 @@ def check_entries(
     if missing := [prefix + key for key in expected if key not in given]:
         raise CheckpointError(
             f"{owner}: the state dict is incomplete, without {missing}. Ids and vectors only make "
-            "sense together: load a whole checkpoint. To add a new table, load "
-            "{**module.state_dict(), **checkpoint}."
+            "sense together: load a whole checkpoint. To add a new table, pass strict=False."
         )
     if extra := [prefix + key for key in given if key not in expected]:
         raise CheckpointError(
             f"{owner}: the state dict has keys that the module lacks: {extra}. Build the module "
-            "with the same tables, or delete those keys."
+            "with the same tables. To drop a table, pass strict=False."
         )
     for key, wanted in expected.items():
         value = given[key]
         if not isinstance(value, torch.Tensor):
             raise CheckpointError(f"{owner}: '{prefix}{key}' is no tensor. Use another checkpoint.")
-        (dtype, shape), (wanted_dtype, wanted_shape) = _outline(value), _outline(wanted)
+        (shape, dtype, *_), (wanted_shape, wanted_dtype, *_) = shards_of(value), shards_of(wanted)
         convertible = dtype.is_floating_point and wanted_dtype.is_floating_point
         if shape != wanted_shape or not (convertible or dtype == wanted_dtype):
             raise CheckpointError(
-                f"{owner}: '{prefix}{key}' is {dtype}{shape} in the state dict and "
-                f"{wanted_dtype}{wanted_shape} in the module. Build the module as it was saved, "
-                "and do not cast the state dict's integers."
+                f"{owner}: '{prefix}{key}' is {dtype}{list(shape)} in the state dict and "
+                f"{wanted_dtype}{list(wanted_shape)} in the module. Build the module as it was "
+                "saved, and do not cast the state dict's integers."
             )
         if _local_rows(value) not in (None, _local_rows(wanted)):
             raise CheckpointError(
@@ -162,13 +168,6 @@ def _disagreement(
     if ((tags == 0) & (uses != 0)).index_fill_(0, ends - 1, False).any():
         return "some of its free rows have been used"
     return None
-
-
-def _outline(value: Any) -> tuple[torch.dtype, list[int]]:
-    """The dtype and whole shape. Asking a ShardedTensor itself prints a deprecation warning."""
-    if hasattr(value, "local_shards"):
-        return value.metadata().tensor_properties.dtype, list(value.metadata().size)
-    return value.dtype, list(value.shape)
 
 
 def _local_rows(value: Any) -> list[tuple[int, int]] | None:

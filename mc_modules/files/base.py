@@ -1,9 +1,10 @@
 """What every folder offers."""
 
 import os
+import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO
 
 from .locations import Location
@@ -62,6 +63,20 @@ class Folder(ABC):
 
         Either folder can then delete the file, and the other keeps it. Neither may change it.
         """
+
+    def read_if_there(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self.read(name)
+        return None
+
+    def first_absent(self, sizes: Mapping[str, int]) -> str | None:
+        """The name of a file that is missing or has another size. It may be in a subfolder."""
+        present = {
+            posixpath.join(inner, name): size
+            for inner in set(map(posixpath.dirname, sizes))
+            for name, size in (self / inner if inner else self).files().items()
+        }
+        return next((name for name, size in sizes.items() if present.get(name) != size), None)
 
     def path_of(self, name: str) -> str:
         """A file's whole name, for a message."""

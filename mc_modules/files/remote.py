@@ -1,6 +1,7 @@
 """A folder at an fsspec URL."""
 
 import errno
+import glob
 import os
 import posixpath
 import re
@@ -106,8 +107,12 @@ class RemoteFolder(Folder):
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError), (self / name)._client() as (client, path):
-            for file in client.find(path):  # rm would take a * or a [ in the path for a pattern
-                client.rm_file(file)
+            files = client.find(path)
+            if any(map(glob.has_magic, files)):  # rm would take a * or a [ for a pattern
+                for file in files:
+                    client.rm_file(file)
+            elif files:
+                client.rm(files)  # up to a thousand in a request
             if client.isdir(path):
                 with suppress(OSError):  # an object store drops an empty folder by itself
                     client.rmdir(path)

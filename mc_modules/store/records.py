@@ -11,7 +11,7 @@ from .values import SEAL_BYTES, damaged_among, sealed
 
 
 class Records(NamedTuple):
-    """Some rows of a table, by id. With no columns of vectors, they say that their ids are gone."""
+    """Some rows of a table, by id. To a store, those with no vectors say that ids are gone."""
 
     ids: torch.Tensor  # int64[n]
     uses: torch.Tensor  # int64[n]: the step of the last use << 24 | the count
@@ -19,9 +19,12 @@ class Records(NamedTuple):
     states: dict[str, torch.Tensor]  # [n, width] each
 
     @classmethod
+    def bare(cls, ids: torch.Tensor, uses: torch.Tensor) -> "Records":
+        return cls(ids, uses, ids.new_empty((len(ids), 0)), {})
+
+    @classmethod
     def gone(cls, ids: np.ndarray) -> "Records":
-        own = torch.from_numpy(ids)
-        return cls(own, own, own.new_empty((len(ids), 0)), {})
+        return cls.bare(own := torch.from_numpy(ids), own)
 
     @classmethod
     def joined(cls, parts: Sequence["Records"]) -> "Records":

@@ -9,17 +9,10 @@ from torch import nn
 from torchrec.sparse.jagged_tensor import JaggedTensor
 
 from ..core.refill import Pace
+from ..core.shards import shards_of
 from ..core.state import COUNT_BITS, MAX_COUNT
 from ..store.records import Records
-from .moving import (
-    Source,
-    Stream,
-    fill,
-    hash_signature,
-    ranges_of,
-    refuse_other_hash,
-    scores_only,
-)
+from .moving import Source, Stream, fill, hash_signature, ranges_of, refuse_other_hash
 from .ownership import refilling
 from .ranks import Ranks
 from .table import Table
@@ -94,12 +87,9 @@ def _entry(state: Mapping[str, Any], table: Table, *endings: str) -> Any:
 
 def _local(value: Any) -> tuple[torch.Tensor, int]:
     """This rank's rows of a tensor, and the first one's number."""
-    if not hasattr(value, "local_shards"):
-        return value.detach(), 0
-    if not value.local_shards():
-        return torch.empty(0, *value.size()[1:], dtype=value.dtype), 0
-    (shard,) = value.local_shards()
-    return shard.tensor.detach(), shard.metadata.shard_offsets[0]
+    shape, dtype, local, _ = shards_of(value)
+    ((offsets, rows),) = local.items() or [((0,), torch.empty(0, *shape[1:], dtype=dtype))]
+    return rows, sum(offsets[:1])
 
 
 def _read_table(state: Mapping[str, Any], table: Table) -> Source:
@@ -148,7 +138,7 @@ def _read_table(state: Mapping[str, Any], table: Table) -> Source:
     pace = Pace(step + 2, 0.0)
     nobody = torch.zeros(1, dtype=torch.int64, device="cpu")
     stream = _stream(ids[used], uses[used], weight, rows[used])
-    return Source(stream, ranks, pace, Records(nobody, nobody, fallback, {}))
+    return Source(stream, ranks, pace, lambda: Records(nobody, nobody, fallback, {}))
 
 
 def _stream(
@@ -161,5 +151,5 @@ def _stream(
 
     return Stream(
         lambda size: (Records(ids[s], uses[s], weight[rows[s]], {}) for s in spans(size)),
-        scores=lambda size: (scores_only(ids[s], uses[s]) for s in spans(size)),
+        scores=lambda size: (Records.bare(ids[s], uses[s]) for s in spans(size)),
     )

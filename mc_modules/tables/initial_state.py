@@ -4,7 +4,8 @@ import contextlib
 import copy
 import inspect
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +55,53 @@ def initial_state(
             except Exception as error:  # the optimizer's own code can raise anything
                 failure = error
     return InitialState(values, lr), failure
+
+
+def new_state(optimizer: Any, group: Mapping[str, Any], parameter: torch.Tensor) -> dict[Any, Any]:
+    """The state that `optimizer` gives a `parameter` of this `group` when it is built."""
+    with _aside(parameter.device):
+        twins = _twins(known := note_optimizer(optimizer), parameter, parameter, dict(group))
+    return twins[known].state.get(parameter, {})
+
+
+def stepped_state(optimizer: Any, group: Mapping[str, Any], like: torch.Tensor) -> dict[Any, Any]:
+    """The state that `optimizer` has, after one step, for a small parameter `like` this."""
+    with _aside(like.device):
+        stand_in = nn.Parameter(like.clone())
+        twins = _twins(known := note_optimizer(optimizer), stand_in, stand_in, dict(group))
+        _stepper(twins[known], stand_in, 0.25, isinstance(optimizer, torch.optim.SparseAdam))()
+    return twins[known].state.get(stand_in, {})
+
+
+@contextlib.contextmanager
+def _aside(device: torch.device) -> Iterator[None]:
+    devices = [device] if device.type == "cuda" else []
+    with torch.inference_mode(False), torch.random.fork_rng(devices), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the real optimizer has given its own
+        yield
+
+
+def _stepper(
+    twin: Any,
+    stand_in: torch.Tensor,
+    gradient: float,
+    sparse: bool,
+    around: AbstractContextManager[object] | None = None,
+) -> Callable[[], None]:
+    getattr(twin, "train", lambda: None)()  # the schedule-free ones step only after this
+    takes_closure = "closure" in inspect.signature(twin.step).parameters
+
+    def closure() -> torch.Tensor:
+        dense = torch.full_like(stand_in, gradient)
+        stand_in.grad = dense.to_sparse(1) if sparse else dense
+        return dense.sum()
+
+    def step() -> None:
+        closure()
+        with around or contextlib.nullcontext():
+            twin.step(**{"closure": closure} if takes_closure else {})
+
+    return step
 
 
 def _writes_to(known: Known, holder: Known) -> bool:
@@ -128,28 +176,16 @@ def _first_values(
 ) -> dict[str, _Seen]:
     """Each state as the twin made it, before a step changed it."""
     stepper, holder, parameter, sparse, names = trial
-    devices = [parameter.device] if parameter.device.type == "cuda" else []
-    with torch.inference_mode(False), torch.random.fork_rng(devices), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the real optimizer has given its own
+    with _aside(parameter.device):
         stand_in = nn.Parameter(weights.to(parameter, copy=True))
         twins = _twins(stepper, parameter, stand_in, options)
-        twin = twins[stepper]
-        getattr(twin, "train", lambda: None)()  # the schedule-free ones step only after this
-        watcher = _Watcher(twins.get(holder, twin), stand_in, names)
+        watcher = _Watcher(twins.get(holder, twins[stepper]), stand_in, names)
+        step = _stepper(twins[stepper], stand_in, gradient, sparse, watcher)
         watcher.keep()
-
-        def closure() -> torch.Tensor:
-            dense = torch.full_like(stand_in, gradient)
-            stand_in.grad = dense.to_sparse(1) if sparse else dense
-            return dense.sum()
-
-        takes_closure = "closure" in inspect.signature(twin.step).parameters
         for _ in range(_MOST_STEPS):
             if len(watcher.seen) == len(names):
                 break
-            closure()
-            with watcher:
-                twin.step(**{"closure": closure} if takes_closure else {})
+            step()
             watcher.keep()
     return watcher.made | watcher.seen
 

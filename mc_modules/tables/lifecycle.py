@@ -12,10 +12,11 @@ import torch
 from ..core import lifecycle
 from ..core.lifecycle import CHUNK
 from ..core.state import MAX_STEP
+from ..store.drivers import CHUNK_ROWS
 from .by_id import deliver
 from .ownership import claim
 from .paging import find_ids, rowless
-from .table import Table
+from .table import Columns, Table
 from .table_set import TableSet
 
 _SCAN_BYTES = 4 << 20
@@ -73,7 +74,7 @@ def expire(tables: TableSet, name: str, before: int) -> int:
         newest = lifecycle.newest_expired(before, taken, f"Table '{name}'")
         arguments.append(f"before={int(before)}")
     keeper, removed = _prepare_to_remove(table), 0
-    with table.ranks.together():
+    with table.ranks.together(slow=True):
         for ids, rows in _expired(keeper, newest):
             if keeper.store is not None:
                 keeper.store.make_room()
@@ -101,22 +102,12 @@ def scan_vectors(tables: TableSet, name: str) -> Iterator[tuple[torch.Tensor, to
 
     def chunks() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         refuse_if_changed()
-        for chunk in _own_vectors(table):
-            yield chunk
+        size = min(max(_SCAN_BYTES // (4 * table.config.embedding_dim), 1), CHUNK)
+        for records in table.scan(size, Columns.VECTORS):
+            yield records.ids.to(id_map.device), records.vectors.to(id_map.device).float()
             refuse_if_changed()
 
     return chunks()
-
-
-def _own_vectors(table: Table) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    id_map = table.managed_map
-    size = min(max(_SCAN_BYTES // (4 * table.config.embedding_dim), 1), CHUNK)
-    for rows in lifecycle.owned_rows(id_map, size):
-        kernels = id_map.kernels(rows)
-        yield id_map.ids.index_select(0, rows), kernels.gather_rows(table.weight, rows).float()
-    if table.store is not None:
-        for records in table.store.records(size, whole=False):
-            yield records.ids.to(id_map.device), records.vectors.to(id_map.device).float()
 
 
 def _prepare_to_remove(table: Table) -> Table:
@@ -142,14 +133,14 @@ def _expired(keeper: Table, newest: int) -> Iterator[tuple[torch.Tensor, torch.T
     id_map = keeper.managed_map
     if keeper.store is not None:
         with tempfile.TemporaryFile() as spool:  # a user's store may not bear deletes in a scan
-            for records in keeper.store.records(whole=False):
-                spool.write(records.ids[records.uses <= newest].numpy().tobytes())
+            for records in keeper.scan(CHUNK_ROWS, Columns.NONE, in_rows=False, newest=newest):
+                spool.write(records.ids.numpy().tobytes())
             spool.seek(0)
             while block := bytearray(spool.read(8 * CHUNK)):
                 ids = torch.frombuffer(block, dtype=torch.int64).to(id_map.device)
                 yield ids, ids[:0]
-    for rows in lifecycle.owned_rows(id_map, CHUNK, newest):
-        yield id_map.ids[rows], rows
+    for records in keeper.scan(CHUNK, Columns.NONE, in_store=False, newest=newest):
+        yield records.ids, id_map.find(records.ids)
 
 
 def _take_out(table: Table, ids: torch.Tensor, rows: torch.Tensor) -> None:

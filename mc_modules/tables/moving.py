@@ -7,6 +7,7 @@ values follow, a few megabytes at a time. Sharded, every rank makes the same cal
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -14,7 +15,7 @@ from ..core.refill import Pace, Refill, pace_of
 from ..store.records import Records
 from .ranks import Delivery, Ranks
 from .starting import start_tables
-from .table import Table
+from .table import Columns, Table
 
 _CHUNK_BYTES = 8 << 20
 _SCORE_BYTES = 64  # of an id and its `uses`, with what sorting them takes
@@ -39,13 +40,35 @@ class Source:
     resident: Stream
     ranks: Ranks = field(default_factory=Ranks)  # if none, a rank's streams have all that it needs
     pace: Pace = field(default_factory=Pace)
-    fallback: Records | None = None  # a row for each partition, or for all
+    # A row for each partition, or for all. Every rank asks for it, after reading `resident`.
+    fallback: Callable[[], Records] | None = None
     stored: Stream | None = None  # other ids, which only get the rows that are left over
 
 
-def scores_only(ids: torch.Tensor, uses: torch.Tensor) -> Records:
-    """A chunk for `Stream.scores`."""
-    return Records(ids, uses, ids.new_empty((len(ids), 0)), {})
+def source_of(table: Table, with_store: bool = True) -> Source:
+    """What a live table holds in its rows, and maybe in its store. Every rank calls it."""
+    id_map, ranks = table.id_map, table.ranks
+    scores = partial(table.scan, columns=Columns.NONE, in_store=False)
+    resident = Stream(partial(table.scan, in_store=False), state_widths(table), scores)
+    if id_map is None:
+        return Source(resident, ranks)
+
+    def fallback() -> Records:
+        own = table.read(id_map.fallback_rows()).cpu() if table.rows else None
+        return Records.joined([part for part in ranks.gather(own) if part is not None])
+
+    stored = None
+    if with_store and (store := table.store) is not None:
+        named = ranks.gather(table.rows and store.header and store.header.states)
+        stored = Stream(partial(table.scan, in_rows=False), next(filter(None, named), {}))
+    pace = Pace.of_whole(ranks.gather(pace_of(id_map.clock)))
+    return Source(resident, ranks, pace, fallback, stored)
+
+
+def state_widths(table: Table) -> dict[str, int]:
+    """The optimizer's values per row, by name, also on a rank that holds none of the table."""
+    widths = {name: own.tensor.shape[1:].numel() for name, own in table.weights.states().items()}
+    return max(table.ranks.gather(widths), key=len)
 
 
 def ranges_of(rows: range, size: int) -> Iterator[range]:
@@ -117,9 +140,10 @@ def _place_stored(table: Table, ranks: Ranks, stored: Stream, refill: Refill) ->
 def follow(table: Table, source: Source) -> int:
     """`fill`, for a table whose map has just been filled from the same ids."""
     _reset_weights(table)
-    if source.fallback is not None and table.rows:
-        _write_fallback(table, source.fallback)
     left_out = _write(table, source.ranks, source.resident)
+    fallback = source.fallback and source.fallback()
+    if fallback and table.rows:
+        _write_fallback(table, fallback)
     if source.stored is not None:
         left_out += _write(table, source.ranks, source.stored)
     return left_out
@@ -134,8 +158,8 @@ def _reset_weights(table: Table) -> None:
 
 def _offer(table: Table, ranks: Ranks, stream: Stream, refill: Refill) -> None:
     size = _chunk_rows(ranks, _SCORE_BYTES if stream.scores else _row_bytes(table, stream))
-    chunks = (scores_only(c.ids, c.uses) for c in (stream.scores or stream.records)(size))
-    nothing = scores_only(*torch.empty((2, 0), dtype=torch.int64, device="cpu"))
+    chunks = (Records.bare(c.ids, c.uses) for c in (stream.scores or stream.records)(size))
+    nothing = Records.bare(*torch.empty((2, 0), dtype=torch.int64, device="cpu"))
     _deliver(table, ranks, chunks, nothing, lambda own: refill.offer(own.ids, own.uses))
 
 
@@ -211,7 +235,7 @@ def _deliver(
     `nothing` is an empty chunk with the dtypes that are sent. A failure raises on every rank.
     """
     if not ranks:
-        with table.ranks.together():
+        with table.ranks.together(slow=True):
             for chunk in chunks if table.rows else ():
                 if table.ranks:
                     chunk = chunk.pick(table.owner_ranks(chunk.ids) == table.ranks.rank)
@@ -219,12 +243,12 @@ def _deliver(
                     take(chunk)
         return
     while True:
-        with ranks.together():
+        with ranks.together(slow=True):
             following = next(chunks, None)
         if not ranks.sum(int(following is not None)):
             return
         own = _exchanged(table, ranks, following or nothing, nothing)
-        with ranks.together():
+        with ranks.together(slow=True):
             if len(own.ids):
                 take(own)
 
@@ -242,6 +266,6 @@ def _exchanged(table: Table, ranks: Ranks, chunk: Records, like: Records) -> Rec
 
     ids, uses = sent(chunk.ids, like.ids), sent(chunk.uses, like.uses)
     if not like.vectors.shape[1]:
-        return scores_only(ids, uses)
+        return Records.bare(ids, uses)
     states = {name: sent(chunk.states[name], model) for name, model in like.states.items()}
     return Records(ids, uses, sent(chunk.vectors, like.vectors), states)

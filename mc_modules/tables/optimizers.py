@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from itertools import chain, repeat, takewhile
+from itertools import chain, count, repeat, takewhile
 from numbers import Number
 from operator import attrgetter
 from typing import Any
@@ -30,6 +30,7 @@ class Known:
     # Its other arguments, by position and by name; None if it was unpickled, or built before us.
     settings: tuple[tuple[Any, ...], dict[str, Any]] | None = None
     parameters: list[int] = field(default_factory=list)  # their ids, when last indexed
+    age: int = field(default_factory=count().__next__)  # lower for one that was built earlier
 
 
 _PLAIN = {torch.Tensor, int, float, bool, str, type(None)}
@@ -120,15 +121,18 @@ def call_before_steps(listener: Any) -> None:
     _listeners.add(listener)
 
 
-def nested_optimizers(optimizer: Any) -> Iterator[Any]:
-    """The optimizers inside TorchRec's wrappers, and then each wrapper that can hold state."""
-    if hasattr(optimizer, "optimizers"):
-        for _, inner in optimizer.optimizers:
-            yield from nested_optimizers(inner)
-        return
-    if hasattr(optimizer, "_optimizer"):
-        yield from nested_optimizers(optimizer._optimizer)
-    yield optimizer
+def inner_optimizers(optimizer: Any) -> list[Any]:
+    """Those that a wrapper holds, under any name, alone or in a list."""
+    held = [v for name, v in vars(optimizer).items() if name not in ("state", "param_groups")]
+    return [own for own in tree_leaves(held) if hasattr(own, "param_groups")]
+
+
+def nested_optimizers(optimizer: Any, around: tuple[int, ...] = ()) -> Iterator[Any]:
+    """The optimizers inside `optimizer`, the innermost first, and then itself."""
+    if id(optimizer) not in around:
+        for inner in inner_optimizers(optimizer):
+            yield from nested_optimizers(inner, (*around, id(optimizer)))
+        yield optimizer
 
 
 def _parameters_of(optimizer: Any) -> list[int]:

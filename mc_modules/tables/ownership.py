@@ -86,7 +86,7 @@ class _Stores:
             for store, own in zip(self.all, zip(*theirs, strict=True), strict=True):
                 if any(own.count(place) > 1 for place in filter(None, own)):
                     _refuse(store, "this unsharded table's copies on other ranks")
-            with self.ranks.together():
+            with self.ranks.together(slow=True):
                 owners = _wait_out(self.own, ours)
             yield owners
         except BaseException:
@@ -108,7 +108,7 @@ class _Stores:
             {s: {p.share: _digest(s, p.share) for p in parts[s]} for s in self.own}
         )
         found = {}
-        with self.ranks.together():
+        with self.ranks.together(slow=True):
             for store in self.own:
                 moments = others[store] if others else partial(_moment, store, digests[store])
                 since = until = Moment(moments(Share(0, 0)).step) if others else store.moment()
@@ -125,7 +125,7 @@ class _Stores:
         self, parts: Mapping[TableStore, list[Part]], found: dict[TableStore, _Found]
     ) -> dict[TableStore, _Found]:
         counts = {store: Counter[Share]() for store in self.own}
-        with self.ranks.together():
+        with self.ranks.together(slow=True):
             for store in (own for own in self.own if own.header is not None):
                 rows = newest = 0
                 for answer in store.scan():
@@ -176,7 +176,7 @@ class _Stores:
 
     def _migrate(self) -> None:
         old = [store for store in self.own if store.header and store.header.has_version_1]
-        with self.ranks.together():
+        with self.ranks.together(slow=True):
             for store in old:
                 worker.call(store.table.migrate)
         self.finish_headers(old)
@@ -204,7 +204,7 @@ def reading_whole(tables: Iterable[Table], ranks: Ranks) -> Iterator[None]:
     if not (tables := [table for table in tables if table.store is not None]):
         yield
         return
-    with ranks.together():
+    with ranks.together(slow=True):
         for store in _Stores(tables, ranks).all:
             store.flush()
     readers = _without_owners(tables, ranks)
@@ -220,7 +220,7 @@ def refilling(
     tables: Sequence[Table],
     ranks: Ranks,
     *,
-    headers: Mapping[TableStore, Header] | None = None,
+    overwrites: bool = False,
     kept: Mapping[TableStore, Moments] | None = None,
 ) -> Iterator[None]:
     """For a block that replaces the contents of `tables`, and may put rows in their stores.
@@ -229,30 +229,30 @@ def refilling(
     its table's moment, so that it is nobody else's. There are two exceptions:
 
     Args:
-        headers: Those of stores that a checkpoint is to replace, whatever they hold.
+        overwrites: Whether a checkpoint is to replace the stores, whatever they hold.
         kept: Stores that keep their rows, with the moments of the table whose rows are moving in.
             They still fit that table if the block fails.
     """
-    stores, headers, kept = _Stores(tables, ranks), headers or {}, kept or {}
+    stores, kept = _Stores(tables, ranks), kept or {}
     if not stores.all:
         yield
         return
     with stores.reserving() as owners:
-        if emptied := [t for t in tables if t.store and t.store not in {*headers, *kept}]:
+        if emptied := [t for t in tables if t.store and not (overwrites or t.store in kept)]:
             _refuse_others_rows(emptied, ranks)
         found = _Stores([t for t in tables if t.store in kept], ranks).compare(True, True, kept)
         replaced = [store for store in stores.own if store not in kept]
         found |= dict.fromkeys(replaced, _Found(0, None, Moment(0)))
-        new = {s: headers.get(s, s.wanted())._replace(is_restoring=True) for s in replaced}
+        new = {s: s.wanted()._replace(is_restoring=True) for s in replaced}
         stores.take(owners, found, new)
     try:
-        with ranks.together():
+        with ranks.together(slow=True):
             for store in stores.own:
                 store.table.claim.is_changing = False
                 if store in replaced:
                     worker.call(store.table.clear)
         yield
-        with ranks.together():
+        with ranks.together(slow=True):
             for store in stores.own:
                 worker.call(store.table.write_out)
     except BaseException:

@@ -7,9 +7,10 @@ whether that has failed. So ranks that disagree find out, and none is left waiti
     header    a digest of the call, the length of a text, that text, and a forward's numbers
 """
 
+import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,28 +18,22 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..core.checkpoint import CheckpointError
 from ..core.memory import upload
-from ..store.base import StoreError
 
-# A failure keeps its kind on the other ranks if it is one of these, so that all catch it alike.
-_KINDS = (
-    StoreError,
-    CheckpointError,
-    KeyError,
-    TypeError,
-    ValueError,
-    FileNotFoundError,
-    OSError,
-    RuntimeError,
-)
+BEAT_SECONDS = 0.25
 _CPU = torch.device("cpu")
 PREFIX, _LONGEST_TEXT = 2, 2000
 
 
+def _kinds() -> list[type[Exception]]:
+    """A failure keeps its kind on the other ranks if it is one of these, so all catch it alike."""
+    ours = [k for k in RuntimeError.__subclasses__() if k.__module__.startswith("mc_modules.")]
+    return [*ours, KeyError, TypeError, ValueError, FileNotFoundError, OSError, RuntimeError]
+
+
 def describe_failure(error: Exception) -> str:
     """`error` as text that `failure_from` takes on another rank."""
-    kind = next((kind for kind in _KINDS if isinstance(error, kind)), None)
+    kind = next((kind for kind in _kinds() if isinstance(error, kind)), None)
     if kind is None:
         return f"RuntimeError:{type(error).__name__}: {error}"
     return f"{kind.__name__}:{error.args[0] if kind is KeyError and error.args else error}"
@@ -47,7 +42,7 @@ def describe_failure(error: Exception) -> str:
 def failure_from(description: str, preface: str) -> Exception:
     """The error that another rank described, with `preface` before its message."""
     name, _, message = description.partition(":")
-    return next(kind for kind in _KINDS if kind.__name__ == name)(preface + message)
+    return next(kind for kind in _kinds() if kind.__name__ == name)(preface + message)
 
 
 def headers_of(digest: int, text: str, numbers: np.ndarray) -> np.ndarray:
@@ -157,22 +152,68 @@ class Ranks:
         return error_in(words, received, "On rank {}: ")
 
     @contextmanager
-    def together(self) -> Iterator[Flag]:
+    def together(self, slow: bool = False) -> Iterator[Flag]:
         """Within a `call`: if the block raises on one rank, it raises on all.
 
         The block makes no collective. If it raises the flag on one rank, all find it so afterwards.
+        If it is `slow`, as files and stores are, it can take longer than the group's timeout.
         """
         try:
-            yield (flag := Flag())
+            with self._beating() if slow and self.size > 1 else nullcontext():
+                yield (flag := Flag())
         except Exception as error:
-            self.sum([1, 0])
+            self._meet(1, 0)
             self.gather(describe_failure(error))
             raise
-        failures, flags = self.sum([0, int(flag.is_raised)])
+        failures, flags = self._meet(0, int(flag.is_raised))
         flag.is_raised = bool(flags)
         if failures:
             rank, failure = next(each for each in enumerate(self.gather(None)) if each[1])
             raise failure_from(failure, f"On rank {rank}: ")
+
+    @contextmanager
+    def leading(self, turn: AbstractContextManager[object]) -> Iterator[None]:
+        """Rank 0 enters `turn` around the block, and no rank goes on before it has left.
+
+        What the block raises, it must raise on all.
+        """
+        with ExitStack() as stack:
+            with self.together(slow=True):
+                if self.rank == 0:
+                    stack.enter_context(turn)
+            try:
+                yield
+            except Exception:
+                self._leave(stack)
+                raise
+            self._leave(stack)
+
+    def _leave(self, stack: ExitStack) -> None:
+        with self.together(slow=True):
+            stack.close()
+
+    def _meet(self, *counts: int) -> list[int]:
+        """The sums of `counts`, once no rank answers that it is still busy."""
+        while (sums := self.sum([*counts, 0]))[-1]:
+            pass
+        return sums[:-1]
+
+    @contextmanager
+    def _beating(self) -> Iterator[None]:
+        """Answer the ranks that wait in `_meet`, so that none of their collectives lasts long."""
+        done = threading.Event()
+
+        def beat() -> None:
+            with suppress(RuntimeError):  # a rank has died, which this one's `_meet` will say
+                while not done.wait(BEAT_SECONDS):
+                    self.sum([0, 0, 1])
+
+        (thread := threading.Thread(target=beat, name="mc-modules-beat", daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
     def all_to_all(
         self, values: torch.Tensor, sent: list[int], received: list[int]

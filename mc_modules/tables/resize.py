@@ -1,7 +1,7 @@
 """Moves trained state, by id, into tables of another size or partition count."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -9,20 +9,11 @@ from torch import nn
 
 from ..core.id_map import IdMap
 from ..core.lifecycle import owned_rows
-from ..core.refill import Pace, Refill, pace_of
+from ..core.refill import Refill, pace_of
 from ..store.keys import Share
 from ..store.ledger import Moment
-from ..store.records import Records
 from ..store.table_store import TableStore
-from .moving import (
-    Source,
-    Stream,
-    fill,
-    hash_signature,
-    ranges_of,
-    refuse_other_hash,
-    scores_only,
-)
+from .moving import fill, hash_signature, refuse_other_hash, source_of, state_widths
 from .ownership import Moments, reading_whole, refilling
 from .ranks import Ranks
 from .table import Table
@@ -69,7 +60,7 @@ def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
     copied = [sources[name] for name in moved if name not in handed]
     with reading_whole(copied, ranks), refilling(list(moved.values()), ranks, kept=kept):
         for name, table in moved.items():
-            contents = _source_of(sources[name], with_store=name not in handed)
+            contents = source_of(sources[name], with_store=name not in handed)
             table.weights.adopt_state(sources[name].weights)
             left_out[name] = fill(table, contents)
     for name, table in moved.items():
@@ -95,14 +86,6 @@ def _warn_if_grown(source: IdMap, target: IdMap, left_out: int) -> None:
             RuntimeWarning,
             stacklevel=3,
         )
-
-
-def _state_widths(table: Table) -> dict[str, int]:
-    """The optimizer's values per row, by name, also on a rank that holds none of the table."""
-    widths = {
-        name: state.tensor.shape[1:].numel() for name, state in table.weights.states().items()
-    }
-    return max(table.ranks.gather(widths), key=len)
 
 
 def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -132,50 +115,13 @@ def _check_pair(source: Table, target: Table) -> None:
 
 def _check_states(source: Table, target: Table) -> None:
     owner = f"Table '{target.name}'"
-    had, has = _state_widths(source), _state_widths(target)
+    had, has = state_widths(source), state_widths(target)
     if had and had != has and not (not has and target.weights.can_adopt_state(source.weights)):
         raise ValueError(
             f"{owner}: the source has the optimizer state {had} (values per row), and the target "
             f"{has}. Give the target the same kind of optimizer first. To leave the state behind, "
             "resize from a copy of the source."
         )
-
-
-def _source_of(table: Table, with_store: bool) -> Source:
-    """What `table` holds in its rows, and maybe in its store."""
-    id_map, ranks, widths = table.id_map, table.ranks, _state_widths(table)
-    states = {name: state.tensor.to_dense() for name, state in table.weights.states().items()}
-
-    def read(rows: torch.Tensor) -> Records:
-        own = {name: states[name][rows].view(-1, width) for name, width in widths.items()}
-        if id_map is None:
-            return Records(rows + table.rows.start, rows, table.weight[rows], own)
-        return Records(id_map.ids[rows], id_map.uses[rows], table.weight[rows], own)
-
-    def records(size: int) -> Iterator[Records]:
-        if id_map is not None:
-            return map(read, owned_rows(id_map, size))
-        spans, device = ranges_of(range(len(table.rows)), size), table.weight.device
-        return (read(torch.arange(span.start, span.stop, device=device)) for span in spans)
-
-    if id_map is None:
-        return Source(Stream(records, widths), ranks)
-
-    def scores(size: int) -> Iterator[Records]:
-        return (scores_only(id_map.ids[r], id_map.uses[r]) for r in owned_rows(id_map, size))
-
-    own = read(id_map.fallback_rows()).cpu() if table.rows else None
-    fallback = Records.joined([part for part in ranks.gather(own) if part is not None])
-    pace = Pace.of_whole(ranks.gather(pace_of(id_map.clock)))
-    stored = _stored(table) if with_store else None
-    return Source(Stream(records, widths, scores), ranks, pace, fallback, stored)
-
-
-def _stored(table: Table) -> Stream | None:
-    if (store := table.store) is None:
-        return None
-    named = table.ranks.gather(table.rows and store.header and store.header.states)
-    return Stream(store.records, next(filter(None, named), {}))
 
 
 def _is_same_store(source: Table, target: Table) -> bool:

@@ -2,15 +2,17 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum
 from typing import TYPE_CHECKING
 
 import torch
 
+from ..core.backends import backend_for
 from ..core.hashing import partition_of
 from ..core.id_map import IdMap
-from ..core.lifecycle import steps_of
+from ..core.lifecycle import owned_rows, steps_of
 from ..core.policies import Rules
 from ..core.state import MAX_STEP, STEP, Admissions
 from ..store.records import Records
@@ -34,6 +36,12 @@ class TableMap:
     is_read_only: Callable[[str], bool]  # of a feature
     input_hash: Callable[[torch.Tensor], torch.Tensor] | None = None
     input_size: int = 2**63 - 1
+
+
+class Columns(Enum):
+    """What a scan's records have at least, beside ids and uses."""
+
+    NONE, VECTORS, ALL = range(3)
 
 
 class Table:
@@ -135,6 +143,43 @@ class Table:
         keys = ids if self.id_map is None else partition_of(ids, self.id_map.num_partitions)
         ends = ids.new_tensor([len(owned) for owned in self.owners]).cumsum(0)
         return torch.searchsorted(ends[:-1], keys, right=True)
+
+    def scan(
+        self,
+        size: int,
+        columns: Columns = Columns.ALL,
+        *,
+        in_rows: bool = True,
+        in_store: bool = True,
+        newest: int | None = None,
+    ) -> Iterator[Records]:
+        """Each of this rank's ids once, at most `size` at a time. It waits for no other rank.
+
+        Those `in_rows` come first, in order of row, and then those that are only `in_store`. With
+        `newest`, only the ids whose `uses` are at most that. Unmanaged, ids are row numbers.
+        """
+        if in_rows and self.id_map is not None:
+            yield from (self.read(rows, columns) for rows in owned_rows(self.id_map, size, newest))
+        elif in_rows:
+            for start in range(0, len(self.rows), size):
+                stop = min(start + size, len(self.rows))
+                yield self.read(torch.arange(start, stop, device=self.weight.device), columns)
+        if in_store and self.store is not None:
+            for records in self.store.records(size, whole=columns is Columns.ALL):
+                yield records if newest is None else records.pick(records.uses <= newest)
+
+    def read(self, rows: torch.Tensor, columns: Columns = Columns.ALL) -> Records:
+        """Copies of what some of this rank's rows hold."""
+        if (id_map := self.id_map) is None:
+            ids, uses, kernels = rows + self.rows.start, rows, backend_for("auto", rows.device)
+        else:
+            ids, uses = (own.index_select(0, rows) for own in (id_map.ids, id_map.uses))
+            kernels = id_map.kernels(rows)
+        if columns is Columns.NONE:
+            return Records.bare(ids, uses)
+        if columns is Columns.VECTORS:
+            return Records(ids, uses, kernels.gather_rows(self.weight, rows), {})
+        return Records(ids, uses, *self.weights.read(kernels, rows))
 
     def prepare(self, writes: bool) -> None:
         """Call before any use of the rows. It raises if they cannot be used."""

@@ -57,6 +57,7 @@ class TableSet(nn.Module):
         self.own_stores = dict(stores or {})
         self.attached: list[Any] = []  # an optimizer that its user may hold no longer
         self.sharded_copy: Callable[[], object] = lambda: None  # until this is loaded again
+        self.is_loading = False  # whether the latest state dict had any of these tables
         self.sharded_as: str | None = None  # that copy's path in its model
         for name, store in self.own_stores.items():
             table = self.tables[name]
@@ -214,6 +215,14 @@ class TableSet(nn.Module):
         self.sharded_copy = lambda: None
         for table in self._managed:
             table.note_load()
+        if self.is_loading:
+            self.drop_gradients()
+
+    def drop_gradients(self) -> None:
+        """Forget every gradient that waits. Sharded, every rank calls it."""
+        if self.weights is not None:
+            for table in self.tables.values():
+                table.weights.drop_gradient()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.recipe is None:

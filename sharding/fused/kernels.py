@@ -106,6 +106,7 @@ class OwnKernels(RowKernels):
     ) -> None:
         if not len(parts := self._parts_for(reads, gradient)[learning[self._edges[:-1]]]):
             return
+        self._module.iter.add_(1)  # FBGEMM's count of steps, which a checkpoint has
         bags, rate = reads.for_kernels(), self._module.get_learning_rate()
         if self._module.optimizer == EmbOptimType.EXACT_SGD:
             self._kernels.step_sgd(parts, bags, rate)

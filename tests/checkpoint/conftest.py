@@ -11,7 +11,9 @@ def small_files(monkeypatch):
         "stored_rows._BATCH_BYTES": 3000,
         "stored_rows._ROWS_PER_SAMPLE": 4,
         "stored_rows._MERGED_FILES": 3,
-        "tensor_writer.CHUNK_BYTES": 400,
+        "tensors.CHUNK_BYTES": 400,
+        "tensors.FILE_BYTES": 3000,
+        "stored_rows.CHUNK_ROWS": 16,
     }.items():
         monkeypatch.setattr(f"mc_modules.checkpoint.{name}", value)
     monkeypatch.setattr("mc_modules.store.table_store.TableStore.records.__defaults__", (16, True))

@@ -81,16 +81,15 @@ def test_a_checkpoint_of_another_model_is_refused_before_anything_changes(tmp_pa
     wider, longer = (trained(case_of(DictStore()), 12) for _ in range(2))
     wider.model.dense[1].bias.data = torch.zeros(9)
     longer.model.dense.append(torch.nn.Linear(3, 3))
-    adam = trained(case_of(DictStore()), 12, kind=torch.optim.Adam)
-    for job, message in [(wider, r"is \[3\] in"), (longer, "lacks"), (adam, "it is Adam")]:
+    for job, message in [(wider, r"is \[3\] in.*strict=False"), (longer, "lacks 'dense.3.weight")]:
         before = job.rows()
         with pytest.raises(mc.CheckpointError, match=message):
             job.load(tmp_path)
         assert job.rows() == before
     with pytest.raises(FileNotFoundError, match="no checkpoint"):
-        adam.load(tmp_path / "absent")
+        job.load(tmp_path / "absent")
     with pytest.raises(TypeError, match="extra cannot be pickled"):
-        checkpoint.save(tmp_path, adam.model, extra=lambda: 0)
+        checkpoint.save(tmp_path, job.model, extra=lambda: 0)
 
 
 def hashing(function):

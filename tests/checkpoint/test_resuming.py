@@ -144,7 +144,7 @@ def test_sharded_it_resumes_bit_for_bit_and_on_any_ranks_plan_and_size(
         assert merged([r[0] for r in results]) == merged([r[0] for r in first])
         assert all(result[1] == first[0][1] for result in results)
     alone = Job(case_of(DictStore(), rows=50, partitions=1))
-    with pytest.warns(RuntimeWarning, match="no state that fits the optimizer of .'dense"):
+    with pytest.warns(RuntimeWarning, match="Adagrad state of ..dense.* has Adam state"):
         checkpoint.load(folder, alone.model)
     assert alone.rows() == merged([r[0] for r in first])["a"]
 
@@ -242,7 +242,7 @@ def test_a_stock_folder_loads_into_a_smaller_table_with_its_store(tmp_path):
     other.sparse.close()
     with pytest.raises(StoreError, match="another run's"):
         checkpoint.load(tmp_path, Job(case_of(other.case.options["store"], 50, 1)).model)
-    with pytest.warns(RuntimeWarning, match="no state that fits the optimizer"):
+    with pytest.warns(RuntimeWarning, match="starts afresh, since the checkpoint has none"):
         checkpoint.load(tmp_path, smaller.model)
     assert smaller.vectors() == vectors
     smaller.train(1)

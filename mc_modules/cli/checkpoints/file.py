@@ -1,7 +1,6 @@
 """Lists the tensors of a `torch.save` file."""
 
 import pickle
-import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -10,9 +9,10 @@ from typing import Any
 
 import torch
 
-from ...checkpoint.tensor_reader import check_crcs
+from ...checkpoint.pickles import Ignored, refusal_in
+from ...checkpoint.tensors import check_crcs
 from ..errors import CommandError
-from .saved import Ignored, SavedTensor, damaged
+from .saved import SavedTensor, damaged
 
 
 def read_file(path: Path) -> dict[str, SavedTensor]:
@@ -22,10 +22,8 @@ def read_file(path: Path) -> dict[str, SavedTensor]:
     except CommandError:
         raise
     except pickle.UnpicklingError as error:
-        # torch puts the cause among paragraphs of advice to load without weights_only.
-        cause = re.search(r"(Unsupported|Trying to|Can only) .*?(?=\. |$)", str(error), re.M)
         raise CommandError(
-            f"torch.load(weights_only=True) refuses the file{f' ({cause[0]})' if cause else ''}. "
+            f"torch.load(weights_only=True) refuses the file ({refusal_in(error)}). "
             "Save the state dict alone, with the default pickle protocol."
         ) from error
     except Exception as error:  # a damaged file can raise anything

@@ -1,47 +1,18 @@
 """Describes a folder of `mc_modules.checkpoint` or of `torch.distributed.checkpoint`."""
 
-import pickle
 from contextlib import closing
 from functools import partial
 from typing import Any
 
-import torch
-
-from ...checkpoint.manifest import FORMAT_VERSION, Manifest, read_manifest, verify_files
+from ...checkpoint.checksums import CheckedFiles
+from ...checkpoint.manifest import METADATA, Manifest, read_manifest
 from ...checkpoint.stored_rows import SavedRows
-from ...checkpoint.tensor_reader import SavedTensors
-from ...checkpoint.tensor_writer import METADATA
+from ...checkpoint.tensors import SavedTensors
 from ...core.checkpoint import CheckpointError
 from ...files import Folder
 from ..errors import CommandError
-from .saved import Ignored, SavedTensor, damaged
+from .saved import SavedTensor, damaged
 from .tables import describe_tables, table_key
-
-_TRUSTED = {
-    "torch": {"Size"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        "BytesStorageMetadata",
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorProperties",
-        "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
-    },
-}
-
-
-class _Unpickler(pickle.Unpickler):
-    """torch's own reader would run whatever the metadata's pickle tells it to."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if is_dtype or name in _TRUSTED.get(module, ()):
-            return super().find_class(module, name)
-        return Ignored
 
 
 def describe_folder(folder: Folder, verify: bool) -> dict[str, Any] | None:
@@ -56,29 +27,27 @@ def describe_folder(folder: Folder, verify: bool) -> dict[str, Any] | None:
             "files were left out of a copy."
         )
     try:
-        with closing(SavedTensors(folder, "", {}, _Unpickler)) as saved:
-            _check_lengths(sizes, saved)
+        with closing(CheckedFiles(folder, {})) as files:
+            _check_lengths(sizes, saved := SavedTensors(files))
             if verify:
                 saved.verify_stock()
             tables = describe_tables(_tensors(saved), verify)
-    except CommandError:
+    except (CommandError, CheckpointError):
         raise
-    except CheckpointError as error:
-        raise damaged(error.__cause__ or error) from error
     except Exception as error:  # a damaged pickle can raise anything
         raise damaged(error) from error
     return {"kind": "checkpoint", "saved_by": "torch.distributed.checkpoint", **tables}
 
 
 def _describe_ours(folder: Folder, manifest: Manifest, verify: bool) -> dict[str, Any]:
-    if verify:
-        verify_files(folder, manifest.files.items())
-    elif name := manifest.first_absent(folder):
-        raise damaged(f"{name} is missing or has another size")
     tables = {}
-    if any("input_hash" in entry for entry in manifest.tables.values()):  # so it is managed
-        prefix = f"{manifest.tensors}/"
-        with closing(SavedTensors(folder, prefix, manifest.files, _Unpickler)) as saved:
+    with closing(CheckedFiles(folder, manifest.files)) as checked:
+        if verify:
+            checked.verify(manifest.files)
+        elif name := folder.first_absent(manifest.sizes):
+            raise damaged(f"{name} is missing or has another size")
+        if any("input_hash" in entry for entry in manifest.tables.values()):  # so it is managed
+            saved = SavedTensors(checked, f"{manifest.tensors}/")
             tables = describe_tables(_tensors(saved), verify)["tables"]
     for key, entry in manifest.tables.items():
         if "store" in entry:
@@ -94,9 +63,9 @@ def _describe_ours(folder: Folder, manifest: Manifest, verify: bool) -> dict[str
     return {
         "kind": "checkpoint",
         "saved_by": "mc_modules.checkpoint",
-        "format_version": FORMAT_VERSION,
+        "format_version": manifest.format_version,
         "ranks": manifest.ranks,
-        "bytes": sum(seal.size for seal in manifest.files.values()),
+        "bytes": sum(manifest.sizes.values()),
         "tables": tables,
     }
 

@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ...core.shards import is_sharded
 from ..manifest import FileSpec
 from .encoding import CHUNK_BYTES
 from .mirror import Disk
@@ -38,11 +39,6 @@ class Stream(NamedTuple):
     dtype: torch.dtype
     shape: torch.Size
     chunks: Iterator[torch.Tensor]
-
-
-def is_sharded(value: Any) -> bool:
-    """Whether it is a ShardedTensor or a DTensor."""
-    return hasattr(value, "local_shards") or hasattr(value, "full_tensor")
 
 
 def check_extra(extra: Mapping[str, torch.Tensor] | None) -> None:
@@ -95,12 +91,17 @@ def _fault_in_values(name: str, tensor: torch.Tensor) -> str | None:
     )
 
 
+@contextmanager
 def write_extra(
     disk: Disk, name: str, extra: Mapping[str, Any], published: FileSpec | None
-) -> FileSpec | None:
-    """The file that holds `extra`: `published` if that has the same bytes, or else a new one."""
+) -> Iterator[FileSpec | None]:
+    """The file that holds `extra`: `published` if that has the same bytes, or else a new one.
+
+    That is stored in the folder when the block ends.
+    """
     if not extra:
-        return None
+        yield None
+        return
     tensors = {key: own for key, own in extra.items() if isinstance(own, torch.Tensor | Stream)}
     texts = {_PREFIX + key: json.dumps(own) for key, own in extra.items() if key not in tensors}
     lines = sum(len(json.dumps([key, list(own.shape)])) for key, own in tensors.items())
@@ -113,8 +114,8 @@ def write_extra(
         spec = writer.finish(name)
         if published and (published.size, published.checksum) == (spec.size, spec.checksum):
             file.truncate(0)
-            return published
-    return spec
+            spec = published
+        yield spec
 
 
 def _chunks_of(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -11,7 +11,7 @@ from ..reading.contents import Contents
 from ..reading.version import Version
 from ..storage.extra import fault_of
 from ..storage.mirror import disk_for
-from .publishing import Draft, drafting
+from .publishing import Draft, Writer
 from .shares import Chunk, Share, write_file
 
 
@@ -29,7 +29,7 @@ def compact(folder: Location, *, version: int | None = None) -> int:
     """
     place = folder_at(folder)
     read_history(place)  # so that a mistyped folder is not created
-    with drafting(place) as writer:
+    with Writer(place) as writer:
         history = writer.history or read_history(place)
         manifest = pick_version(history, version, place)
         if manifest is not history.latest or len(manifest.exports) > 1:

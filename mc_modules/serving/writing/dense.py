@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from ...core.shards import is_sharded, shards_of
+from ...tables.wrappers import wrapped_by
 from ..errors import SnapshotError
 from ..manifest import Manifest
-from ..storage.extra import fault_of, is_sharded
-from .gathering import pieces_of
+from ..storage.extra import fault_of
 
 
 def dense_state(model: nn.Module) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def dense_state(model: nn.Module) -> dict[str, Any]:
             return nn.Module()
         if module is None:
             return None
-        if (inner := _wrapped_by(module)) is not None:
+        if (inner := wrapped_by(module)) is not None:
             return without_tables(inner)
         children = {name: without_tables(child) for name, child in module._modules.items()}
         if all(child is module._modules[name] for name, child in children.items()):
@@ -44,18 +44,10 @@ def dense_state(model: nn.Module) -> dict[str, Any]:
     return dict(without_tables(model).state_dict(keep_vars=True))
 
 
-def _wrapped_by(module: nn.Module) -> nn.Module | None:
-    """What is inside DDP, `torch.compile` or DistributedModelParallel."""
-    if isinstance(module, DistributedDataParallel | DataParallel):
-        return module.module
-    children = dict(module._modules.items())
-    return children.get("_orig_mod", children.get("_dmp_wrapped_module"))
-
-
 def check_dense(dense: Mapping[str, Any]) -> None:
     """Refuse what this rank holds of the state, unless it can be published."""
     for name, value in dense.items():
-        for own in pieces_of(value).values() if is_sharded(value) else [value]:
+        for own in shards_of(value).local.values() if is_sharded(value) else [value]:
             if fault := fault_of(name, own):
                 raise ValueError(
                     f"The model's '{name}' {fault}. If servers do not need it, export only the "

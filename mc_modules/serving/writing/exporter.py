@@ -1,35 +1,33 @@
 """Exports a model: each rank writes a file, then rank 0 publishes them."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from ...core.shards import is_sharded
 from ...files import Folder, Location, folder_at
-from ...store.base import StoreError
 from ...tables.ownership import reading_whole
 from ...tables.ranks import Ranks
 from ...tables.table import Table
 from ...tables.table_set import ranks_of, tables_of
 from ..errors import SnapshotError
-from ..manifest import DType, FileSpec, Manifest, read_history
+from ..manifest import DType, Manifest, read_history
 from ..reading.version import Version
 from ..storage.encoding import DTYPES, Encoding
-from ..storage.extra import check_extra, is_sharded, write_extra
+from ..storage.extra import check_extra, write_extra
 from ..storage.mirror import disk_for
 from .changes import Changes
 from .dense import check_dense, check_nothing_dropped, dense_state, with_extra
 from .gathering import gathered
 from .outline import check_delta, outline_of
-from .publishing import Draft, Writer, drafting
+from .publishing import Draft, Writer
 from .shares import Written, write_file
 from .sources import Source
-
-T = TypeVar("T")
 
 
 @torch.no_grad()
@@ -67,50 +65,45 @@ def export(
     with ranks_of(model).call("export", f"dtype={dtype}", f"delta={bool(delta)}", f"keep={keep}"):
         tables = tables_of(model)
         specs, collections = outline_of(model)
-        ranks = _Ranks(tables)
+        ranks = _ranks_of(tables)
         _check_arguments(folder, dtype, keep)
+        if delta and ranks.rank == 0:
+            read_history(folder_at(folder))  # so that a mistyped folder is not created
         check_extra(extra)
         check_dense(dense)
         named = with_extra(dense, extra or {}) if ranks.rank == 0 else {}  # the version's extra
-    streams = {name: gathered(name, v, ranks.group) for name, v in dense.items() if is_sharded(v)}
-    place = folder_at(folder)
-    with ranks.ending_together(), ExitStack() as cleanup:
-        writers: list[Writer] = []  # rank 0 alone has one
-
-        def begin() -> list[Draft]:
-            if ranks.rank == 0:
-                if delta:
-                    read_history(place)  # so that a mistyped folder is not created
-                writers.append(cleanup.enter_context(drafting(place)))
-                if served := writers[0].draft.previous:
-                    check_nothing_dropped(served, dense, extra, delta)
-            return [writer.draft for writer in writers]
-
-        (draft,) = ranks.each(begin)[0]
+    streams = {name: gathered(name, v, ranks) for name, v in dense.items() if is_sharded(v)}
+    writer = Writer(place := folder_at(folder))
+    with ranks.leading(writer):
+        with ranks.together():
+            if ranks.rank == 0 and (served := writer.draft.previous):
+                check_nothing_dropped(served, dense, extra, delta)
+        draft = ranks.gather(None if ranks.rank else writer.draft)[0]
         base = draft.previous if delta else None
         stored_as = dtype or (draft.previous.dtype if draft.previous else "float32")
         if base is not None:
             check_delta(base, stored_as, specs, collections)
         outline = Manifest(draft.lineage, stored_as, specs, collections, {}, [])
-        with reading_whole(tables.values(), ranks.group):
-            results = ranks.each(lambda: _write(place, tables, outline, draft, base, ranks.rank))
-        manifest = _completed(outline, draft, base is not None, results)
+        with reading_whole(tables.values(), ranks), ranks.together(slow=True):
+            result = _write(place, tables, outline, draft, base, ranks.rank)
+        manifest = _completed(outline, draft, base is not None, results := ranks.gather(result))
         if draft.previous is not None:
             _check_trained(draft.previous, manifest, results)
-
-        def write_named() -> FileSpec | None:
-            try:
-                if ranks.rank:
-                    return None
-                file, earlier = draft.file_name("extra"), base.extra if base else None
-                return write_extra(disk_for(place), file, named | streams, earlier)
-            finally:  # the other ranks send their rows here, also if rank 0 cannot write them
-                for stream in streams.values():
-                    deque(stream.chunks, maxlen=0)
-
-        file = ranks.each(write_named)[0]
-        manifest = replace(manifest, extra=file, from_model=[*dense], from_caller=[*(extra or ())])
-        ranks.each(lambda: writers[0].publish(manifest, keep) if writers else None)
+        with ExitStack() as upload:
+            with ranks.together():  # not slow, since the streams make collectives
+                try:
+                    if ranks.rank == 0:
+                        name, earlier = draft.file_name("extra"), base.extra if base else None
+                        writing = write_extra(disk_for(place), name, named | streams, earlier)
+                        file = upload.enter_context(writing)
+                finally:  # the other ranks send their rows here, also if rank 0 cannot write them
+                    for stream in streams.values():
+                        deque(stream.chunks, maxlen=0)
+            with ranks.together(slow=True):
+                upload.close()
+                if ranks.rank == 0:
+                    manifest = replace(manifest, from_model=[*dense], from_caller=[*(extra or ())])
+                    writer.publish(replace(manifest, extra=file), keep)
     disk_for(place).tidy()
     return draft.version
 
@@ -178,41 +171,12 @@ def _check_trained(served: Manifest, new: Manifest, results: list[_Result]) -> N
         )
 
 
-class _Ranks:
+def _ranks_of(tables: dict[str, Table]) -> Ranks:
     """The ranks that hold the tables; one, if none is sharded."""
-
-    def __init__(self, tables: dict[str, Table]) -> None:
-        groups = {id(t.ranks.group): t.ranks for t in tables.values() if t.ranks}
-        if len(groups) > 1:
-            raise ValueError(
-                "The collections are sharded over different process groups. Export each to a "
-                "folder of its own."
-            )
-        self.group = next(iter(groups.values()), Ranks())
-        self.rank = self.group.rank
-
-    @contextmanager
-    def ending_together(self) -> Iterator[None]:
-        """No rank leaves the block before rank 0 has. What it raises, it must raise on all."""
-        try:
-            yield
-        except Exception:
-            self.group.gather(None)
-            raise
-        self.group.gather(None)
-
-    def each(self, step: Callable[[], T]) -> list[T]:
-        """Every rank's result of `step`. If one fails, all raise, and none is left waiting."""
-        if not self.group:
-            return [step()]
-        try:
-            result = step()
-        except Exception as error:
-            kind = StoreError if isinstance(error, StoreError) else SnapshotError
-            self.group.gather((None, (kind, f"{type(error).__name__}: {error}")))
-            raise
-        outcomes = self.group.gather((result, None))
-        for rank, (_, failure) in enumerate(outcomes):
-            if failure is not None:
-                raise failure[0](f"The export failed on rank {rank}. {failure[1]}")
-        return [result for result, _ in outcomes]
+    groups = {id(t.ranks.group): t.ranks for t in tables.values() if t.ranks}
+    if len(groups) > 1:
+        raise ValueError(
+            "The collections are sharded over different process groups. Export each to a "
+            "folder of its own."
+        )
+    return next(iter(groups.values()), Ranks())

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...core.shards import shards_of
 from ...tables.ranks import Ranks
 from ..storage import encoding
 from ..storage.extra import Stream
@@ -23,31 +24,13 @@ class Box(NamedTuple):
         return Box((first, *self.offsets[1:]), (max(end - first, 0), *self.sizes[1:]))
 
 
-def pieces_of(value: Any) -> dict[Box, torch.Tensor]:
-    """What this rank holds of a ShardedTensor or a DTensor. A scalar counts as one row."""
-    from torch.distributed.checkpoint.metadata import MetadataIndex  # servers never need it
-
-    if hasattr(value, "local_shards"):
-        held = [(shard.metadata.shard_offsets, shard.tensor) for shard in value.local_shards()]
-    else:
-        held = [
-            (chunk.offsets, value.__get_tensor_shard__(MetadataIndex("", chunk.offsets, at)))
-            for at, chunk in enumerate(value.__create_chunk_list__())
-            if math.prod(chunk.sizes)
-        ]
-    return {
-        Box(tuple(at) or (0,), tuple(own.shape) or (1,)): own if at else own.view(1)
-        for at, own in held
-    }
-
-
 def gathered(name: str, value: Any, ranks: Ranks) -> Stream:
     """Every rank must call it, and then exhaust the chunks, of which only rank 0 gets any."""
-    if hasattr(value, "local_shards"):
-        shape, dtype = value.metadata().size, value.metadata().tensor_properties.dtype
-    else:
-        shape, dtype = value.shape, value.dtype
-    pieces = pieces_of(value)
+    shape, dtype, local, _ = shards_of(value)
+    pieces = {  # a scalar counts as one row
+        Box(at or (0,), tuple(own.shape) or (1,)): own if at else own.view(1)
+        for at, own in local.items()
+    }
     holders = {box: rank for rank, own in enumerate(ranks.gather(list(pieces))) for box in own}
     if sum(math.prod(box.sizes) for box in holders) != math.prod(shape):
         raise ValueError(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...tables.table import Table
+from ...tables.table import Columns, Table
 from ..storage import order
 from ..storage.encoding import Encoding
 from .store_spool import StoreSpool, spool_of
@@ -82,20 +82,24 @@ class Source:
                 ids = np.arange(positions.start, positions.stop)
                 yield Held(ids, order.keys_of(ids, False), ids - first_row)
             return
-        waiting, done = self._in_rows(0, 0), self.partitions.start
+        # The scan has partitions in order, and each is a range of positions.
+        chunks = self._table.scan(order.IDS_PER_SLICE, Columns.NONE, in_store=False)
+        waiting, whole = self._held(id_map.ids[:0]), 0  # it has the positions under `whole`
         for positions in ranges:
-            needed = (positions[-1] * id_map.num_partitions >> 32) + 1
-            if needed > done:
-                rows = id_map.layout.rows(range(done, needed))
-                more = self._in_rows(rows.start - first_row, rows.stop - first_row)
-                waiting, done = _joined(waiting, more), needed
+            more = []
+            while whole < positions.stop and (chunk := next(chunks, None)) is not None:
+                more.append(self._held(chunk.ids))
+                last = int(order.positions_of(more[-1].keys[-1:])[0]) * id_map.num_partitions >> 32
+                whole = order.positions_of_partitions(
+                    range(last, last), id_map.num_partitions
+                ).start
+            if more:
+                waiting = _joined(waiting, *more)
+                waiting = waiting.pick(waiting.keys.argsort())
             end = int(waiting.keys.searchsorted(np.uint64((positions.stop << 32) - 1), "right"))
             yield waiting.pick(slice(end))
             waiting = waiting.pick(slice(end, None))
 
-    def _in_rows(self, start: int, stop: int) -> Held:
-        id_map = self._table.managed_map
-        rows = np.flatnonzero(id_map.tags[start:stop].cpu().numpy())
-        ids = id_map.ids[start:stop].cpu().numpy()[rows]
-        keys = order.keys_of(ids, True)
-        return Held(ids, keys, rows + start).pick(keys.argsort())
+    def _held(self, ids: torch.Tensor) -> Held:
+        own, rows = ids.cpu().numpy(), self._table.managed_map.find(ids).cpu().numpy()
+        return Held(own, order.keys_of(own, True), rows)

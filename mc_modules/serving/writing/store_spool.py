@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...tables.table import Table
+from ...tables.table import Columns, Table
 from ..storage import order
 from ..storage.encoding import Encoding
 
@@ -61,7 +61,7 @@ def spool_of(table: Table, encoding: Encoding, folder: Path) -> StoreSpool | Non
     if table.store is None:
         return None
     with tempfile.TemporaryFile(dir=folder) as ids, tempfile.TemporaryFile(dir=folder) as rows:
-        for chunk in table.store.records(encoding.chunk_rows, whole=False):
+        for chunk in table.scan(encoding.chunk_rows, Columns.VECTORS, in_rows=False):
             ids.write(chunk.ids.numpy().tobytes())
             rows.write(encoding.encode(chunk.vectors, table.name).tobytes())
         if not ids.tell():

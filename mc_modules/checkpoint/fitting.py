@@ -1,0 +1,177 @@
+"""Compares a model with a checkpoint: what can be loaded, and what must be left out."""
+
+import copy
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+
+from ..core.checkpoint import CheckpointError, check_contents, check_steps
+from ..core.shards import shards_of
+from ..tables.moving import ranges_of, refuse_other_hash
+from .manifest import FORMAT_VERSION
+from .model import EXTRA_STATE, Model, PlacedTable, is_object
+from .saved import Saved
+
+_OF_TABLE = re.compile(
+    r"(?P<owner>.*?)(?:_managed_collision_collection\.)?(?:_embedding_module\.)?"
+    r"(?:_managed_collision_modules|embedding_bags|embeddings)\.(?P<name>[^.]+)\.(?:weight|id_map.*)"
+)
+_LACKING, _CHECKED_ROWS = "The checkpoint lacks", 1 << 18
+
+
+class Fit:
+    """Building it changes nothing. A table's ids and vectors are loaded together, or not at all."""
+
+    def __init__(self, model: Model, saved: Saved, strict: bool) -> None:
+        self._model, self._saved, self._strict = model, saved, strict
+        self.tensors: dict[str, str] = {}  # the saved key of each that is read in place
+        self.objects: dict[str, Any] = {}  # the saved value of each other entry
+        self.tables: list[PlacedTable] = []
+        self.resized: list[PlacedTable] = []  # those of `tables` whose maps have another layout
+        self.keys: set[str] = set()  # all that are loaded, under their first names
+        self._left_out: dict[str, str] = {}  # by key, why
+        self._read: set[str] = set()  # the saved model's keys that are pieces of an object
+        rest = dict.fromkeys(filter(model.is_first, model.state))
+        for prefix in model.maps:
+            for key in self._take_map(prefix):
+                rest.pop(key, None)
+        for placed in model.tables:
+            if placed.table.id_map is None:
+                is_managed = any(key.startswith(placed.map_prefix) for key in saved.keys)
+                why = "The checkpoint manages, and the model does not," if is_managed else None
+                self.tables += [placed] * self._take([placed.weight_key], why)
+                rest.pop(placed.weight_key, None)
+        for key in rest:
+            self._take([key])
+        self.tables.sort(key=model.tables.index)
+        for key in saved.keys if saved.prefix else ():  # else they cannot be told from the others
+            if key not in model.state and key not in self._read:
+                self._left_out[key] = "The model lacks"
+
+    @property
+    def is_exact(self) -> bool:
+        return not self._left_out
+
+    def left_out(self) -> list[str]:
+        """A sentence for each reason, which names all that is left out for it."""
+        if self._left_out and any("._mch_" in k or "._hash_zch_" in k for k in self._saved.keys):
+            raise CheckpointError(
+                f"{self._saved.folder} is a checkpoint of TorchRec's own managed-collision "
+                "modules. Load it into those, and then call mc_modules.convert."
+            )
+        names: dict[str, dict[object, str]] = {}
+        for key, why in self._left_out.items():
+            own, table = names.setdefault(why, {}), _OF_TABLE.fullmatch(key)
+            if table is None:
+                own[key] = f"'{key}'"
+            elif key.endswith(".weight") or table.groups() not in own:
+                own[table.groups()] = (
+                    f"the table '{table['name']}' ({key.partition('.id_map.')[0]})"
+                )
+        return [
+            why.format(listed) if "{}" in why else f"{why} {listed}."
+            for why, own in names.items()
+            if (listed := ", ".join(own.values()))
+        ]
+
+    def try_objects(self) -> None:
+        """Have modules take their saved extra state, and then their own again. They may raise."""
+        modules = dict(self._model.modules)
+        for key, value in self.objects.items():
+            if (module := modules.get(key.removesuffix(EXTRA_STATE))) is not None:
+                own = self._model.state[key] = copy.deepcopy(self._model.state[key])
+                try:
+                    module.set_extra_state(copy.deepcopy(value))
+                finally:
+                    module.set_extra_state(copy.deepcopy(own))
+
+    def check_maps(self) -> None:
+        """Refuse saved maps that contradict themselves. Our own saves have checked theirs."""
+        saved, ranks = self._saved, self._model.ranks
+        if saved.manifest is not None and saved.manifest.format_version == FORMAT_VERSION:
+            return
+        for prefix, id_map in self._model.maps.items():
+            if prefix + "ids" not in self.keys or (layout := saved.layout(prefix)) is None:
+                continue
+            count = layout.num_partitions
+            clock = saved.rows(prefix + "clock", range(count))
+            check_steps(set(clock[:, 0].tolist()), id_map.label)
+            share = range(ranks.rank * count // ranks.size, (ranks.rank + 1) * count // ranks.size)
+            for group in ranges_of(share, max(_CHECKED_ROWS * count // layout.num_rows, 1)):
+                names, rows = ("tag_bytes", "ids", "uses"), layout.rows(group)
+                state = {name: saved.rows(prefix + name, rows) for name in names}
+                check_contents(state | {"clock": clock}, "", layout, group, id_map.label)
+            saved.tensors.forget_rows()
+
+    def _take_map(self, prefix: str) -> Iterator[str]:
+        """Decide on a map and the weights behind it, and yield their keys."""
+        model, layout = self._model, self._saved.layout(prefix)
+        tables = [own for own in model.tables if own.table.id_map is model.maps[prefix]]
+        keys, any_rows = model.keys_of(prefix), bool(tables) and layout != model.maps[prefix].layout
+        why = next(filter(None, (self._misfit(key, any_rows) for key in keys)), None)
+        if why == _LACKING and any(self._saved.key(own.weight_key) for own in tables):
+            why = "The checkpoint has no ids for"
+        taken = [
+            own
+            for own in tables
+            if self._take([own.weight_key], why or self._other_hash(own), any_rows)
+        ]
+        if taken or not tables:
+            self._take(keys, why, any_rows)
+        self.tables += taken
+        self.resized += taken * any_rows
+        yield from (*keys, *(own.weight_key for own in tables))
+
+    def _other_hash(self, placed: PlacedTable) -> str | None:
+        try:
+            if (signature := self._saved.table_field(placed, "input_hash")) is not None:
+                refuse_other_hash(placed.table, signature)
+        except ValueError:
+            if self._strict:
+                raise
+            return "The checkpoint has another input_hash_func for"
+        return None
+
+    def _take(self, keys: list[str], why: str | None = None, any_rows: bool = False) -> bool:
+        """Load all of `keys`, unless there is a reason `why` not, or one of them does not fit."""
+        if why := why or next(filter(None, (self._misfit(key, any_rows) for key in keys)), None):
+            self._left_out |= dict.fromkeys(keys, why)
+            return False
+        for key in keys:
+            found = self._saved.key(key)
+            if is_object(key, value := self._model.state[key]):
+                self.objects[key] = self._object(key, value)
+            elif found is None or self._saved.tensors.shape(found) is None:
+                continue  # a lazy layer's, on both sides
+            elif not any_rows:
+                self.tensors[key] = found
+            self.keys.add(key)
+        return True
+
+    def _misfit(self, key: str, any_rows: bool) -> str | None:
+        value, found = self._model.state[key], self._saved.key(key)
+        if is_object(key, value):
+            return None if self._has_object(key, value) else _LACKING
+        theirs = None if found is None else self._saved.tensors.shape(found)
+        if found is None or (theirs is None and not is_lazy(value)):
+            return _LACKING
+        if theirs is None or is_lazy(value):
+            return None
+        if (ours := shards_of(value).shape)[any_rows:] != theirs[any_rows:]:
+            shapes = f"{list(theirs)} in the checkpoint and {list(ours)} in the model"
+            return f"The shape of {{}} is {shapes}."
+        return None
+
+    def _has_object(self, key: str, value: Any) -> bool:
+        """A stock folder has the dicts of `get_extra_state` in pieces."""
+        if self._saved.key(key) or self._saved.manifest or not isinstance(value, dict):
+            return self._saved.key(key) is not None
+        return all(self._has_object(f"{key}.{name}", own) for name, own in value.items())
+
+    def _object(self, key: str, value: Any) -> Any:
+        if (found := self._saved.key(key)) is None:
+            return {name: self._object(f"{key}.{name}", own) for name, own in value.items()}
+        self._read.add(key)
+        return self._saved.tensors.value(found)

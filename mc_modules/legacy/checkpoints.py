@@ -1,0 +1,39 @@
+"""Reads version 1 of a checkpoint's folder, which differs in its notes and in its ranks' files."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from ..checkpoint.model import MODEL
+from ..checkpoint.notes import STATE, Note, options_of
+from ..checkpoint.optimizers import WRAPPER, fused_state
+from ..checkpoint.tensors import SavedTensors
+
+
+def rank_state(own: dict[str, Any]) -> dict[str, Any]:
+    return own | {"entries": {MODEL + key: value for key, value in own["buffers"].items()}}
+
+
+def notes(fields: Mapping[str, Any], tensors: SavedTensors, kinds: Collection[str]) -> list[Note]:
+    """Its kind is "fused" for all of FBGEMM's optimizers, and can be a trainer's wrapper's."""
+    states: dict[str, dict[str, Any]] = {name: {} for name in fields}
+    for key in tensors.entries:
+        rest = name = key.removeprefix(STATE)
+        while key.startswith(STATE) and (name := name.rpartition(".")[0]):
+            if name in states:
+                is_tensor = tensors.shape(key) is not None
+                states[name][rest[len(name) + 1 :]] = key if is_tensor else tensors.value(key)
+                break
+    result = []
+    for name, own in sorted(fields.items()):
+        is_fused, state = own["kind"] == "fused", states[name]
+        kind = own["kind"] if own["kind"] in kinds or hasattr(torch.optim, own["kind"]) else None
+        if name.startswith("#") and not own["options"]:
+            kind, is_fused = WRAPPER, False
+        if is_fused:
+            state = fused_state(state) | ({} if own["step"] is None else {"step": own["step"]})
+        columns = {key: column for column, key in state.items() if isinstance(key, str)}
+        options = options_of(own["options"])
+        result.append(Note(name.rstrip("+"), kind, is_fused, state, options, columns=columns))
+    return result

@@ -1,0 +1,188 @@
+"""A save harms nothing in its folder, and other jobs and slow files do not harm a save or a load."""
+
+import shutil
+import time
+from datetime import timedelta
+
+import fsspec
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from fsspec.implementations.local import LocalFileSystem
+
+import mc_modules as mc
+from mc_modules import checkpoint, serving
+from mc_modules.checkpoint import checksums, saved, tensors
+from mc_modules.files.commit import Commit
+from mc_modules.store import MemoryStore
+from mc_modules.store.header import decode_note, encode_note
+from mc_modules.tables import ranks as rank_module
+
+from ..store.support import DictStore
+from .support import Job, case_of, trained
+from .towers import Tower, combined, spread, train
+
+
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in paths}
+
+
+@pytest.mark.parametrize("text", ['{"epoch": 3}', '{"format_version": 1}', "", "step-7"])
+def test_somebody_elses_file_of_the_manifests_name_is_kept(tmp_path, text):
+    (path := tmp_path / "checkpoint.json").write_text(text)
+    with pytest.raises(mc.CheckpointError, match="is not the manifest"):
+        checkpoint.save(tmp_path, Tower())
+    with pytest.raises(FileNotFoundError, match="no checkpoint"):
+        checkpoint.load(tmp_path, Tower())
+    assert files_in(tmp_path) == {path: text.encode()}
+
+
+def test_a_later_releases_checkpoint_is_kept_and_a_damaged_one_is_replaced(tmp_path):
+    checkpoint.save(tmp_path, net := Tower())
+    text = (path := tmp_path / "checkpoint.json").read_bytes()
+    path.write_bytes(encode_note(**decode_note(text) | {"format_version": 3}))
+    before = files_in(tmp_path)
+    for call in (checkpoint.save, checkpoint.load):
+        with pytest.raises(mc.CheckpointError, match="Upgrade"):
+            call(tmp_path, net)
+    assert files_in(tmp_path) == before
+    path.write_bytes(text[: len(text) // 2])
+    checkpoint.save(tmp_path, net, extra=5)
+    assert checkpoint.load(tmp_path, net) == 5 and len(list(tmp_path.glob("tensors-*"))) == 1
+
+
+def test_pytorchs_checkpoint_in_the_same_folder_is_kept_and_never_taken_for_the_latest(tmp_path):
+    dcp.save((net := Tower()).state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    theirs = files_in(tmp_path)
+    checkpoint.save(tmp_path, net, extra=1)
+    for path in (next(tmp_path.glob("tensors-*")) / "notes.txt", tmp_path / "rows" / "mine.rows"):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(theirs.setdefault(path, b"mine"))
+    checkpoint.save(tmp_path, net, extra=2)
+    assert checkpoint.load(tmp_path, net) == 2 and theirs.items() < files_in(tmp_path).items()
+    assert len(list(tmp_path.glob("tensors-*/*.distcp"))) == 1
+    with pytest.warns(UserWarning, match="existing checkpoint"):
+        dcp.save(net.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    with pytest.raises(mc.CheckpointError, match="has two checkpoints"):
+        checkpoint.load(tmp_path, net)
+    checkpoint.save(tmp_path, net, extra=3)
+    assert checkpoint.load(tmp_path, net) == 3
+
+
+@pytest.mark.parametrize("second", ["first", "second"])
+def test_damage_to_an_earlier_checkpoint_does_not_reach_the_next(tmp_path, second):
+    job = trained(case_of(DictStore()))
+    job.save(tmp_path / "first")
+    with next(tmp_path.glob("first/rows/*")).open("r+b") as file:
+        file.write(b"flipped")
+    job.train(1)
+    job.save(tmp_path / second)
+    assert Job(case_of(DictStore())).load(tmp_path / second).rows() == job.rows()
+    assert len(list(tmp_path.glob(f"{second}/rows/*"))) == 1
+
+
+@pytest.mark.parametrize("at_url", [False, True])
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_killed_saves_do_not_pile_up(tmp_path, monkeypatch, at_url, has_checkpoint):
+    job, folder = trained(case_of(DictStore())), f"{'slow://' * at_url}{tmp_path}"
+    if has_checkpoint:
+        job.save(folder)
+    monkeypatch.setattr(Commit, "replace", lambda *_: None)
+    monkeypatch.setattr(Commit, "__exit__", lambda self, *_: self._turn.close())
+    for _ in range(4):
+        job.save(folder)
+        assert len(list(tmp_path.glob("tensors-*"))) == 1 + has_checkpoint
+
+
+@pytest.mark.parametrize("at_url", [False, True])
+@pytest.mark.parametrize(
+    "moment",
+    [
+        (checksums.CheckedFiles, "hold"),
+        (saved.Saved, "verify"),
+        (checksums.CheckedFiles, "note_verified"),
+        (tensors.SavedTensors, "rows"),
+    ],
+)
+def test_a_load_during_a_save_gives_the_old_or_the_new(
+    tmp_path, monkeypatch, small_files, at_url, moment
+):
+    job, folder = trained(case_of(DictStore())), f"{'slow://' * at_url}{tmp_path}"
+    job.save(folder)
+    rows, method = {job.steps: job.rows()}, getattr(*moment)
+
+    def saving_first(*args):
+        monkeypatch.setattr(*moment, method)
+        job.train(30)
+        job.save(folder)
+        rows[job.steps] = job.rows()
+        return method(*args)
+
+    monkeypatch.setattr(*moment, saving_first)
+    loaded = Job(case_of(DictStore(), rows=120)).load(folder)
+    assert len(rows) == 2 and loaded.rows() == rows[loaded.steps]
+
+
+class Slow(LocalFileSystem):
+    """A local folder at a URL, whose next transfer and next deletion take `seconds`."""
+
+    protocol, seconds = "slow", {}  # noqa: RUF012
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("slow://"))
+
+    def put_file(self, *args, **kwargs):
+        time.sleep(self.seconds.pop("put", 0))
+        return super().put_file(*args, **kwargs)
+
+    def get_file(self, *args, **kwargs):
+        time.sleep(self.seconds.pop("get", 0))
+        return shutil.copyfile(*args)
+
+    def rm(self, *args, **kwargs):
+        time.sleep(self.seconds.pop("rm", 0))
+        return super().rm(*args, **kwargs)
+
+
+fsspec.register_implementation("slow", Slow, clobber=True)
+
+
+def use_slow_files(folder, cache):
+    model = spread(net := Tower(24, store=MemoryStore()))
+    train(model, optimizer := combined(model), range(3))
+    checkpoint.save(folder, model, optimizer)
+    dist.barrier()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MC_MODULES_CACHE", str(cache))
+        patch.setattr(rank_module, "BEAT_SECONDS", 0.05)
+        vectors = net.read()
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        Slow.seconds = [{"rm": 1.3}, {"put": 1.3, "get": 1.3}][dist.get_rank()]
+        checkpoint.save(folder, model, optimizer)
+        checkpoint.load(folder, model, optimizer)
+        assert not Slow.seconds
+        Slow.seconds = {"put": 1.3 * dist.get_rank()}
+        serving.export(model, f"{folder}/served")
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=60))
+    assert torch.equal(net.read(), vectors)
+
+
+def test_no_collective_lasts_as_long_as_another_ranks_files(ranks, tmp_path):
+    ranks(2, use_slow_files, f"slow://{tmp_path}/saved", tmp_path / "cache")
+
+
+def save_with_parted_steps(folder):
+    model = spread(net := Tower())
+    train(model, optimizer := combined(model), range(3))
+    checkpoint.save(folder, model, optimizer, extra="good")
+    net.sparse.table_set["t"].id_map.clock[:, 0] += dist.get_rank()
+    with pytest.raises(mc.CheckpointError, match="its ranks are at the steps 3 to 4"):
+        checkpoint.save(folder, model, optimizer)
+    return checkpoint.load(folder, model, optimizer)
+
+
+def test_ranks_whose_steps_have_parted_do_not_replace_a_good_checkpoint(ranks, tmp_path):
+    assert ranks(2, save_with_parted_steps, tmp_path) == ["good"] * 2

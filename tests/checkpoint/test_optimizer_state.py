@@ -1,0 +1,410 @@
+"""Optimizer state comes back by name and kind. The oracle is the run that never stopped."""
+
+import collections
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch import nn, optim
+from torchrec.distributed.sharding_plan import column_wise, data_parallel, table_wise
+from torchrec.optim import RowWiseAdagrad
+
+import mc_modules as mc
+from benchmarks import waiting
+from mc_modules import checkpoint
+from mc_modules.store import MemoryStore
+
+from ..store.support import DictStore
+from .towers import (
+    ADAGRAD,
+    IDS,
+    ROW_WISE,
+    Tower,
+    adam,
+    assert_resumes,
+    combined,
+    findings,
+    resumed_run,
+    saved_run,
+    spread,
+    train,
+)
+
+BY_ROW = {
+    name: partial(getattr(optim, name), lr=0.01)
+    for name in "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax NAdam RAdam Rprop".split()  # noqa: SIM905
+} | {
+    "amsgrad": partial(optim.Adam, lr=0.01, amsgrad=True),
+    "RMSprop": partial(optim.RMSprop, lr=0.01, momentum=0.5, centered=True),
+    "SGD": partial(optim.SGD, lr=0.01, momentum=0.9),
+}
+FUSED_TABLE = partial(table_wise, 1, compute_kernel="fused")
+
+
+def unsharded(make, **options):
+    def build(seed):
+        return (net := Tower(seed=seed, **options)), make(net.parameters())
+
+    return build
+
+
+@pytest.mark.parametrize("name", BY_ROW)
+@pytest.mark.parametrize("steps", [0, 6])
+def test_every_torch_optimizer_resumes_exactly_and_with_a_store(tmp_path, name, steps):
+    def build(seed):
+        return unsharded(BY_ROW[name], rows=40, store=MemoryStore())(seed)
+
+    assert_resumes(tmp_path, build, steps=steps)
+
+
+@pytest.mark.parametrize("name", BY_ROW)
+def test_in_a_larger_table_each_id_has_its_state_and_shared_state_stays(tmp_path, name):
+    train(*(first := unsharded(BY_ROW[name])(0)), range(6))
+    checkpoint.save(tmp_path, *first)
+    checkpoint.load(tmp_path, *(second := unsharded(BY_ROW[name], rows=999)(1)))
+    states = []
+    for net, optimizer in (first, second):
+        table = net.sparse.table_set["t"]
+        rows = (found := table.id_map.find(IDS))[found >= 0]
+        own = optimizer.state[net.sparse.embedding_bags["t"].weight].items()
+        states.append({n: v[rows] if v.shape[:1] == table.weight.shape[:1] else v for n, v in own})
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert train(*second, range(3)).isfinite().all()
+
+
+class Nested(optim.Optimizer):
+    """Keeps its state in containers, as some libraries' do."""
+
+    def __init__(self, parameters, lr=0.01):
+        super().__init__(parameters, {"lr": lr, "squash": torch.tanh})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                state = self.state[p]
+                if not state:
+                    state.update(steps=0, moments={b: [torch.zeros_like(p)] for b in (0.5, 0.9)})
+                state["steps"] += 1
+                for beta, (moment,) in state["moments"].items():
+                    p -= (
+                        group["lr"]
+                        / state["steps"]
+                        * group["squash"](moment.mul_(beta).add_(p.grad))
+                    )
+
+
+def test_nested_state_resumes_in_a_larger_table(tmp_path):
+    assert_resumes(tmp_path, unsharded(Nested), unsharded(Nested, rows=999))
+
+
+@pytest.mark.parametrize("name", ["LBFGS", "Muon"])
+def test_optimizers_of_dense_layers_alone_resume_exactly(tmp_path, name):
+    def build(seed):
+        (net := Tower(seed=seed)).sparse.requires_grad_(False)
+        weights = [net.dense[0].weight, net.dense[2].weight]
+        more = {"max_iter": 1} if name == "LBFGS" else {}
+        return net, getattr(optim, name)(weights, lr=0.1, **more)
+
+    assert_resumes(tmp_path, build)
+
+
+def test_state_follows_names_when_groups_and_their_order_change(tmp_path):
+    def reordered(parameters):
+        first, *others = reversed(list(parameters))
+        return optim.Adam([{"params": others}, {"params": [first]}], lr=9.0)
+
+    assert_resumes(tmp_path, unsharded(adam, hidden=4), unsharded(reordered, hidden=4))
+
+
+def test_a_group_keeps_an_option_that_its_parameters_were_saved_with_two_of(tmp_path):
+    net = Tower()
+    groups = [{"params": net.sparse.parameters(), "lr": 0.3}, {"params": net.dense.parameters()}]
+    checkpoint.save(tmp_path, net, optim.Adagrad(groups, lr=np.float64(0.2), eps=0.5))
+    optimizer = optim.Adagrad((net := Tower()).parameters(), lr=0.7)
+    with pytest.warns(RuntimeWarning, match=r"keeps its own \['lr'\]"):
+        checkpoint.load(tmp_path, net, optimizer)
+    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["eps"]) == (0.7, 0.5)
+
+
+def fresh_twin(net, make, rows):
+    """A new model and optimizer with the same weights, and with no state in the table or store."""
+    twin = Tower(rows, store=MemoryStore())
+    known = net.sparse.read_vectors("t", IDS)[1]
+    twin.sparse.write_vectors("t", IDS[known], net.read()[known])
+    twin.dense.load_state_dict(net.dense.state_dict())
+    return twin, make(twin.parameters())
+
+
+ADAGRAD_FROM_ONE = partial(optim.Adagrad, lr=0.05, initial_accumulator_value=1.0)
+
+
+@pytest.mark.parametrize("rows", [40, 44])
+@pytest.mark.parametrize(
+    ("old", "new", "options"),
+    [
+        (BY_ROW["Adam"], ADAGRAD_FROM_ONE, {}),
+        (BY_ROW["RMSprop"], partial(optim.SGD, lr=0.1), {}),
+        (BY_ROW["Adam"], ADAGRAD_FROM_ONE, {"optimizer_state": False}),
+        (BY_ROW["Adagrad"], ADAGRAD_FROM_ONE, {"optimizer_state": False}),
+    ],
+)
+def test_state_starts_afresh_in_the_table_and_the_store(tmp_path, old, new, options, rows):
+    train(*(first := unsharded(old, rows=40, store=MemoryStore())(0)), range(6))
+    checkpoint.save(tmp_path, *first)
+    train(*(second := unsharded(new, rows=rows, store=DictStore())(1)), range(3), decay=1)
+    with findings() as said:
+        checkpoint.load(tmp_path, *second, **options)
+    assert len(said) == (not options) and all("embedding_bags.t.weight" in own for own in said)
+    expected = train(*fresh_twin(first[0], new, 600), range(6))
+    torch.testing.assert_close(train(*second, range(6)), expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (BY_ROW["RMSprop"], BY_ROW["SGD"]),  # both have a momentum_buffer
+        (BY_ROW["Adadelta"], partial(optim.RMSprop, lr=0.01)),  # and these a square_avg
+        (BY_ROW["Adagrad"], BY_ROW["Adam"]),
+        (BY_ROW["Adam"], BY_ROW["amsgrad"]),
+    ],
+)
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_a_name_that_means_something_else_is_not_taken(tmp_path, old, new, is_stock):
+    train(*(first := unsharded(old)(0)), range(6))
+    if is_stock:
+        states = {"model": first[0].state_dict(), "optimizer": first[1].state_dict()}
+        dcp.save(states, checkpoint_id=tmp_path, no_dist=True)
+    else:
+        checkpoint.save(tmp_path, *first)
+    train(*(second := unsharded(new)(1)), range(2))
+    with pytest.warns(RuntimeWarning, match="'dense.2.bias'.* starts afresh"):
+        checkpoint.load(tmp_path, second[0])
+    assert not second[1].state and train(*second, range(3)).isfinite().all()
+
+
+def test_adam_goes_on_as_adamw_with_its_step_and_rate(tmp_path):
+    adamw = partial(optim.AdamW, lr=9.0, weight_decay=0.0)
+    assert_resumes(tmp_path, unsharded(adam), unsharded(adamw))
+
+
+def test_a_stock_folder_is_refused_if_the_store_has_another_optimizers_state(tmp_path):
+    net, optimizer = unsharded(adam, rows=40, store=(store := DictStore()))(0)
+    train(net, optimizer, range(6))
+    dcp.save(net.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    net.sparse.close()
+    for make, options in [(optim.Adagrad, {}), (adam, {"optimizer_state": False})]:
+        net, optimizer = unsharded(make, rows=40, store=store)(1)
+        with pytest.raises(mc.CheckpointError, match="no stored rows to replace"):
+            checkpoint.load(tmp_path, net, **options)
+        assert net.sparse.steps("t") == 0
+
+
+def test_an_optimizer_that_was_not_saved_is_refused_unless_asked(tmp_path):
+    checkpoint.save(tmp_path, net := Tower())
+    optimizer = adam(net.dense.parameters())
+    with pytest.raises(mc.CheckpointError, match=r"\['Adam'\] was not saved.*optimizer_state=F"):
+        checkpoint.load(tmp_path, net, optimizer)
+    checkpoint.load(tmp_path, net, optimizer, optimizer_state=False)
+
+
+def test_parameters_outside_the_model_need_something_to_tell_them_by(tmp_path):
+    def build(seed):
+        scale = nn.Parameter(torch.ones(3))
+        (net := Tower(seed=seed)).dense.register_forward_hook(lambda *a: a[2] + 0 * scale.sum())
+        return net, adam([scale, *net.parameters()][:: 1 - 2 * seed])
+
+    assert_resumes(tmp_path, build)
+    net, copies = Tower(), [nn.Parameter(torch.ones(2)) for _ in range(2)]
+    for parameters in (copies[:1], [*copies, *net.parameters()]):
+        with pytest.raises(mc.CheckpointError, match="Adam trains parameters that the model"):
+            checkpoint.save(tmp_path, net, adam(parameters))
+
+
+def test_an_optimizer_with_state_that_a_load_cannot_reach_is_refused(tmp_path):
+    class Counting(optim.Adam):
+        def state_dict(self):
+            return super().state_dict() | {"schedule": collections.Counter(warmed=3)}
+
+    with pytest.raises(mc.CheckpointError, match=r"Counting has state of its own.*'warmed'"):
+        checkpoint.save(tmp_path, net := Tower(), Counting(net.parameters()))
+    assert not list(tmp_path.iterdir())
+
+
+def sharded(fused, plain, make, seed, rows=600):
+    model = spread(Tower(rows, plain=True, seed=seed), fused, plain())
+    return model, combined(model, make)
+
+
+def split_by_shape(rows, seed):
+    """Row-wise Adagrad for the tables, and Adagrad for the rest."""
+    from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+
+    named = dict((net := Tower(rows, plain=True, seed=seed)).named_parameters())
+    dense = {n: named.pop(n) for n in list(named) if n.startswith("dense")}
+    tables = KeyedOptimizerWrapper(named, partial(RowWiseAdagrad, lr=0.1, eps=1e-3))
+    return net, CombinedOptimizer([tables, KeyedOptimizerWrapper(dense, ELEMENTS)])
+
+
+ELEMENTS = partial(optim.Adagrad, lr=0.1, eps=1e-3)
+
+
+def states_of(folder, build, saves):
+    """Train and save, or load. Returns the states by id or row, the rates and the step counts."""
+    model, optimizer = build(0 if saves else 1)
+    if saves:
+        train(model, optimizer, range(6))
+        checkpoint.save(folder, model, optimizer)
+    with findings() as said:
+        checkpoint.load(folder, model, optimizer)
+    checkpoint.save(folder / "again", model, optimizer)
+    return said, {round(group["lr"], 9) for group in optimizer.param_groups}
+
+
+def sums_in(folder):
+    """The oracle is PyTorch's own reader."""
+    (inner,) = folder.glob("tensors-*")
+    entries = dcp.FileSystemReader(inner).read_metadata().state_dict_metadata
+    state = {
+        key: torch.empty(own.size, dtype=own.properties.dtype)
+        for key, own in entries.items()
+        if key.endswith((".sum", ".ids", ".tag_bytes"))
+    }
+    dcp.load(state, checkpoint_id=inner, no_dist=True)
+    by_end = {".".join(key.split(".")[-3:]): value for key, value in state.items()}
+    used = by_end["t.id_map.tag_bytes"].any(1).bool()
+    order = by_end["t.id_map.ids"][used].argsort()
+    return by_end["t.weight.sum"][used][order].flatten(), by_end["p.weight.sum"].flatten()
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_state_moves_between_fused_and_unfused_plans_and_sizes(ranks, tmp_path, by_row):
+    fused = ROW_WISE if by_row else ADAGRAD
+    alone = partial(split_by_shape, 700) if by_row else unsharded(ELEMENTS, rows=700, plain=True)
+    first, _ = ranks(2, states_of, tmp_path, partial(sharded, fused, FUSED_TABLE, ELEMENTS), True)
+    assert states_of(folder := tmp_path / "again", alone, False) == first
+    plans = [FUSED_TABLE] + [data_parallel, partial(column_wise, [0, 1])] * (not by_row)
+    for plan in plans[:2]:
+        build = partial(sharded, fused, plan, ELEMENTS, rows=800)
+        assert ranks(3, states_of, folder := folder / "again", build, False) == [first] * 3
+    assert first == ([], {round(0.1 * 0.9**6, 9)})
+    assert all(sums.any() for sums in sums_in(tmp_path))
+    torch.testing.assert_close(sums_in(folder / "again"), sums_in(tmp_path), rtol=0, atol=0)
+    checkpoint.load(tmp_path, *(built := alone(1)))
+    assert {int(state["step"]) for state in built[1].state.values()} == {6}
+
+
+def leave_data_parallel(folder):
+    saved_run(folder, partial(sharded, ADAGRAD, data_parallel, adam))
+    model, optimizer = sharded(ADAGRAD, FUSED_TABLE, adam, 1)
+    with findings() as said:
+        checkpoint.load(folder, model, optimizer)
+    assert train(model, optimizer, range(6)).isfinite().all()
+    return said
+
+
+def test_adams_moment_does_not_become_adagrads_sum_and_every_rank_says_so(ranks, tmp_path):
+    (first,), (second,) = ranks(2, leave_data_parallel, tmp_path)
+    assert first == second
+    assert "EXACT_ADAGRAD state of ['plain.embedding_bags.p.weight'] starts afresh" in first
+
+
+@pytest.mark.parametrize(
+    "plan", [FUSED_TABLE, data_parallel, partial(table_wise, 1, compute_kernel="dense")]
+)
+def test_sharded_it_resumes_exactly_though_the_rate_changes_after_zero_grad(ranks, tmp_path, plan):
+    ranks(2, assert_resumes, tmp_path, partial(sharded, ADAGRAD, plan, adam))
+
+
+def change_the_fused_optimizer(folder):
+    def build(fused):
+        model = spread(net := Tower(24, store=MemoryStore()), fused)
+        return net, (model, combined(model))
+
+    (old, first), (new, second) = build(ADAGRAD), build(ROW_WISE)
+    train(*first, range(6))
+    checkpoint.save(folder, *first)
+    with pytest.warns(RuntimeWarning, match="EXACT_ROWWISE_ADAGRAD state of .* starts afresh"):
+        checkpoint.load(folder, *second)
+    assert torch.equal(new.read(), old.read())
+    assert not any(own.states["sum"].any() for own in new.sparse.table_set["t"].scan(99))
+    assert train(*second, range(6)).isfinite().all()
+
+
+def test_under_another_fused_optimizer_a_table_with_a_store_trains_on(ranks, tmp_path):
+    ranks(2, change_the_fused_optimizer, tmp_path)
+
+
+def fused_moments(folder):
+    """FBGEMM builds these on a CPU if asserts are off, though it cannot step them there."""
+
+    def build(kind, rows=600):
+        fused = {"optimizer": EmbOptimType[kind], "learning_rate": 0.1}
+        model = spread(net := Tower(rows, plain=True), fused, table_wise(0, compute_kernel="fused"))
+        net.sparse.write_vectors("t", IDS, torch.ones(len(IDS), 4))
+        return net, model
+
+    def kernels(model):
+        inner = mc.tables.optimizers.nested_optimizers(model.fused_optimizer)
+        return [own._emb_module for own in inner if hasattr(own, "_emb_module")]
+
+    def moments(net, model):
+        rows = net.sparse.table_set["t"].id_map.find(IDS)
+        (ours,), (plain,) = (kernel.get_optimizer_state() for kernel in kernels(model))
+        return [own[rows] for own in ours.values()], plain, [int(k.iter) for k in kernels(model)]
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    for kind in ("LAMB", "PARTIAL_ROWWISE_ADAM", "PARTIAL_ROWWISE_LAMB", "ADAM"):
+        for kernel in kernels((first := build(kind))[1]):
+            kernel.iter.fill_(41)
+            for state in kernel.get_optimizer_state()[0].values():
+                state.uniform_()
+        checkpoint.save(folder, first[1])
+        for rows in (600, 900):
+            checkpoint.load(folder, (second := build(kind, rows))[1])
+            torch.testing.assert_close(moments(*second), moments(*first), rtol=0, atol=0)
+    optimizer = adam((net := Tower(plain=True)).parameters())
+    checkpoint.load(folder, net)
+    torch.testing.assert_close(
+        optimizer.state[net.plain.embedding_bags["p"].weight],
+        moments(*first)[1] | {"step": torch.tensor(41.0)},
+    )
+    checkpoint.save(folder, net)
+    checkpoint.load(folder, (second := build("ADAM"))[1])
+    torch.testing.assert_close(moments(*second), moments(*first), rtol=0, atol=0)
+
+
+def test_the_fused_optimizers_of_a_gpu_keep_both_moments_and_their_step(tmp_path):
+    program = f"from {__name__} import fused_moments; fused_moments({str(tmp_path)!r})"
+    result = waiting.run([sys.executable, "-O", "-c", program])
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_two_optimizers_of_one_table_are_told_apart_by_their_kinds(tmp_path):
+    def build(seed):
+        net, makers = Tower(30, seed=seed, store=MemoryStore()), [ELEMENTS, RowWiseAdagrad]
+        both = [make(net.sparse.parameters(), lr=0.1) for make in makers[:: 1 - 2 * seed]]
+        both = both[:: 1 - 2 * seed]
+        optimizer = collections.namedtuple("Both", "step zero_grad param_groups")(
+            lambda: [own.step() for own in both], net.zero_grad, []
+        )
+        return net, optimizer, both
+
+    *first, both = build(0)
+    train(*first, range(6))
+    checkpoint.save(tmp_path, first[0], both)
+    *second, theirs = build(1)
+    checkpoint.load(tmp_path, second[0], theirs)
+    assert torch.equal(train(*second, range(6, 12)), train(*first, range(6, 12)))
+
+
+def test_a_table_that_is_loaded_before_its_optimizer_is_built_keeps_its_stored_state(tmp_path):
+    saved_run(tmp_path, lambda seed: unsharded(ELEMENTS, rows=20, store=MemoryStore())(seed))
+    checkpoint.load(tmp_path, net := Tower(20, store=MemoryStore()))
+    assert all(own.states["sum"].any() for own in net.sparse.table_set["t"].store.records())
+    assert resumed_run(tmp_path, unsharded(ELEMENTS)).isfinite().all()
