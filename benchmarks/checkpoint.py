@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import statistics
 import tempfile
 import threading
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 
 import mc_modules as mc
 from mc_modules import checkpoint
@@ -99,10 +101,31 @@ def report_table(folder: Path, ids: torch.Tensor) -> None:
     report_call("No store, resize", len(ids), lambda: mc.resize(sparse, larger), False)
 
 
+def report_against_stock(folder: Path, ids: torch.Tensor) -> None:
+    """Each saves to a new folder, in turns, and the medians are compared."""
+    sparse = collection(len(ids), None)
+    write(sparse, ids[: len(ids) * 4 // 5])
+    calls = {
+        "checkpoint.save": lambda: checkpoint.save(folder, sparse),
+        "dcp.save": lambda: dcp.save(sparse.state_dict(), checkpoint_id=folder, no_dist=True),
+    }
+    runs: dict[str, list[tuple[float, float]]] = {name: [] for name in calls}
+    for _ in range(7):
+        for name, call in calls.items():
+            runs[name].append(measured(call))
+            shutil.rmtree(folder)
+    ours, stock = (statistics.median(seconds for seconds, _ in own) for own in runs.values())
+    what = f"A table of {len(ids):,} rows"
+    report(f"{what}, save", ours, "s")
+    report(f"{what}, save over dcp.save", ours / stock, "x", most=1.25)
+    megabytes = max(own for _, own in runs["checkpoint.save"])
+    report(f"{what}, save: memory beyond the model", megabytes, "MB", most=300)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=4_000_000)
-    parser.add_argument("--only", choices=["lmdb", "redis", "table"])
+    parser.add_argument("--only", choices=["lmdb", "redis", "table", "stock"])
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -119,6 +142,8 @@ def main() -> None:
                 report_store("Redis", f"{url}/0", f"{url}/1", folder, ids)
         if args.only in (None, "table"):
             report_table(folder / "table", ids)
+        if args.only in (None, "stock"):
+            report_against_stock(folder / "stock", ids[::2])
 
 
 if __name__ == "__main__":

@@ -68,7 +68,9 @@ class Model:
         with (
             without_wrappers(self._module) as inner,
             set_aside(self.stores),
-            _whole_state_dicts(inner) if self.has_fsdp else nullcontext(),
+            _whole_state_dicts(inner, self.ranks.device.type != "cpu")
+            if self.has_fsdp
+            else nullcontext(),
         ):
             yield inner
 
@@ -126,8 +128,9 @@ class Model:
 
 
 @contextmanager
-def _whole_state_dicts(module: nn.Module) -> Iterator[None]:
-    kinds = fsdp.FullStateDictConfig(offload_to_cpu=True), fsdp.FullOptimStateDictConfig()
+def _whole_state_dicts(module: nn.Module, offloads: bool) -> Iterator[None]:
+    # On a CPU, offloading gives tensors that FSDP then frees.
+    kinds = fsdp.FullStateDictConfig(offloads), fsdp.FullOptimStateDictConfig(offloads)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"torch\.distributed|contextlib")  # deprecations
         with FSDP.state_dict_type(module, fsdp.StateDictType.FULL_STATE_DICT, *kinds):

@@ -24,6 +24,7 @@ from .optimizers import Optimizers, Slot, is_zero
 STATE, NOTES = "optimizer.state.", "optimizer.notes"
 # These say which parameters a group has, and which kernels step them on this machine.
 _NOT_SAVED = {"params", "param_names", "foreach", "fused", "capturable"}
+_USUAL_STATE_DICTS = {"torch.optim.optimizer", "torchrec.optim.keyed"}
 _PLAIN = Number | str | torch.Tensor | torch.dtype | np.generic | np.ndarray | None
 
 
@@ -112,7 +113,7 @@ def _refuse_other_state(optimizers: Optimizers) -> None:
     held = {id(own) for slot in optimizers.slots for _, own in tensors_in(slot.state)}
     for each in optimizers.given:
         method = getattr(type(each), "state_dict", None)
-        is_own = method not in (None, torch.optim.Optimizer.state_dict)
+        is_own = method is not None and method.__module__ not in _USUAL_STATE_DICTS
         if is_own and (names := list(_other_state(each.state_dict(), held))):
             raise CheckpointError(
                 f"{type(each).__name__} has state of its own that a load could not put back: "

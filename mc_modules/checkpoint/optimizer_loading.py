@@ -5,6 +5,7 @@ all the state that its optimizer needs, or starts afresh: Adam's first moment wi
 would throw a weight far off.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ..core.checkpoint import CheckpointError
 from ..core.shards import Shards, shards_of
 from ..tables.initial_state import new_state, stepped_state
-from ..tables.optimizers import tensors_in
+from ..tables.optimizers import set_fused_steps, tensors_in
 from .fitting import Fit
 from .model import Model, PlacedTable
 from .notes import Note, columns_of, mapped, options_of
@@ -79,7 +80,7 @@ class OptimizerLoad:
         return [why.replace("{}", str(own), 1) for why, own in keys.items()] + self._torn
 
     def prepare(self) -> list[tuple[str, Shards]]:
-        """Restart or shape all state, and set the options. Returns the tensors to read into.
+        """Restart or shape all state. Returns the tensors to read into.
 
         The rows of a table that has another size are left to `columns`.
         """
@@ -98,6 +99,14 @@ class OptimizerLoad:
                 for name, tensor in tensors_in(slot.state)
                 if name in keys and name not in by_id
             ]
+        return targets
+
+    def finish(self) -> None:
+        """Set the options and step counts. Every rank calls it, once the tensors have been read."""
+        for own in self._optimizers.unflattened:
+            own.write_back()
+        for own in self._optimizers.given:
+            getattr(own, "post_load_state_dict", lambda: None)()
         for group, options in self._options:
             for name, value in options.items():
                 if isinstance(group.get(name), torch.Tensor):  # a CUDA graph may read this one
@@ -106,14 +115,6 @@ class OptimizerLoad:
         for slot, taken in self._taken.items():
             if slot.kernel is not None:
                 self._set_kernel(slot, taken)
-        return targets
-
-    def finish(self) -> None:
-        """Every rank calls it, once the tensors have been read."""
-        for own in self._optimizers.unflattened:
-            own.write_back()
-        for own in self._optimizers.given:
-            getattr(own, "post_load_state_dict", lambda: None)()
 
     def columns(self, placed: PlacedTable) -> dict[str, str]:
         """After `prepare`, the saved key of each state of a table's rows that has one."""
@@ -206,7 +207,7 @@ class OptimizerLoad:
             return None  # an earlier release pickled nested state whole
         if not names and not (note.kind is None and note.is_fused):  # it had no state, or none yet
             return taken if note.kind is not None or is_class else None
-        is_alike = all(repr(note.options.get(n)) == repr(ours[n]) for n in ours.keys() - {*_RATES})
+        is_alike = all(_is_same(note.options.get(n), ours[n]) for n in ours.keys() - {*_RATES})
         if not slot.is_here or (is_same and not slot.is_fused and (slot.is_given or is_alike)):
             return taken
         wanted = self._wanted(slot, {**slot.group, **options}, self._saved_shape(slot))
@@ -268,10 +269,12 @@ class OptimizerLoad:
             members[id(slot.group)].append(slot)
         groups, torn = [], []
         for slots in members.values():
-            values: dict[str, dict[str, Any]] = defaultdict(dict)
+            values: dict[str, list[Any]] = defaultdict(list)
             for name, value in (each for s in slots for each in self._taken[s].options.items()):
-                values[name][repr(value)] = value
-            agreed = {name: own.popitem()[1] for name, own in values.items() if len(own) == 1}
+                values[name].append(value)
+            agreed = {
+                n: own[0] for n, own in values.items() if all(_is_same(own[0], v) for v in own)
+            }
             groups.append((slots[0].group, agreed))
             if names := sorted(values.keys() - agreed.keys()):
                 torn.append(
@@ -292,7 +295,7 @@ class OptimizerLoad:
                     for state in placed.table.weights.states().values():
                         state.restart()
             if slot.kernel is not None:
-                _set_step(slot.kernel, 0)
+                set_fused_steps(slot.kernel, 0)
         elif slot.states.pop(slot.parameter, None) and self._samples.get(id(slot.group)):
             slot.states[slot.parameter] = new_state(slot.optimizer, slot.group, slot.parameter)
 
@@ -333,11 +336,11 @@ class OptimizerLoad:
 
     def _set_kernel(self, slot: Slot, taken: _Taken) -> None:
         kernel, values = slot.kernel, taken.note.kernel
-        _set_step(kernel, self._step_in(taken.note))
+        set_fused_steps(kernel, self._step_in(taken.note))
         if "max_counter" in values and hasattr(kernel, "max_counter"):
             kernel.max_counter.fill_(values["max_counter"])
         if "lr" in taken.options:  # FBGEMM hears of a scheduler's change only at the next call
-            is_saved = slot.group["lr"] == taken.options["lr"]
+            is_saved = _is_same(slot.group["lr"], taken.options["lr"])
             rate = values.get("lr", slot.group["lr"]) if is_saved else slot.group["lr"]
             kernel.set_learning_rate(float(rate))
 
@@ -375,6 +378,13 @@ def _family(kind: str) -> str:
     return _FAMILIES.get(kind, kind)
 
 
+def _is_same(one: Any, other: Any) -> bool:
+    """Of two options. FBGEMM rounds its learning rate to float32."""
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=1e-6)
+    return repr(one) == repr(other)
+
+
 def _names_in(state: Mapping[Any, Any]) -> set[Any]:
     """Without the step count, which FBGEMM has for a module and not for each table."""
     return {name for name, value in state.items() if name != "step" and value is not None}
@@ -391,9 +401,3 @@ def _in_words(note: Note) -> str:
 
 def _small(slot: Slot, dims: int) -> torch.Tensor:
     return torch.ones(_SIDES[:dims], dtype=slot.parameter.dtype, device=slot.parameter.device)
-
-
-def _set_step(kernel: Any, step: int) -> None:
-    kernel.iter.fill_(step)
-    if hasattr(kernel, "iter_cpu"):  # FBGEMM's own set_optimizer_step leaves this copy
-        kernel.iter_cpu.fill_(step)

@@ -244,6 +244,5 @@ class Optimizers:
 
 
 def _is_keyed(optimizer: Any) -> bool:
-    """Whether it is one of TorchRec's, and no trainer's wrapper that poses as one."""
-    own = vars(optimizer)
-    return hasattr(type(optimizer), "save_param_groups") and ("params" in own or "_optims" in own)
+    """Whether it is one of TorchRec's, which have their parameters by name."""
+    return hasattr(type(optimizer), "save_param_groups")

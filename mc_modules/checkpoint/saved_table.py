@@ -33,35 +33,36 @@ class SavedTable:
         self._layout = layout
         self.stored_states = (self.stored and self.stored.header.states) or {}
         self._share = Share(id_map.partitions.start, id_map.partitions.stop, id_map.num_partitions)
-        self._fallback: dict[int, Records] = {}  # by row, those that have been read
 
     def source(self, columns: Mapping[str, str]) -> Source:
         """The table's own rows. `columns` has the saved key of each state that they are to have."""
         tensors, layout = self._saved.tensors, self._layout
-        ends = torch.tensor(
-            [layout.start(p + 1) - 1 for p in range(layout.num_partitions)], device="cpu"
-        )
+        partitions = self._share.among(layout.num_partitions)
+        ends = torch.tensor([layout.start(p + 1) - 1 for p in partitions], device="cpu").long()
+
+        def read(rows: range) -> Records:
+            states = {
+                n: tensors.rows(k, rows).view(len(rows), widths[n]) for n, k in columns.items()
+            }
+            vectors = self._saved.rows(self._placed.weight_key, rows)
+            return Records(self._of_map("ids", rows), self._of_map("uses", rows), vectors, states)
 
         def records(size: int) -> Iterator[Records]:
             for rows in ranges_of(self._rows(self._share), size):
-                states = {n: tensors.rows(k, rows).view(len(rows), -1) for n, k in columns.items()}
-                vectors = self._saved.rows(self._placed.weight_key, rows)
-                chunk = Records(
-                    self._of_map("ids", rows), self._of_map("uses", rows), vectors, states
-                )
-                for end in ends[(ends >= rows.start) & (ends < rows.stop)].split(1):
-                    if len(end):
-                        self._fallback[int(end)] = chunk.pick(end - rows.start)
+                chunk, is_here = read(rows), (ends >= rows.start) & (ends < rows.stop)
+                for kept, column in zip(own.columns(), chunk.columns(), strict=True):
+                    kept[is_here] = column[ends[is_here] - rows.start]
                 yield chunk.pick(self._used(rows))
 
         def fallback() -> Records:
-            own = Records.joined(list(self._fallback.values())) if self._fallback else None
-            gathered = self._placed.table.ranks.gather((list(self._fallback), own))
-            places = {row: at for at, row in enumerate(r for rows, _ in gathered for r in rows)}
-            order = torch.tensor([places[row] for row in ends.tolist()], device="cpu")
-            return Records.joined([part for _, part in gathered if part is not None]).pick(order)
+            gathered = self._placed.table.ranks.gather((partitions, own))
+            places = {p: at for at, p in enumerate(p for theirs, _ in gathered for p in theirs)}
+            order = torch.tensor([places[p] for p in range(layout.num_partitions)], device="cpu")
+            return Records.joined([part for _, part in gathered]).pick(order)
 
         widths = {name: tensors.entries[key].size[1:].numel() for name, key in columns.items()}
+        first = self._rows(self._share).start
+        own = read(range(first, first + 1)).pick(0 * ends)  # to be this rank's fallback rows
         pace = pace_of(self._of_map("clock", range(layout.num_partitions)))
         return Source(Stream(records, widths, self._scores), pace=pace, fallback=fallback)
 

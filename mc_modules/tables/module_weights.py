@@ -175,6 +175,10 @@ class ModuleWeights(Weights):
             if state := theirs.state.get(source.parameter):
                 ours.state[self.parameter].update(tree_map(adopted, state))
 
+    def optimizer_steps(self) -> int:
+        states = (own.state.get(self.parameter, {}) for own in self.optimizers())
+        return max((int(state.get("step", 0)) for state in states), default=0)
+
     def _starts(self, holder: Known, states: Mapping[str, torch.Tensor]) -> dict[str, float | None]:
         """What each of an optimizer's `states` starts from. Raises if that cannot be told."""
         weight, optimizer = self.parameter, holder.optimizer()

@@ -116,6 +116,13 @@ def group_of(optimizer: Any, parameter: torch.Tensor) -> dict[str, Any]:
     return next(groups, {})
 
 
+def set_fused_steps(module: Any, steps: int) -> None:
+    """Set the count of one of FBGEMM's modules, whose own method leaves the copy on the host."""
+    module.iter.fill_(steps)
+    if hasattr(module, "iter_cpu"):
+        module.iter_cpu.fill_(steps)
+
+
 def call_before_steps(listener: Any) -> None:
     """Call `listener.before_step(optimizer)` at every optimizer's step, until it returns true."""
     _listeners.add(listener)

@@ -62,6 +62,7 @@ def resize(source: nn.Module, target: nn.Module) -> dict[str, int]:
         for name, table in moved.items():
             contents = source_of(sources[name], with_store=name not in handed)
             table.weights.adopt_state(sources[name].weights)
+            table.weights.adopt_steps(max(ranks.gather(sources[name].weights.optimizer_steps())))
             left_out[name] = fill(table, contents)
     for name, table in moved.items():
         if table.id_map is not None:

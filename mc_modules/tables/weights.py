@@ -161,6 +161,13 @@ class Weights(ABC):
     def adopt_state(self, source: "Weights") -> None:  # noqa: B027
         """Take over step counts, and create the row state that an optimizer makes lazily."""
 
+    def optimizer_steps(self) -> int:
+        """The optimizer's count of steps, by which Adam corrects its moments; 0 if none is here."""
+        return 0
+
+    def adopt_steps(self, steps: int) -> None:  # noqa: B027
+        """Set that count, where it is not a part of the state that `adopt_state` takes."""
+
     def read(
         self, kernels: Backend, rows: torch.Tensor
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:

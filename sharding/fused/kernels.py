@@ -36,7 +36,7 @@ class RowKernels(ABC):
     """
 
     def __init__(self, kernels: Any, module: FbgemmModule, tables: np.ndarray, first: int) -> None:
-        self._kernels, self._module = kernels, module.module
+        self._kernels, self.module = kernels, module.module
         self._tables, self.lookups = tables, first + np.arange(len(tables))
         self._dims = np.array([weight.shape[1] for weight, _ in module.tables.values()])
 
@@ -106,14 +106,14 @@ class OwnKernels(RowKernels):
     ) -> None:
         if not len(parts := self._parts_for(reads, gradient)[learning[self._edges[:-1]]]):
             return
-        self._module.iter.add_(1)  # FBGEMM's count of steps, which a checkpoint has
-        bags, rate = reads.for_kernels(), self._module.get_learning_rate()
-        if self._module.optimizer == EmbOptimType.EXACT_SGD:
+        self.module.iter.add_(1)  # FBGEMM's count of steps, which a checkpoint has
+        bags, rate = reads.for_kernels(), self.module.get_learning_rate()
+        if self.module.optimizer == EmbOptimType.EXACT_SGD:
             self._kernels.step_sgd(parts, bags, rate)
         else:
             edges = edges_of(reads.sizes)[self._edges]
             most = int((edges[1:] - edges[:-1]).max())
-            self._kernels.step_adagrad(parts, bags, most, rate, self._module.optimizer_args.eps)
+            self._kernels.step_adagrad(parts, bags, most, rate, self.module.optimizer_args.eps)
 
 
 class FbgemmKernels(RowKernels):
@@ -136,7 +136,7 @@ class FbgemmKernels(RowKernels):
         if learning[self.lookups].all():
             kept = output, places, parts = self._forward(reads, self.lookups)
         else:
-            with without_a_step(self._module):
+            with without_a_step(self.module):
                 kept, (output, places, parts) = None, self._forward(reads, self.lookups)
         columns, dims, edges = parts
         rows = output.data_ptr() + columns
@@ -175,6 +175,6 @@ class FbgemmKernels(RowKernels):
         offsets = reads.offsets[bags.view(-1)[: len(lookup) * height + 1]]
         self._slots.assign(tables, device)
         with torch.enable_grad():
-            output = self._module(reads.ids, offsets, reads.scales)
+            output = self.module(reads.ids, offsets, reads.scales)
         dims = self._dims[tables]
         return output, reads.places, (FLOAT_BYTES * edges_of(dims)[:-1], dims, edges)

@@ -11,6 +11,7 @@ from mc_modules.batch.features import Reads
 from mc_modules.core.bags import edges_of
 from mc_modules.core.guards import is_last_backward
 from mc_modules.core.memory import empty
+from mc_modules.tables.optimizers import set_fused_steps
 from mc_modules.tables.table_set import stage
 from mc_modules.tables.weights import NEVER, Guarding, RowState, Weights, WeightStack
 
@@ -198,6 +199,13 @@ class FusedWeights(Weights):
 
     def note_load(self) -> None:
         self.stack.zero_grad()
+
+    def optimizer_steps(self) -> int:
+        return max((int(own.module.iter) for own in self.stack.kernels), default=0)
+
+    def adopt_steps(self, steps: int) -> None:
+        for own in self.stack.kernels:
+            set_fused_steps(own.module, steps)
 
     def clear_gradient(self, rows: torch.Tensor) -> None:
         if self.stack.waiting is not None:

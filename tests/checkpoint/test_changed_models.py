@@ -90,7 +90,11 @@ def test_ids_and_vectors_are_loaded_together_or_not_at_all(tmp_path):
     for sparse in (managed, mixed):
         sparse.write_vectors("t", IDS[:9], torch.ones(9, 4))
     for source, target, cause in [
-        (managed, wider, r"shape of the table 'u' .* is \[60, 4\] in the checkpoint and \[60, 8\]"),
+        (
+            managed,
+            wider,
+            r"shape of .*the table 'u' .* is \[60, 4\] in the checkpoint and \[60, 8\]",
+        ),
         (managed, mixed, "manages, and the model does not, the table 'u'"),
         (mixed, managed, "has no ids for the table 'u'"),
     ]:
@@ -225,7 +229,7 @@ def test_a_load_runs_no_code_that_the_checkpoint_names(tmp_path, place):
     if place == "metadata":
         checkpoint.load(folder, net)
     else:
-        with pytest.raises(mc.CheckpointError, match="mkdir.*weights_only=False|posix.*weights_o"):
+        with pytest.raises(mc.CheckpointError, match=r"mkdir.*weights_only=False"):
             checkpoint.load(folder, net, optimizer)
     assert not (tmp_path / "called").exists()
 

@@ -1,4 +1,4 @@
-"""A save harms nothing in its folder, and other jobs and slow files do not harm a save or a load."""
+"""A save harms nothing in its folder, and other jobs and slow files harm no save or load."""
 
 import shutil
 import time
@@ -115,7 +115,8 @@ def test_a_load_during_a_save_gives_the_old_or_the_new(
 
     def saving_first(*args):
         monkeypatch.setattr(*moment, method)
-        job.train(30)
+        with torch.enable_grad():
+            job.train(30)
         job.save(folder)
         rows[job.steps] = job.rows()
         return method(*args)
@@ -128,7 +129,7 @@ def test_a_load_during_a_save_gives_the_old_or_the_new(
 class Slow(LocalFileSystem):
     """A local folder at a URL, whose next transfer and next deletion take `seconds`."""
 
-    protocol, seconds = "slow", {}  # noqa: RUF012
+    protocol, seconds = "slow", {}
 
     @classmethod
     def _strip_protocol(cls, path):

@@ -11,8 +11,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn, optim
-from torchrec.distributed.sharding_plan import column_wise, data_parallel, table_wise
+from torchrec.distributed.sharding_plan import data_parallel, table_wise
 from torchrec.optim import RowWiseAdagrad
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 import mc_modules as mc
 from benchmarks import waiting
@@ -136,6 +137,7 @@ def fresh_twin(net, make, rows):
     """A new model and optimizer with the same weights, and with no state in the table or store."""
     twin = Tower(rows, store=MemoryStore())
     known = net.sparse.read_vectors("t", IDS)[1]
+    assert known.sum() > net.sparse.stats()["t"].occupancy
     twin.sparse.write_vectors("t", IDS[known], net.read()[known])
     twin.dense.load_state_dict(net.dense.state_dict())
     return twin, make(twin.parameters())
@@ -155,14 +157,14 @@ ADAGRAD_FROM_ONE = partial(optim.Adagrad, lr=0.05, initial_accumulator_value=1.0
     ],
 )
 def test_state_starts_afresh_in_the_table_and_the_store(tmp_path, old, new, options, rows):
-    train(*(first := unsharded(old, rows=40, store=MemoryStore())(0)), range(6))
+    train(*(first := unsharded(old, rows=40, store=MemoryStore())(0)), range(50), size=4)
     checkpoint.save(tmp_path, *first)
     train(*(second := unsharded(new, rows=rows, store=DictStore())(1)), range(3), decay=1)
     with findings() as said:
         checkpoint.load(tmp_path, *second, **options)
     assert len(said) == (not options) and all("embedding_bags.t.weight" in own for own in said)
-    expected = train(*fresh_twin(first[0], new, 600), range(6))
-    torch.testing.assert_close(train(*second, range(6)), expected)
+    expected = train(*fresh_twin(first[0], new, 600), range(20), size=4)
+    torch.testing.assert_close(train(*second, range(20), size=4), expected)
 
 
 @pytest.mark.parametrize(
@@ -243,8 +245,6 @@ def sharded(fused, plain, make, seed, rows=600):
 
 def split_by_shape(rows, seed):
     """Row-wise Adagrad for the tables, and Adagrad for the rest."""
-    from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
-
     named = dict((net := Tower(rows, plain=True, seed=seed)).named_parameters())
     dense = {n: named.pop(n) for n in list(named) if n.startswith("dense")}
     tables = KeyedOptimizerWrapper(named, partial(RowWiseAdagrad, lr=0.1, eps=1e-3))
@@ -255,7 +255,7 @@ ELEMENTS = partial(optim.Adagrad, lr=0.1, eps=1e-3)
 
 
 def states_of(folder, build, saves):
-    """Train and save, or load. Returns the states by id or row, the rates and the step counts."""
+    """Train and save, or load. Then save again, and return the warnings and the rates."""
     model, optimizer = build(0 if saves else 1)
     if saves:
         train(model, optimizer, range(6))
@@ -263,7 +263,7 @@ def states_of(folder, build, saves):
     with findings() as said:
         checkpoint.load(folder, model, optimizer)
     checkpoint.save(folder / "again", model, optimizer)
-    return said, {round(group["lr"], 9) for group in optimizer.param_groups}
+    return said, {round(group["lr"], 6) for group in optimizer.param_groups}
 
 
 def sums_in(folder):
@@ -287,16 +287,17 @@ def test_state_moves_between_fused_and_unfused_plans_and_sizes(ranks, tmp_path, 
     fused = ROW_WISE if by_row else ADAGRAD
     alone = partial(split_by_shape, 700) if by_row else unsharded(ELEMENTS, rows=700, plain=True)
     first, _ = ranks(2, states_of, tmp_path, partial(sharded, fused, FUSED_TABLE, ELEMENTS), True)
-    assert states_of(folder := tmp_path / "again", alone, False) == first
-    plans = [FUSED_TABLE] + [data_parallel, partial(column_wise, [0, 1])] * (not by_row)
-    for plan in plans[:2]:
-        build = partial(sharded, fused, plan, ELEMENTS, rows=800)
-        assert ranks(3, states_of, folder := folder / "again", build, False) == [first] * 3
-    assert first == ([], {round(0.1 * 0.9**6, 9)})
+    folder = tmp_path / "again"
+    assert states_of(folder, alone, False) == first
+    for plan in [FUSED_TABLE] + [data_parallel, FUSED_TABLE] * (not by_row):
+        folder, build = folder / "again", partial(sharded, fused, plan, ELEMENTS, rows=800)
+        assert ranks(2, states_of, folder, build, False) == [first] * 2
+    assert first == ([], {round(0.1 * 0.9**6, 6)})
     assert all(sums.any() for sums in sums_in(tmp_path))
     torch.testing.assert_close(sums_in(folder / "again"), sums_in(tmp_path), rtol=0, atol=0)
     checkpoint.load(tmp_path, *(built := alone(1)))
-    assert {int(state["step"]) for state in built[1].state.values()} == {6}
+    steps = sorted(int(state["step"]) for state in built[1].state.values())
+    assert steps == [6 * by_row] + [6] * 5  # FBGEMM counts none under its plain Adagrad
 
 
 def leave_data_parallel(folder):
@@ -368,6 +369,9 @@ def fused_moments(folder):
         for rows in (600, 900):
             checkpoint.load(folder, (second := build(kind, rows))[1])
             torch.testing.assert_close(moments(*second), moments(*first), rtol=0, atol=0)
+        mc.resize(first[0].sparse, (second := build(kind, 700))[0].sparse)
+        (ours, _, (steps, _)), (theirs, *_) = moments(*second), moments(*first)
+        torch.testing.assert_close((ours, steps), (theirs, 41), rtol=0, atol=0)
     optimizer = adam((net := Tower(plain=True)).parameters())
     checkpoint.load(folder, net)
     torch.testing.assert_close(

@@ -1,5 +1,6 @@
 """After a load, everything is as it was at the save, whatever the store, the size or the ranks."""
 
+import json
 import shutil
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict
+from torchrec.distributed.sharding_plan import table_wise
+from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 from mc_modules import checkpoint
 from mc_modules.store import StoreError
@@ -27,6 +30,7 @@ from ..models import (
 )
 from ..s3 import use_s3
 from ..store.support import DeletingStore, DictStore
+from . import towers
 from .support import Job, case_of, trained
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -230,6 +234,24 @@ def test_the_fixture_of_format_version_1_loads():
     states = job.optimizer.state[job.model.dense[1].bias]
     assert states["step"] == 9 and states["exp_avg"].any()
     job.train(1)
+
+
+def go_on_from(fixture):
+    net = towers.Tower(48, plain=True, seed=1, store=DictStore(), admission="always")
+    net.dense.append(torch.nn.BatchNorm1d(6))
+    model = towers.spread(net, towers.ROW_WISE, table_wise(1, compute_kernel="fused"))
+    stages = [WarmupStage(WarmupPolicy.LINEAR, max_iters=99, value=0.3)]
+    optimizer = WarmupOptimizer(towers.combined(model), stages)
+    with towers.findings() as said:
+        checkpoint.load(fixture, model, optimizer)
+    return said, towers.train(model, optimizer, range(30, 40), decay=1, size=6).tolist()
+
+
+@pytest.mark.parametrize("name", ["whole_checkpoint_v1_ranks", "whole_checkpoint_v2"])
+def test_a_fixture_of_two_ranks_goes_on_as_the_job_that_saved_it_did(ranks, name):
+    said, losses = ranks(2, go_on_from, fixture := FIXTURE.parent / name)[0]
+    assert not said
+    assert losses == pytest.approx(json.loads((fixture / "losses.json").read_text()), rel=1e-4)
 
 
 def test_a_stock_folder_loads_into_a_smaller_table_with_its_store(tmp_path):

@@ -91,11 +91,11 @@ def combined(model, make=adam):
     return CombinedOptimizer([model.fused_optimizer, KeyedOptimizerWrapper(dense, make)])
 
 
-def train(model, optimizer, steps, decay=0.9):
+def train(model, optimizer, steps, decay=0.9, size=24):
     """The losses over all ranks. The learning rate changes after FBGEMM has been told it."""
     losses = []
     for step in steps:
-        ids = torch.randint(len(IDS), (24,), generator=torch.Generator().manual_seed(step))
+        ids = torch.randint(len(IDS), (size,), generator=torch.Generator().manual_seed(step))
         if dist.is_initialized():
             ids = ids.chunk(dist.get_world_size())[dist.get_rank()]
 

@@ -32,8 +32,10 @@ def describe_folder(folder: Folder, verify: bool) -> dict[str, Any] | None:
             if verify:
                 saved.verify_stock()
             tables = describe_tables(_tensors(saved), verify)
-    except (CommandError, CheckpointError):
+    except CommandError:
         raise
+    except CheckpointError as error:
+        raise damaged(str(error).partition("is damaged: ")[2]) from error
     except Exception as error:  # a damaged pickle can raise anything
         raise damaged(error) from error
     return {"kind": "checkpoint", "saved_by": "torch.distributed.checkpoint", **tables}
