@@ -30,10 +30,15 @@ class _Summing(io.RawIOBase):
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.digest = file, xxh3_64()
+        self.failure: OSError | None = None
 
     def write(self, data: Any) -> int:
         self.digest.update(data)
-        return self._file.write(data)
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            self.failure = error
+            raise
 
     def tell(self) -> int:
         return self._file.tell()
@@ -43,7 +48,11 @@ class _Summing(io.RawIOBase):
 def creating(folder: Folder, name: str, checksums: dict[str, Checksum]) -> Iterator[io.RawIOBase]:
     """A new file, which is in `checksums` once it is stored for good."""
     with folder.create(name) as file:
-        yield (summing := _Summing(file))
+        try:
+            yield (summing := _Summing(file))
+        finally:
+            if summing.failure is not None:  # `torch.save` raises an error of its own for it
+                raise summing.failure from None
         size = file.tell()
     checksums[name] = Checksum(size, summing.digest.hexdigest())
 

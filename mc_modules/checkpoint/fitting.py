@@ -3,8 +3,10 @@
 import copy
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch.nn.parameter import is_lazy
 
 from ..core.checkpoint import CheckpointError, check_contents, check_steps
@@ -33,6 +35,12 @@ class Fit:
         self.keys: set[str] = set()  # all that are loaded, under their first names
         self._left_out: dict[str, str] = {}  # by key, why
         self._read: set[str] = set()  # the saved model's keys that are pieces of an object
+        self._observed = {  # quantization's observers take buffers of any shape
+            prefix + name
+            for prefix, module in model.modules
+            if type(module).__module__.startswith("torch.ao.quantization")
+            for name in module._buffers
+        }
         rest = dict.fromkeys(filter(model.is_first, model.state))
         for prefix in model.maps:
             for key in self._take_map(prefix):
@@ -76,16 +84,16 @@ class Fit:
             if (listed := ", ".join(own.values()))
         ]
 
-    def try_objects(self) -> None:
-        """Have modules take their saved extra state, and then their own again. They may raise."""
-        modules = dict(self._model.modules)
-        for key, value in self.objects.items():
-            if (module := modules.get(key.removesuffix(EXTRA_STATE))) is not None:
-                own = self._model.state[key] = copy.deepcopy(self._model.state[key])
-                try:
-                    module.set_extra_state(copy.deepcopy(value))
-                finally:
-                    module.set_extra_state(copy.deepcopy(own))
+    def set_extra_states(self) -> None:
+        """Offer modules their saved extra state. If one raises, all get their own back."""
+        modules = {prefix + EXTRA_STATE: module for prefix, module in self._model.modules}
+        with ExitStack() as undo:
+            with self._model.ranks.together():
+                for key in filter(modules.__contains__, self.objects):
+                    own = copy.deepcopy(modules[key].get_extra_state())
+                    undo.callback(modules[key].set_extra_state, own)
+                    modules[key].set_extra_state(copy.deepcopy(self.objects[key]))
+            undo.pop_all()
 
     def check_maps(self) -> None:
         """Refuse saved maps that contradict themselves. Our own saves have checked theirs."""
@@ -141,7 +149,7 @@ class Fit:
             return False
         for key in keys:
             found = self._saved.key(key)
-            if is_object(key, value := self._model.state[key]):
+            if is_object(key, value := self._model.state[key]) or key in self._observed:
                 self.objects[key] = self._object(key, value)
             elif found is None or self._saved.tensors.shape(found) is None:
                 continue  # a lazy layer's, on both sides
@@ -152,8 +160,12 @@ class Fit:
 
     def _misfit(self, key: str, any_rows: bool) -> str | None:
         value, found = self._model.state[key], self._saved.key(key)
-        if is_object(key, value):
+        if key.endswith(EXTRA_STATE) or key in self._observed or not torch.is_tensor(value):
             return None if self._has_object(key, value) else _LACKING
+        if found is not None and is_object(key, value):
+            own = self._saved.tensors.value(found)
+            is_alike = torch.is_tensor(own) and _form(own) == _form(value)
+            return None if is_alike else "The checkpoint has another shape or layout for"
         theirs = None if found is None else self._saved.tensors.shape(found)
         if found is None or (theirs is None and not is_lazy(value)):
             return _LACKING
@@ -175,3 +187,7 @@ class Fit:
             return {name: self._object(f"{key}.{name}", own) for name, own in value.items()}
         self._read.add(key)
         return self._saved.tensors.value(found)
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.layout, tensor.is_quantized, tensor.is_nested or tensor.shape

@@ -14,11 +14,12 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ..core.checkpoint import CheckpointError
-from ..core.shards import is_sharded, shards_of
-from ..files import Folder, Location, folder_at
+from ..core.shards import shards_of
+from ..files import Location, folder_at
 from ..store.table_store import TableStore
 from ..tables import moving
 from ..tables.ownership import Moments, refilling
+from ..tables.ranks import Flag, Ranks
 from . import rank_state
 from .fitting import Fit
 from .manifest import MANIFEST
@@ -73,66 +74,77 @@ def load(
     with ranks.together():  # apart, since FSDP gathers its state
         whole = Model(model, ranks)
         optimizers = Optimizers(whole, given)
+    changed = Flag()
     for tries in count(1):
         with ranks.together(slow=True):
-            manifest = place.read_if_there(MANIFEST)
+            manifest, was_changed = place.read_if_there(MANIFEST), changed.is_raised
         try:
-            extra, findings = _load(place, whole, optimizers, options)
-            break
+            with closing(Saved(place, whole)) as saved:
+                return _load(saved, whole, optimizers, options, changed)
         except (CheckpointError, OSError) as error:
             with ranks.together(slow=True) as replaced:
                 replaced.is_raised = place.read_if_there(MANIFEST) != manifest
-            if not replaced.is_raised:
-                raise
-            if tries == _MOST_TRIES:
+            if replaced.is_raised and tries < _MOST_TRIES:
+                _log.info("Another job has replaced the checkpoint %s. Loading the new one.", place)
+            elif replaced.is_raised or was_changed:
                 raise CheckpointError(
-                    f"Another job replaces the checkpoint {place} sooner than it can be read. Have "
-                    "it save to a new folder each time, and load again."
+                    f"Another job replaced the checkpoint {place} during the load"
+                    f"{', which is half done' * changed.is_raised}. Have that job save to a new "
+                    f"folder each time, and load again. {error}"
                 ) from error
-            _log.info("Another job has replaced the checkpoint %s. Loading the new one.", place)
-    if findings := list({own: None for theirs in ranks.gather(findings) for own in theirs}):
-        message = f"Not all of the checkpoint {place} was loaded. {' '.join(findings)}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    return extra
+            else:
+                raise
 
 
 def _load(
-    folder: Folder, model: Model, optimizers: Optimizers, options: _Options
-) -> tuple[Any, list[str]]:
-    """Returns `extra`, and a sentence on each thing that was left out."""
-    ranks, saved = model.ranks, Saved(folder, model)
-    with closing(saved):
+    saved: Saved, model: Model, optimizers: Optimizers, options: _Options, changed: Flag
+) -> Any:
+    ranks = model.ranks
+    with ranks.together(slow=True):
+        saved.open(options.weights_only)
+    if len(set(ranks.gather(saved.manifest and saved.manifest.token))) > 1:
+        raise CheckpointError(f"The ranks see different checkpoints in {saved.folder}.")
+    with ranks.together(slow=True):
+        saved.verify()
+    saved.files.note_verified()
+    with ranks.together(slow=True):
+        fit = Fit(model, saved, options.strict)
+        states = OptimizerLoad(model, optimizers, saved, fit, options.optimizer_state)
+        tables = {own: SavedTable(saved, own) for own in fit.tables if own.table.id_map}
+        _check(model, saved, fit, states, options.strict)
+    findings = ranks.gather([*fit.left_out(), *states.findings()])
+    with ranks.together():  # now, since a filter can turn the warning into a refusal
+        _warn(saved, list({own: None for theirs in findings for own in theirs}))
+    refilled, kept = fit.tables, dict[TableStore, Moments]()
+    if saved.manifest is None:  # it has no stored rows, so stores keep theirs
+        refilled = fit.resized
+        kept = {own.table.store: tables[own].moment for own in refilled if own.table.store}
+    with refilling(
+        [own.table for own in refilled],
+        ranks,
+        overwrites=True,
+        kept=kept,
+        last_check=fit.set_extra_states,
+    ):
+        changed.is_raised = True
         with ranks.together(slow=True):
-            saved.open(options.weights_only)
-        if len(set(ranks.gather(saved.manifest and saved.manifest.token))) > 1:
-            raise CheckpointError(f"The ranks see different checkpoints in {folder}.")
-        with ranks.together(slow=True):
-            saved.verify()
-        saved.files.note_verified()
-        with ranks.together(slow=True):
-            fit = Fit(model, saved, options.strict)
-            states = OptimizerLoad(model, optimizers, saved, fit, options.optimizer_state)
-            tables = {own: SavedTable(saved, own) for own in fit.tables if own.table.id_map}
-            _check(model, saved, fit, states, options.strict)
-        refilled, kept = fit.tables, dict[TableStore, Moments]()
-        if saved.manifest is None:  # it has no stored rows, so stores keep theirs
-            refilled = fit.resized
-            kept = {own.table.store: tables[own].moment for own in refilled if own.table.store}
-        with refilling([own.table for own in refilled], ranks, overwrites=True, kept=kept):
-            with ranks.together(slow=True):
-                _read_tensors(model, saved, fit, states)
-            left_out = _read_tables(saved, fit, tables, states)
-            _tell_modules(model, fit)
-            states.finish()
+            _read_tensors(model, saved, fit, states)
+        left_out = _read_tables(saved, fit, tables, states, ranks)
+        _tell_modules(model, fit)
+        states.finish()
     if saved.own is not None and saved.has_same_ranks:
         rank_state.restore_generators(saved.own)
-    findings = [*fit.left_out(), *states.findings()]
     if lost := dict(+left_out):
-        findings.append(
-            f"These tables have no store, and had no room for this many of its weakest ids: "
-            f"{lost}. To keep all, give each a store, or a ninth more rows than ids."
-        )
-    return saved.own and saved.own["extra"], findings
+        advice = "To keep all, give each a store, or a ninth more rows than ids."
+        cause = "These tables have no store, and had no room for this many of its weakest ids"
+        _warn(saved, [f"{cause}: {lost}.", advice])
+    return saved.own and saved.own["extra"]
+
+
+def _warn(saved: Saved, sentences: list[str]) -> None:
+    if sentences:
+        message = f"Not all of the checkpoint {saved.folder} is loaded. {' '.join(sentences)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
 def _check(model: Model, saved: Saved, fit: Fit, states: OptimizerLoad, strict: bool) -> None:
@@ -160,20 +172,23 @@ def _check(model: Model, saved: Saved, fit: Fit, states: OptimizerLoad, strict: 
                 )
     for own in model.sets:
         own.refuse_rivals()
-    fit.try_objects()
 
 
 def _read_tensors(model: Model, saved: Saved, fit: Fit, states: OptimizerLoad) -> None:
     """All but the rows of the tables that have another size."""
     for key, found in fit.tensors.items():
-        if not is_sharded(value := model.state[key]) and is_lazy(value):
+        if is_lazy(value := model.state[key]):
             value.materialize(saved.tensors.entries[found].size)
     targets = [(found, shards_of(model.state[key])) for key, found in fit.tensors.items()]
     saved.tensors.fill(targets + states.prepare())
 
 
 def _read_tables(
-    saved: Saved, fit: Fit, tables: dict[PlacedTable, SavedTable], states: OptimizerLoad
+    saved: Saved,
+    fit: Fit,
+    tables: dict[PlacedTable, SavedTable],
+    states: OptimizerLoad,
+    ranks: Ranks,
 ) -> Counter[str]:
     """Fill stores, and tables of another size. Returns the ids that each had no place for."""
     left_out: Counter[str] = Counter()
@@ -182,7 +197,7 @@ def _read_tables(
         table, source, stored = placed.table, None, None
         if placed.weight_key in filled:
             continue
-        with table.ranks.together(slow=True):
+        with ranks.together(slow=True):
             columns = states.stored_columns(placed, rows.stored_states)
             if table.store is None:
                 stored = rows.only_stored(columns)
@@ -203,8 +218,10 @@ def _read_tables(
 def _tell_modules(model: Model, fit: Fit) -> None:
     """Modules learn of a load by `load_state_dict`. Most of its tensors are their own already."""
     state = copy.copy(model.state)
+    # A table that is left out can share a map that is not, and no collection takes a map alone.
+    kept = fit.keys | {own.weight_key for own in model.tables if own.map_prefix + "ids" in fit.keys}
     for key in model.state:
-        if model.names(key)[0] not in fit.keys:
+        if model.names(key)[0] not in kept:
             del state[key]
     state.update(fit.objects)
     with model.unwrapped() as module:

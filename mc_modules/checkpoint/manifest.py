@@ -57,14 +57,14 @@ class Manifest:
 def read_manifest(folder: Folder) -> Manifest | None:
     """None if the folder has no checkpoint of ours. Refuses one that another has followed."""
     text = folder.read_if_there(MANIFEST)
-    if text is None or not (_is_ours(text) or any(map(_TENSORS.fullmatch, folder.folders()))):
+    if text is None or not (_is_ours(text) or _has_tensors(folder)):
         return None
     manifest = _parsed(text, folder)
     if _other_checkpoint(folder) not in (None, manifest.beside):
         raise CheckpointError(
             f"{folder} has two checkpoints: torch.distributed.checkpoint wrote to it after "
             f"mc_modules.checkpoint.save did. Move {MANIFEST} away to load the newer one, or "
-            f"{METADATA} to load the older."
+            f"the files that end in {METADATA} to load the older."
         )
     return manifest
 
@@ -72,6 +72,10 @@ def read_manifest(folder: Folder) -> Manifest | None:
 def _is_ours(text: bytes) -> bool:
     """Whether a file of the manifest's name is one, damaged or not."""
     return _KIND.encode() in text or bool(_TENSORS.search(text.decode(errors="replace")))
+
+
+def _has_tensors(folder: Folder) -> bool:
+    return any(map(_TENSORS.fullmatch, folder.folders()))
 
 
 def _parsed(text: bytes, folder: Folder) -> Manifest:
@@ -90,8 +94,9 @@ def _parsed(text: bytes, folder: Folder) -> Manifest:
 
 
 def _other_checkpoint(folder: Folder) -> str | None:
-    metadata = folder.read_if_there(METADATA)
-    return None if metadata is None else xxh3_64_hexdigest(metadata)
+    """The checksum of the metadata that `dcp.save` has written, with collectives or without."""
+    found = [folder.read_if_there(name) for name in (METADATA, f"__0{METADATA}")]
+    return xxh3_64_hexdigest(b"".join(filter(None, found))) if any(found) else None
 
 
 class Save(Commit):
@@ -101,7 +106,7 @@ class Save(Commit):
 
     def begin(self) -> None:
         """A damaged checkpoint can be replaced, and one of a later release cannot."""
-        if self.previous is None:
+        if self.previous is None or (not self.previous.strip(b"\0") and _has_tensors(self.folder)):
             return
         if not _is_ours(self.previous):
             raise CheckpointError(
@@ -121,9 +126,9 @@ class Save(Commit):
         return [name for name in self._names() if self.token in name]
 
     def unlisted(self) -> list[str]:
-        names, text = list(self._names()), self.folder.read_if_there(MANIFEST)
-        kept = Manifest("", 0) if text is None else _parsed(text, self.folder)
-        return [name for name in names if name not in kept.files and name != kept.tensors]
+        """By the manifest's text, so that a damaged one serves too."""
+        names, text = list(self._names()), self.folder.read_if_there(MANIFEST) or b""
+        return [name for name in names if name.encode() not in text]
 
     def _names(self) -> Iterator[str]:
         """What saves have written. A folder stands for its files, unless it has others too."""

@@ -37,6 +37,14 @@ def is_object(key: str, value: Any) -> bool:
     return value.layout != torch.strided or value.is_quantized or value.is_nested
 
 
+def _is_expanded(value: Any) -> bool:
+    if type(value) is not torch.Tensor or is_object("", value) or not value.numel():
+        return False
+    return any(
+        size > 1 and not step for size, step in zip(value.shape, value.stride(), strict=True)
+    )
+
+
 @dataclass(eq=False)
 class PlacedTable:
     table: Table
@@ -57,6 +65,10 @@ class Model:
         for key, value in self.state.items():
             if type(value) in (torch.Tensor, nn.Parameter) and value.is_meta:
                 raise ValueError(f"'{key}' is on the meta device. Shard it or call to_empty().")
+            if _is_expanded(value):
+                raise ValueError(
+                    f"'{key}' is expanded, so nothing can be loaded into it. Clone it."
+                )
         maps = {prefix: own for prefix, own in self.modules if isinstance(own, IdMap)}
         self._names = self._same_entries(maps)
         self.maps = {prefix: own for prefix, own in maps.items() if self.is_first(prefix + "ids")}
@@ -149,7 +161,8 @@ def ranks_of(model: nn.Module, optimizers: Iterable[Any]) -> Ranks:
         raise ValueError("The model's collections are sharded over different process groups.")
     if sets:
         return sets.popitem()[1]
-    held = (vars(own).get("process_group") for own in (*modules, *optimizers))
+    wrappers = [own for own in modules if isinstance(own, DistributedDataParallel | FSDP)]
+    held = (vars(own).get("process_group") for own in (*wrappers, *optimizers))
     group = next((own for own in held if isinstance(own, dist.ProcessGroup)), None)
     if group is None and any(
         hasattr(own, "input_dist") or any(map(is_sharded, own._parameters.values()))

@@ -59,7 +59,7 @@ class OptimizerLoad:
         self._unused: list[Note] = []
         self.unsaved: list[str] = []  # the kinds of given optimizers that the checkpoint lacks
         left_out = {key for key in model.state if model.names(key)[0] not in fit.keys}
-        slots = [s for s in optimizers.slots if s.key not in left_out or self._is_lazy(s)]
+        slots = [s for s in optimizers.slots if s.key not in left_out or is_lazy(s.parameter)]
         if takes_state:
             self._match(slots, saved.notes(optimizers.slots, by_position=fit.is_exact))
         else:
@@ -141,8 +141,10 @@ class OptimizerLoad:
         """Whether a store's rows, which have these states, can go on under a table's optimizer."""
         slots = [slot for slot in self._optimizers.slots if slot.key == placed.weight_key]
         shape = torch.Size([2, placed.table.config.embedding_dim])
-        if not self._takes_state or len(slots) != 1:
-            return self._takes_state or not stored
+        if stored and not self._takes_state:
+            return False
+        if len(slots) != 1:
+            return True
         wanted = self._wanted(slots[0], slots[0].group, shape) or {}
         shapes = {name: own for name, own in wanted.items() if isinstance(own, torch.Size)}
         return stored == {n: own[1:].numel() for n, own in shapes.items() if own[:1] == shape[:1]}
@@ -357,17 +359,9 @@ class OptimizerLoad:
         step = note.state.get("step", 0)
         return int(self._saved.tensors.value(step) if isinstance(step, str) else step)
 
-    def _is_lazy(self, slot: Slot) -> bool:
-        return not hasattr(slot.parameter, "local_shards") and is_lazy(slot.parameter)
-
     def _saved_shape(self, slot: Slot) -> torch.Size:
         key = self._saved.key(slot.key)
-        shape = None if key is None else self._saved.tensors.shape(key)
-        return (
-            torch.Size(())
-            if shape is None and self._is_lazy(slot)
-            else (slot.parameter.shape if shape is None else shape)
-        )
+        return (key and self._saved.tensors.shape(key)) or slot.parameter.size()
 
     def _saved_dtype(self, slot: Slot) -> torch.dtype | None:
         key = self._saved.key(slot.key)

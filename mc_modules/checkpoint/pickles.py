@@ -11,12 +11,13 @@ import torch
 from ..core.checkpoint import CheckpointError
 
 # Schedulers make learning rates of NumPy's numbers, and its random state is an array.
-_NUMPY: list[Any] = [
+_PLAIN: list[Any] = [
+    *(bytes, frozenset, range),
     np.float64().__reduce__()[0],
     np.empty(0).__reduce__()[0],
     np.ndarray,
     np.dtype,
-    *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"},
+    *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDSUMm"},
 ]
 _IN_METADATA = {
     "torch": {"Size"},
@@ -63,12 +64,12 @@ def pickled(what: str, value: Any) -> bytes:
     return data.getvalue()
 
 
-def unpickled(what: str, file: IO[bytes], weights_only: bool, device: str | None = None) -> Any:
-    """Tensors are on `device`, or else where they were, if this machine has such a device."""
-    device = device or (None if torch.cuda.is_available() else "cpu")
+def unpickled(what: str, file: IO[bytes], weights_only: bool) -> Any:
+    """Tensors are where they were, if this machine has such a device."""
+    device = None if torch.cuda.is_available() else "cpu"
     allowed = torch.serialization.get_safe_globals()  # leaving the block would disallow these
     try:
-        with torch.serialization.safe_globals([own for own in _NUMPY if own not in allowed]):
+        with torch.serialization.safe_globals([own for own in _PLAIN if own not in allowed]):
             return torch.load(file, map_location=device, weights_only=weights_only)
     except pickle.UnpicklingError as error:
         if not weights_only:

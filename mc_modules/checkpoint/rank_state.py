@@ -34,7 +34,8 @@ def _digest(value: torch.Tensor | bytes) -> int:
         return xxh3_64(value).intdigest()
     digest = xxh3_64()
     for chunk in value.reshape(-1).split(CHUNK_BYTES // value.itemsize) if value.numel() else ():
-        digest.update(chunk.cpu().contiguous().view(torch.uint8).numpy().data)
+        copy = torch.empty(len(chunk), dtype=chunk.dtype, device="cpu").copy_(chunk)
+        digest.update(copy.view(torch.uint8).numpy().data)
     return digest.intdigest()
 
 

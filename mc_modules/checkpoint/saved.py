@@ -1,7 +1,7 @@
 """A checkpoint that is open to be read into a model: one of ours, or a folder of `dcp.save`."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -51,8 +51,8 @@ class Saved:
             for key in entries
             if key.startswith(self.prefix)
         }
+        self._renamed = {id(entries[key]): n for n, key in self.keys.items() if n in model.state}
         if self.manifest is not None:
-            self._tables = {model.own_name(k): own for k, own in self.manifest.tables.items()}
             name = self.manifest.rank_file(model.ranks.rank if self.has_same_ranks else 0)
             with self.files.open(name) as file:
                 own = unpickled(f"The extra of {self.folder}", file, weights_only)
@@ -91,20 +91,21 @@ class Saved:
         else:
             notes = [Note(**own) for _, own in sorted(fields.items())]
         for note in notes:
-            note.key = self._model.own_name(note.key)
+            note.key = self._first_name(note.key)
         return notes
 
     def table_field(self, placed: PlacedTable, name: str) -> Any:
         """A field of the manifest's entry for a table; None if there is none."""
-        return next((own[name] for own in self._entries(placed) if name in own), None)
+        entries = self.manifest.tables.items() if self.manifest else ()
+        own = (fields for key, fields in entries if self._first_name(key) == placed.weight_key)
+        return next((fields[name] for fields in own if name in fields), None)
 
-    def _entries(self, placed: PlacedTable) -> Iterator[Mapping[str, Any]]:
-        if self.manifest is not None:
-            key = self.key(placed.weight_key)
-            place = self.tensors.entries.get(key or "")
-            for name, entry in self._tables.items():  # the names of one tensor share its metadata
-                if self.tensors.entries.get(self.keys.get(name, "")) is place:
-                    yield entry
+    def _first_name(self, name: str) -> str:
+        """The model's for a saved tensor. The saved names of one tensor share its metadata."""
+        name = self._model.own_name(name)
+        if name in self.keys and name not in self._model.state:
+            name = self._renamed.get(id(self.tensors.entries[self.keys[name]]), name)
+        return self._model.names(name)[0]
 
     def stored(self, placed: PlacedTable) -> SavedRows | None:
         fields = self.table_field(placed, "store")

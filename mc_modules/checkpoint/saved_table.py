@@ -58,7 +58,7 @@ class SavedTable:
             gathered = self._placed.table.ranks.gather((partitions, own))
             places = {p: at for at, p in enumerate(p for theirs, _ in gathered for p in theirs)}
             order = torch.tensor([places[p] for p in range(layout.num_partitions)], device="cpu")
-            return Records.joined([part for _, part in gathered]).pick(order)
+            return Records.joined([part for theirs, part in gathered if theirs]).pick(order)
 
         widths = {name: tensors.entries[key].size[1:].numel() for name, key in columns.items()}
         first = self._rows(self._share).start

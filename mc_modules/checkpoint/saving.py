@@ -110,7 +110,7 @@ def _warn_of_code(entries: Mapping[str, Entry]) -> None:
     try:
         for key, own in entries.items():
             if isinstance(own, bytes):
-                unpickled(f"This checkpoint's '{key}'", io.BytesIO(own), True, "meta")
+                unpickled(f"This checkpoint's '{key}'", io.BytesIO(own), weights_only=True)
     except CheckpointError as error:
         warnings.warn(str(error), RuntimeWarning, stacklevel=3)
 

@@ -6,8 +6,6 @@ are cut into chunks of rows, since they hold a whole chunk, and a whole file's, 
 
 import dataclasses
 import io
-import math
-import pickle
 import posixpath
 import warnings
 import zipfile
@@ -26,6 +24,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.futures import Future
 from torch.utils.serialization import config
 
+from ..core.checkpoint import CheckpointError
 from ..core.shards import Shards, shards_of
 from ..files import Folder
 from ..tables.ranks import Ranks
@@ -56,6 +55,19 @@ class _Files(FileSystem):
         pass
 
 
+def _chunks(
+    offsets: torch.Size, tensor: torch.Tensor, dim: int = 0
+) -> Iterator[tuple[torch.Size, torch.Tensor]]:
+    """Whole rows, unless one is too large."""
+    if tensor.nbytes <= CHUNK_BYTES:
+        yield offsets, tensor
+        return
+    size = max(CHUNK_BYTES * tensor.shape[dim] // tensor.nbytes, 1)
+    for number, part in enumerate(tensor.split(size, dim)):
+        at = [*offsets[:dim], offsets[dim] + number * size, *offsets[dim + 1 :]]
+        yield from _chunks(torch.Size(at), part, dim + 1)
+
+
 class _ChunkingPlanner(dcp.DefaultSavePlanner):
     def __init__(self) -> None:
         super().__init__(False, False, dedup_save_to_lowest_rank=True)
@@ -71,9 +83,7 @@ class _ChunkingPlanner(dcp.DefaultSavePlanner):
             yield dcp.WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO)
             return
         for offsets, shard in entry.local.items():
-            rows = max(CHUNK_BYTES // max(math.prod(shard.shape[1:]) * shard.itemsize, 1), 1)
-            for number, chunk in enumerate(shard.split(rows) if offsets else [shard]):
-                at = torch.Size([offsets[0] + number * rows, *offsets[1:]] if offsets else [])
+            for at, chunk in _chunks(torch.Size(offsets), shard):
                 self._chunks[index := MetadataIndex(key, at)] = chunk
                 place = dcp.ChunkStorageMetadata(at, chunk.shape)
                 data = TensorWriteData(place, TensorProperties(shard.dtype), entry.shape)
@@ -82,7 +92,8 @@ class _ChunkingPlanner(dcp.DefaultSavePlanner):
     def resolve_data(self, write_item: dcp.WriteItem) -> Any:
         if write_item.tensor_data is None:
             return io.BytesIO(self.state_dict[write_item.index.fqn])
-        chunk = self._chunks[write_item.index].as_subclass(torch.Tensor).contiguous()
+        chunk = self._chunks[write_item.index].as_subclass(torch.Tensor)
+        chunk = chunk.resolve_conj().resolve_neg().contiguous()
         if not chunk.is_cpu or not chunk.numel():
             return chunk
         # With a storage of its own over the same memory, or the writer would copy it.
@@ -243,17 +254,22 @@ class SavedTensors:
                 chunk = dcp.ChunkStorageMetadata(at, size)
                 own = create_read_items_for_chunk_list(key, self.entries[key], [chunk])
                 items += [dataclasses.replace(item, dest_index=index) for item in own]
-        with self._parsing("a tensor"):
-            self._reader.read_data(dcp.LoadPlan(items), _Targets(places)).wait()
+        self._reader.read_data(dcp.LoadPlan(items), _Targets(places)).wait()
 
     def verify_stock(self, rank: int = 0, size: int = 1) -> None:
         """Check a share of the entries of a folder that has no checksums but `torch.save`'s."""
-        for index in list(self.metadata.storage_data)[rank::size]:
-            with self._parsing(f"'{index.fqn}'"):
-                check_crcs(item := self._item(index))
-                if self.shape(index.fqn) is not None:
-                    item.seek(0)
-                    torch.load(item, map_location="meta", weights_only=True)
+        with self._parsing(METADATA):
+            chunks = [
+                (key, chunk)
+                for key, entry in self.entries.items()
+                for chunk in getattr(entry, "chunks", [None])
+            ]
+        for key, chunk in chunks[rank::size]:
+            with self._parsing(f"'{key}'"):
+                check_crcs(item := self._item(MetadataIndex(key, chunk and chunk.offsets)))
+                item.seek(0)
+                if chunk and torch.load(item, "meta", weights_only=True).shape != chunk.sizes:
+                    raise ValueError("it has another shape than the metadata says")
 
     def _open(self, name: str) -> AbstractContextManager[IO[bytes]]:
         return self._files.open(self._prefix + name, keep=True)
@@ -268,6 +284,8 @@ class SavedTensors:
     def _parsing(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (pickle.UnpicklingError, zipfile.BadZipFile, EOFError, ValueError) as error:
+        except (OSError, CheckpointError):
+            raise
+        except Exception as error:  # a damaged pickle can raise anything
             cause = refusal_in(error) if "weights_only" in str(error) else str(error)
             raise damaged(self._files.folder, f"{what} cannot be read ({cause})") from None

@@ -61,7 +61,8 @@ class Folder(ABC):
     def share(self, source: "Folder", name: str) -> bool:
         """Take in a file of `source` without moving its bytes through this process, if possible.
 
-        Either folder can then delete the file, and the other keeps it. Neither may change it.
+        Either folder can then delete the file, and the other keeps it. Neither may change it, and
+        a file of that name that is here already is never overwritten.
         """
 
     def read_if_there(self, name: str) -> bytes | None:

@@ -89,5 +89,5 @@ class Commit(ABC):
                 self.folder.delete(name)
 
     def _delete_unlisted(self) -> None:
-        with suppress(OSError, RuntimeError):  # what is left goes with the next commit
+        with suppress(OSError, self.REFUSAL):  # what is left goes with the next commit
             self.delete(self.unlisted())

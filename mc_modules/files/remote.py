@@ -126,7 +126,7 @@ class RemoteFolder(Folder):
             return source == self
         with suppress(OSError), (source / name)._client() as (other, theirs):
             with (self / name)._client() as (client, ours):
-                if client is other and theirs != ours:
+                if client is other and not client.exists(ours):
                     client.cp_file(theirs, ours)
             return client is other
         return False

@@ -75,7 +75,7 @@ class _Stores:
         """Refuse stores that another holds, and give their owner notes. A failure lets them go."""
         new = [store for store in self.all if not store.is_holder]
         try:
-            with self.ranks.together():
+            with self.ranks.together(slow=True):
                 for store in self.all:
                     if still_holds(partial(_is_taken, store)):
                         _refuse(
@@ -101,7 +101,7 @@ class _Stores:
 
         If it `counts`, it reads them whole, and refuses those that have lost a row.
         """
-        with self.ranks.together():
+        with self.ranks.together(slow=True):
             ledgers = {store: store.ledger(to_write) for store in self.own}
         parts = {s: [p for p in ledgers[s].parts if p.share.overlaps(s.share)] for s in self.own}
         digests = self.gather(
@@ -141,7 +141,7 @@ class _Stores:
                     )
                     _refuse_moment(store, dated.objection(found[store].until))
         gathered = self.gather(counts)
-        with self.ranks.together():
+        with self.ranks.together(slow=True):
             for store in self.own:
                 for part in parts[store]:
                     if (rows := sum(own[part.share] for own in gathered[store])) < part.rows:
@@ -156,19 +156,19 @@ class _Stores:
     ) -> None:
         """Write the claims, unless the `owners` have changed. `headers` replace the stores' own."""
         process = Process.current()
-        with self.ranks.together():
+        with self.ranks.together(slow=True):
             for store in self.own:
                 _refuse_if_claimed_since(store, owners[store])
         parts = {store: Part(store.share, process, *found[store]) for store in self.own}
         gathered = self.gather({store: (part, new_owner()) for store, part in parts.items()})
-        with self.ranks.together():
+        with self.ranks.together(slow=True):
             for store in self.own:
                 ours, (owner, *_) = zip(*gathered[store], strict=True)
                 header = headers.get(store) or store.header or store.wanted()
                 store.header, store.journal = header._replace(version=FORMAT_VERSION), None
                 store.settle(False)
                 worker.call(store.table.take, store.header, owner, ours, ours.index(parts[store]))
-        with self.ranks.together():
+        with self.ranks.together(slow=True):
             time.sleep(max((store.table.driver.settling_seconds for store in self.own), default=0))
             for store in self.own:
                 _refuse_if_claimed_since(store, gathered[store][0][1])
@@ -183,7 +183,7 @@ class _Stores:
 
     def finish_headers(self, stores: Collection[TableStore]) -> None:
         """Every rank has made its rows durable, so no header need say that they are in transit."""
-        with self.ranks.together():
+        with self.ranks.together(slow=True):
             for store in stores:
                 store.header = worker.call(store.table.finish_header)
 
@@ -222,19 +222,23 @@ def refilling(
     *,
     overwrites: bool = False,
     kept: Mapping[TableStore, Moments] | None = None,
+    last_check: Callable[[], None] = lambda: None,
 ) -> Iterator[None]:
     """For a block that replaces the contents of `tables`, and may put rows in their stores.
 
     A store is emptied first, and refused to everyone until the block has ended well. It must be at
-    its table's moment, so that it is nobody else's. There are two exceptions:
+    its table's moment, so that it is nobody else's. There are two exceptions,
+    which are the first two arguments.
 
     Args:
         overwrites: Whether a checkpoint is to replace the stores, whatever they hold.
         kept: Stores that keep their rows, with the moments of the table whose rows are moving in.
             They still fit that table if the block fails.
+        last_check: Called once no store has refused, and before any changes.
     """
     stores, kept = _Stores(tables, ranks), kept or {}
     if not stores.all:
+        last_check()
         yield
         return
     with stores.reserving() as owners:
@@ -244,6 +248,7 @@ def refilling(
         replaced = [store for store in stores.own if store not in kept]
         found |= dict.fromkeys(replaced, _Found(0, None, Moment(0)))
         new = {s: s.wanted()._replace(is_restoring=True) for s in replaced}
+        last_check()
         stores.take(owners, found, new)
     try:
         with ranks.together(slow=True):
@@ -259,11 +264,11 @@ def refilling(
         for store in stores.all:
             store.release()
         raise
-    with ranks.together():
+    with ranks.together(slow=True):
         for store in stores.own:
             worker.call(store.table.unsettle)
     stores.finish_headers(replaced)
-    with ranks.together():
+    with ranks.together(slow=True):
         for store in stores.all:
             store.settle()
             store.flush()
@@ -271,7 +276,7 @@ def refilling(
 
 def _refuse_others_rows(tables: Sequence[Table], ranks: Ranks) -> None:
     """A store that is half restored is of use to nobody."""
-    with ranks.together():
+    with ranks.together(slow=True):
         whole = [not (table.store and table.store.is_half_restored()) for table in tables]
     tables = [table for table, n in zip(tables, ranks.sum(whole), strict=True) if n == ranks.size]
     stores = _without_owners(tables, ranks)

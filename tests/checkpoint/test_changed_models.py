@@ -4,6 +4,7 @@ import argparse
 import copy
 import os
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -187,6 +188,50 @@ def test_a_module_that_refuses_its_extra_state_does_so_before_anything_changes(t
     assert len(new.more.own["seen"]) == 2 and torch.equal(new.graph.to_dense(), torch.eye(3))
 
 
+def test_a_misfit_of_any_kind_and_a_warning_that_is_an_error_change_nothing(tmp_path):
+    (old, *_), (new, *_) = trained("t"), trained("t", 9, store=DictStore())
+    old.register_buffer("graph", torch.eye(3).to_sparse())
+    checkpoint.save(tmp_path, old)
+    before = contents(new)
+    for graph in (torch.eye(4).to_sparse(), torch.eye(3), torch.ones(1).expand(3)):
+        new.register_buffer("graph", graph)
+        with pytest.raises((mc.CheckpointError, ValueError), match="'graph'"):
+            checkpoint.load(tmp_path, new)
+    del new.graph
+    with warnings.catch_warnings(), pytest.raises(RuntimeWarning, match="'graph'"):
+        warnings.simplefilter("error")
+        checkpoint.load(tmp_path, new, strict=False)
+    assert contents(new) == before
+
+
+def resume_odd_tensors(folder):
+    def build(seed):
+        net = Tower(seed=seed + 2 * dist.get_rank())
+        z = torch.randn(3, 3, dtype=torch.complex64)
+        odd = [z.conj(), z.clone().conj().imag, torch.randn(2, 3)[:1, 2], torch.randn(1, 50, 9)]
+        odd += [torch.randn(()), torch.empty(0, 2), torch.randn(5).bfloat16(), torch.randn(4) > 0]
+        model = spread(net)
+        for number, tensor in enumerate(odd):
+            net.register_buffer(f"odd{number}", tensor)
+        net.packed = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2)))
+        net.observer = torch.ao.quantization.PerChannelMinMaxObserver()
+        if not seed:
+            net.observer(torch.randn(5, 2))
+        return model, lambda: [*odd, net.observer.min_val, net.packed(torch.ones(1, 2))]
+
+    (first, saved), (second, loaded) = build(0), build(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mc_modules.checkpoint.tensors.CHUNK_BYTES", 64)
+        checkpoint.save(folder, first)
+    checkpoint.load(folder, second)
+    torch.testing.assert_close(loaded(), saved())
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_tensors_of_any_form_come_back_on_each_rank(ranks, tmp_path, size):
+    ranks(size, resume_odd_tensors, tmp_path)
+
+
 def test_a_stock_folder_with_a_bad_map_is_refused_before_anything_changes(tmp_path):
     (old, *_), (new, *_) = (trained("t", seed, store=None, rows=300) for seed in (0, 9))
     state, before = copy.deepcopy(old.state_dict()), contents(new)
@@ -235,7 +280,11 @@ def test_a_load_runs_no_code_that_the_checkpoint_names(tmp_path, place):
 
 
 def test_plain_data_and_numpy_load_by_default_and_any_pickle_if_asked(tmp_path):
-    extra = {"rate": np.float64(0.5), "random": np.random.RandomState(0).get_state(), "at": (1, 2)}
+    extra = {
+        "rate": np.float64(0.5),
+        "random": np.random.RandomState(0).get_state(),
+        "at": (1, b""),
+    }
     checkpoint.save(tmp_path, net := Tower(), extra=extra)
     np.testing.assert_equal(checkpoint.load(tmp_path, net), extra)
     with pytest.warns(RuntimeWarning, match="argparse.Namespace"):

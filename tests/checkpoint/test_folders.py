@@ -1,5 +1,6 @@
 """A save harms nothing in its folder, and other jobs and slow files harm no save or load."""
 
+import resource
 import shutil
 import time
 from datetime import timedelta
@@ -48,9 +49,10 @@ def test_a_later_releases_checkpoint_is_kept_and_a_damaged_one_is_replaced(tmp_p
         with pytest.raises(mc.CheckpointError, match="Upgrade"):
             call(tmp_path, net)
     assert files_in(tmp_path) == before
-    path.write_bytes(text[: len(text) // 2])
-    checkpoint.save(tmp_path, net, extra=5)
-    assert checkpoint.load(tmp_path, net) == 5 and len(list(tmp_path.glob("tensors-*"))) == 1
+    for damaged in (text[: len(text) // 2], b""):
+        path.write_bytes(damaged)
+        checkpoint.save(tmp_path, net, extra=5)
+        assert checkpoint.load(tmp_path, net) == 5 and len(list(tmp_path.glob("tensors-*"))) == 1
 
 
 def test_pytorchs_checkpoint_in_the_same_folder_is_kept_and_never_taken_for_the_latest(tmp_path):
@@ -69,6 +71,9 @@ def test_pytorchs_checkpoint_in_the_same_folder_is_kept_and_never_taken_for_the_
         checkpoint.load(tmp_path, net)
     checkpoint.save(tmp_path, net, extra=3)
     assert checkpoint.load(tmp_path, net) == 3
+    (tmp_path / "__0.metadata").write_bytes(b"as with use_collectives=False")
+    with pytest.raises(mc.CheckpointError, match="has two checkpoints"):
+        checkpoint.load(tmp_path, net)
 
 
 @pytest.mark.parametrize("second", ["first", "second"])
@@ -81,6 +86,31 @@ def test_damage_to_an_earlier_checkpoint_does_not_reach_the_next(tmp_path, secon
     job.save(tmp_path / second)
     assert Job(case_of(DictStore())).load(tmp_path / second).rows() == job.rows()
     assert len(list(tmp_path.glob(f"{second}/rows/*"))) == 1
+
+
+def test_at_a_url_a_damaged_file_is_not_copied_over_a_sound_one(tmp_path):
+    job = trained(case_of(DictStore()))
+    for name in "ab":
+        (tmp_path / name / "rows").mkdir(parents=True)
+        job.save(f"slow://{tmp_path}/{name}")
+    sound = files_in(tmp_path / "a" / "rows")
+    next(tmp_path.glob("b/rows/*")).write_bytes(b"flipped")
+    job.save(f"slow://{tmp_path}/a")
+    assert files_in(tmp_path / "a" / "rows") == sound
+
+
+def save_to_a_full_disk(folder):
+    checkpoint.save(folder, net := Tower(9000), extra="old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    with pytest.raises(OSError, match="distcp"):
+        checkpoint.save(folder, net)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    return checkpoint.load(folder, net), len(list(folder.glob("tensors-*")))
+
+
+def test_a_full_disk_is_named_and_leaves_the_old_checkpoint(ranks, tmp_path):
+    assert ranks(1, save_to_a_full_disk, tmp_path) == [("old", 1)]
 
 
 @pytest.mark.parametrize("at_url", [False, True])

@@ -1,25 +1,27 @@
 """Optimizer state comes back by name and kind. The oracle is the run that never stopped."""
 
 import collections
-import sys
+import inspect
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
 from torch import nn, optim
 from torchrec.distributed.sharding_plan import data_parallel, table_wise
 from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 import mc_modules as mc
-from benchmarks import waiting
 from mc_modules import checkpoint
 from mc_modules.store import MemoryStore
 
+from ..ranks import this_call
 from ..store.support import DictStore
 from .towers import (
     ADAGRAD,
@@ -300,6 +302,25 @@ def test_state_moves_between_fused_and_unfused_plans_and_sizes(ranks, tmp_path, 
     assert steps == [6 * by_row] + [6] * 5  # FBGEMM counts none under its plain Adagrad
 
 
+def grow_on_one_rank(folder, rank):
+    def build(seed):
+        net = Tower(600 + 300 * seed, seed=seed)
+        return net, spread(net, how=table_wise(rank, compute_kernel="fused"))
+
+    (old, first), (new, second) = build(0), build(1)
+    for state in old.sparse.table_set["t"].weights.states().values():
+        state.tensor.fill_(7)
+    checkpoint.save(folder, first)
+    checkpoint.load(folder, second)
+    table = new.sparse.table_set["t"]
+    return table.rows and table.read(table.id_map.fallback_rows()).states["sum"].unique().tolist()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_fallback_rows_keep_their_state_though_a_rank_has_none_of_the_table(ranks, tmp_path, rank):
+    assert ranks(2, grow_on_one_rank, tmp_path, rank)[rank] == [7]
+
+
 def leave_data_parallel(folder):
     saved_run(folder, partial(sharded, ADAGRAD, data_parallel, adam))
     model, optimizer = sharded(ADAGRAD, FUSED_TABLE, adam, 1)
@@ -343,6 +364,12 @@ def test_under_another_fused_optimizer_a_table_with_a_store_trains_on(ranks, tmp
 
 def fused_moments(folder):
     """FBGEMM builds these on a CPU if asserts are off, though it cannot step them there."""
+    constructor = SplitTableBatchedEmbeddingBagsCodegen.__init__
+    name, made = SplitTableBatchedEmbeddingBagsCodegen.__name__, {}
+    source = f"class {name}:\n{inspect.getsource(constructor)}"
+    exec(compile(source, "without asserts", "exec", optimize=1), constructor.__globals__, made)
+    patch = this_call.enter_context(pytest.MonkeyPatch.context())
+    patch.setattr(constructor, "__code__", made[name].__init__.__code__)
 
     def build(kind, rows=600):
         fused = {"optimizer": EmbOptimType[kind], "learning_rate": 0.1}
@@ -359,7 +386,6 @@ def fused_moments(folder):
         (ours,), (plain,) = (kernel.get_optimizer_state() for kernel in kernels(model))
         return [own[rows] for own in ours.values()], plain, [int(k.iter) for k in kernels(model)]
 
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     for kind in ("LAMB", "PARTIAL_ROWWISE_ADAM", "PARTIAL_ROWWISE_LAMB", "ADAM"):
         for kernel in kernels((first := build(kind))[1]):
             kernel.iter.fill_(41)
@@ -383,10 +409,8 @@ def fused_moments(folder):
     torch.testing.assert_close(moments(*second), moments(*first), rtol=0, atol=0)
 
 
-def test_the_fused_optimizers_of_a_gpu_keep_both_moments_and_their_step(tmp_path):
-    program = f"from {__name__} import fused_moments; fused_moments({str(tmp_path)!r})"
-    result = waiting.run([sys.executable, "-O", "-c", program])
-    assert result.returncode == 0, result.stderr[-3000:]
+def test_the_fused_optimizers_of_a_gpu_keep_both_moments_and_their_step(ranks, tmp_path):
+    ranks(1, fused_moments, tmp_path)
 
 
 def test_two_optimizers_of_one_table_are_told_apart_by_their_kinds(tmp_path):

@@ -1,12 +1,9 @@
-"""The real Accelerate and Lightning. They keep global state, so they run in a process apart."""
+"""The real Accelerate and Lightning. They keep global state, so their process is not reused."""
 
-import sys
 from functools import partial
 
 import torch
-import torch.distributed as dist
 
-from benchmarks import waiting
 from mc_modules import checkpoint
 
 from .towers import IDS, Tower, adam, assert_resumes, combined, spread
@@ -28,14 +25,13 @@ def in_fabric(seed):
     return Fabric(accelerator="cpu", devices=1).setup(net, adam(net.parameters()))
 
 
-def fit_in_lightning(folder, resumes):
+def fit_in_lightning(folder, resumes, wrap):
     import lightning
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net, self.losses = Tower(600 + 300 * resumes, seed=resumes), []
-            self.net = spread(self.net) if dist.is_initialized() else self.net
+            self.net, self.losses = wrap(Tower(600 + 300 * resumes, seed=resumes)), []
 
         def configure_optimizers(self):
             return adam(p for n, p in self.net.named_parameters() if "_tables" not in n)
@@ -58,15 +54,12 @@ def fit_in_lightning(folder, resumes):
 
 
 def resume_under_each(folder):
-    for build in (accelerated, in_fabric):
+    for build in (accelerated, partial(accelerated, is_sharded=True), in_fabric):
         assert_resumes(folder, build)
-    assert torch.equal(fit_in_lightning(folder, 0), fit_in_lightning(folder, 1))
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    assert_resumes(folder, partial(accelerated, is_sharded=True))
-    assert torch.equal(fit_in_lightning(folder, 0), fit_in_lightning(folder, 1))
+    for wrap in (lambda net: net, spread):
+        assert torch.equal(*(fit_in_lightning(folder, resumes, wrap) for resumes in (0, 1)))
 
 
-def test_a_job_resumes_exactly_in_a_larger_table_under_each_trainer(tmp_path):
-    program = f"from {__name__} import *; resume_under_each({str(tmp_path)!r})"
-    result = waiting.run([sys.executable, "-c", program])
-    assert result.returncode == 0, result.stderr[-3000:]
+def test_a_job_resumes_exactly_in_a_larger_table_under_each_trainer(ranks, tmp_path):
+    ranks(1, resume_under_each, tmp_path)
+    ranks.close()

@@ -66,15 +66,16 @@ class Holder(nn.Module):
         return self.model(ids)
 
 
-def spread(net, fused=ADAGRAD, plain=None, waits=False, **more):
+def spread(net, fused=ADAGRAD, plain=None, waits=False, how=None, **more):
     sharders = sharding.default_sharders(dict(fused), step_in_backward=not waits)
     size, tables = dist.get_world_size(), net.sparse.table_set.tables
+    how = how or row_wise(compute_kernel="fused")
 
     def plan(module, places):
         sharder = next(each for each in sharders if each.module_type is type(module))
         return construct_module_sharding_plan(module, places, sharder, size, size, "cpu")
 
-    plans = {"sparse": plan(net.sparse, {n: row_wise(compute_kernel="fused") for n in tables})}
+    plans = {"sparse": plan(net.sparse, dict.fromkeys(tables, how))}
     plans |= {"plain": plan(net.plain, {"p": plain})} if plain else {}
     cpu = torch.device("cpu")
     return DistributedModelParallel(

@@ -67,13 +67,14 @@ def export(
         specs, collections = outline_of(model)
         ranks = _ranks_of(tables)
         _check_arguments(folder, dtype, keep)
-        if delta and ranks.rank == 0:
-            read_history(folder_at(folder))  # so that a mistyped folder is not created
         check_extra(extra)
         check_dense(dense)
         named = with_extra(dense, extra or {}) if ranks.rank == 0 else {}  # the version's extra
     streams = {name: gathered(name, v, ranks) for name, v in dense.items() if is_sharded(v)}
     writer = Writer(place := folder_at(folder))
+    with ranks.together(slow=True):
+        if delta and ranks.rank == 0:
+            read_history(place)  # so that a mistyped folder is not created
     with ranks.leading(writer):
         with ranks.together():
             if ranks.rank == 0 and (served := writer.draft.previous):
@@ -104,7 +105,8 @@ def export(
                 if ranks.rank == 0:
                     manifest = replace(manifest, from_model=[*dense], from_caller=[*(extra or ())])
                     writer.publish(replace(manifest, extra=file), keep)
-    disk_for(place).tidy()
+    with ranks.together(slow=True):
+        disk_for(place).tidy()
     return draft.version
 
 
