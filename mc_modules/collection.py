@@ -100,11 +100,15 @@ def _is_strict(strict: bool) -> bool:
 def _of_common_tables(
     given: Mapping[str, Any], prefix: str, own: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Both state dicts without the tables that one lacks altogether, which PyTorch will report."""
+    """Both state dicts without what PyTorch will report: stray keys, and tables that one lacks."""
     theirs = {key: table_in(key.removeprefix(prefix)) for key in given}
     common = set(theirs.values()) & set(map(table_in, own))
+
+    def matters(key: str) -> bool:
+        return key.removeprefix(prefix) in own or ".id_map." in key
+
     return (
-        {key: value for key, value in given.items() if theirs[key] in common},
+        {key: value for key, value in given.items() if theirs[key] in common and matters(key)},
         {key: value for key, value in own.items() if table_in(key) in common},
     )
 

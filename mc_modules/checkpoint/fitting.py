@@ -57,6 +57,8 @@ class Fit:
         for key in saved.keys if saved.prefix else ():  # else they cannot be told from the others
             if key not in model.state and key not in self._read:
                 self._left_out[key] = "The model lacks"
+        for key in filter(self._is_tied_since, model.state):
+            self._left_out[key] = "The model ties {} to another, and the checkpoint does not."
 
     @property
     def is_exact(self) -> bool:
@@ -112,6 +114,19 @@ class Fit:
                 state = {name: saved.rows(prefix + name, rows) for name in names}
                 check_contents(state | {"clock": clock}, "", layout, group, id_map.label)
             saved.tensors.forget_rows()
+
+    def _is_tied_since(self, key: str) -> bool:
+        """Whether it was saved with other values than the name under which it is loaded."""
+        tensors, own, first = self._saved.tensors, self._saved.keys.get(key), self._saved.key(key)
+        if own is None or first is None or tensors.entries[own] is tensors.entries[first]:
+            return False
+        if not (shape := tensors.shape(own)) or shape != tensors.shape(first):
+            return repr(tensors.value(own)) != repr(tensors.value(first))
+        spans = ranges_of(range(shape[0]), max(_CHECKED_ROWS // max(shape[1:].numel(), 1), 1))
+        pairs = ((tensors.rows(own, rows), tensors.rows(first, rows)) for rows in spans)
+        differs = not all(((a == b) | (a != a) & (b != b)).all() for a, b in pairs)
+        tensors.forget_rows()
+        return differs
 
     def _take_map(self, prefix: str) -> Iterator[str]:
         """Decide on a map and the weights behind it, and yield their keys."""

@@ -19,12 +19,12 @@ from ..files import Location, folder_at
 from ..store.table_store import TableStore
 from ..tables import moving
 from ..tables.ownership import Moments, refilling
-from ..tables.ranks import Flag, Ranks
-from . import rank_state
+from ..tables.ranks import Flag
+from . import optimizer_loading, rank_state
 from .fitting import Fit
 from .manifest import MANIFEST
 from .model import Model, PlacedTable, ranks_of
-from .optimizer_loading import OptimizerLoad
+from .optimizer_matching import Matching
 from .optimizers import Optimizers, all_within, given_optimizers
 from .saved import Saved
 from .saved_table import SavedTable
@@ -109,12 +109,12 @@ def _load(
     saved.files.note_verified()
     with ranks.together(slow=True):
         fit = Fit(model, saved, options.strict)
-        states = OptimizerLoad(model, optimizers, saved, fit, options.optimizer_state)
+        states = Matching(model, optimizers, saved, fit, options.optimizer_state)
         tables = {own: SavedTable(saved, own) for own in fit.tables if own.table.id_map}
         _check(model, saved, fit, states, options.strict)
-    findings = ranks.gather([*fit.left_out(), *states.findings()])
+    findings = [*fit.left_out(), *states.findings()]
     with ranks.together():  # now, since a filter can turn the warning into a refusal
-        _warn(saved, list({own: None for theirs in findings for own in theirs}))
+        _warn(saved, findings)
     refilled, kept = fit.tables, dict[TableStore, Moments]()
     if saved.manifest is None:  # it has no stored rows, so stores keep theirs
         refilled = fit.resized
@@ -129,9 +129,9 @@ def _load(
         changed.is_raised = True
         with ranks.together(slow=True):
             _read_tensors(model, saved, fit, states)
-        left_out = _read_tables(saved, fit, tables, states, ranks)
+        left_out = _read_tables(model, saved, fit, tables, states)
         _tell_modules(model, fit)
-        states.finish()
+        optimizer_loading.finish(optimizers, states)
     if saved.own is not None and saved.has_same_ranks:
         rank_state.restore_generators(saved.own)
     if lost := dict(+left_out):
@@ -147,7 +147,7 @@ def _warn(saved: Saved, sentences: list[str]) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
-def _check(model: Model, saved: Saved, fit: Fit, states: OptimizerLoad, strict: bool) -> None:
+def _check(model: Model, saved: Saved, fit: Fit, states: Matching, strict: bool) -> None:
     if (differences := fit.left_out()) and strict:
         raise CheckpointError(
             f"The checkpoint {saved.folder} does not fit the model. {' '.join(differences)} Build "
@@ -174,21 +174,17 @@ def _check(model: Model, saved: Saved, fit: Fit, states: OptimizerLoad, strict: 
         own.refuse_rivals()
 
 
-def _read_tensors(model: Model, saved: Saved, fit: Fit, states: OptimizerLoad) -> None:
+def _read_tensors(model: Model, saved: Saved, fit: Fit, states: Matching) -> None:
     """All but the rows of the tables that have another size."""
     for key, found in fit.tensors.items():
         if is_lazy(value := model.state[key]):
             value.materialize(saved.tensors.entries[found].size)
     targets = [(found, shards_of(model.state[key])) for key, found in fit.tensors.items()]
-    saved.tensors.fill(targets + states.prepare())
+    saved.tensors.fill(targets + optimizer_loading.prepare(model, states))
 
 
 def _read_tables(
-    saved: Saved,
-    fit: Fit,
-    tables: dict[PlacedTable, SavedTable],
-    states: OptimizerLoad,
-    ranks: Ranks,
+    model: Model, saved: Saved, fit: Fit, tables: dict[PlacedTable, SavedTable], states: Matching
 ) -> Counter[str]:
     """Fill stores, and tables of another size. Returns the ids that each had no place for."""
     left_out: Counter[str] = Counter()
@@ -197,14 +193,15 @@ def _read_tables(
         table, source, stored = placed.table, None, None
         if placed.weight_key in filled:
             continue
-        with ranks.together(slow=True):
-            columns = states.stored_columns(placed, rows.stored_states)
+        with model.ranks.together(slow=True):
+            columns = optimizer_loading.stored_columns(model, states, placed, rows.stored_states)
             if table.store is None:
                 stored = rows.only_stored(columns)
             else:
                 rows.restore(table.store, columns)
             if placed in fit.resized:
-                source = replace(rows.source(states.columns(placed)), stored=stored)
+                keys = optimizer_loading.saved_columns(model, states, placed)
+                source = replace(rows.source(keys), stored=stored)
         if source is not None:
             move = moving.follow if table.id_map in filled else moving.fill
             left_out[table.name] += move(table, source)

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..core.checkpoint import CheckpointError
 from ..core.shards import Shards, shards_of
-from ..tables.optimizers import tensors_in
+from ..tables.optimizers import nested_optimizers, tensors_in
 from .model import Model
 from .optimizers import Optimizers, Slot, is_zero
 
@@ -36,6 +36,7 @@ class Note:
     state: dict[Any, Any] = field(default_factory=dict)  # with each tensor's key in its place
     options: dict[str, Any] = field(default_factory=dict)  # those of its group
     kernel: dict[str, float] = field(default_factory=dict)  # FBGEMM's own lr and max_counter
+    package: str | None = None  # that of the optimizer's class
     columns: dict[str, str] = field(default_factory=dict)  # a store's name for each tensor's key
 
 
@@ -92,7 +93,7 @@ def describe(model: Model, optimizers: Optimizers) -> tuple[dict[str, Note], dic
             is_sparse = type(tensor) is torch.Tensor and tensor.is_sparse
             tensors[own[path]] = slot.shards(path, tensor.to_dense() if is_sparse else tensor)
         note = notes[name] = Note(slot.key, slot.kind, slot.is_fused, mapped(slot.state, own.get))
-        note.options = options_of(slot.group)
+        note.options, note.package = options_of(slot.group), slot.package
         note.columns = {own[path]: column for path, column in columns_of(model, slot).items()}
         if (kernel := slot.kernel) is not None:
             note.state["step"], note.kernel = int(kernel.iter), {"lr": kernel.get_learning_rate()}
@@ -108,12 +109,14 @@ def merged(notes: Sequence[Mapping[str, Note]]) -> dict[str, dict[str, Any]]:
 
 def _refuse_other_state(optimizers: Optimizers) -> None:
     """Raise for an optimizer whose `state_dict` has more than its state and its groups."""
-    if optimizers.unflattened or any(map(is_zero, optimizers.given)):
-        return  # a trainer's wrapper would gather their state for it
+    spread = {id(own.optimizer) for own in optimizers.unflattened}
     held = {id(own) for slot in optimizers.slots for _, own in tensors_in(slot.state)}
     for each in optimizers.given:
+        if any(is_zero(own) or id(own) in spread for own in nested_optimizers(each)):
+            continue  # a trainer's wrapper would gather their state for it
         method = getattr(type(each), "state_dict", None)
         is_own = method is not None and method.__module__ not in _USUAL_STATE_DICTS
+        is_own |= bool(vars(each).get("_optimizer_state_dict_post_hooks"))
         if is_own and (names := list(_other_state(each.state_dict(), held))):
             raise CheckpointError(
                 f"{type(each).__name__} has state of its own that a load could not put back: "

@@ -21,10 +21,10 @@ WRAPPER = "wrapper"  # the kind of state that one keeps under a parameter of its
 
 @dataclass(eq=False)
 class Slot:
-    """One parameter in one optimizer."""
+    """One parameter in one optimizer. With no group, it is state that belongs to none."""
 
     names: list[str]  # its key, and then what else a checkpoint may call it
-    parameter: Any
+    parameter: Any  # None for what the optimizer keeps under other keys than parameters
     optimizer: Any
     states: MutableMapping[Any, Any]  # the optimizer's, by parameter
     group: MutableMapping[str, Any]
@@ -42,8 +42,25 @@ class Slot:
     @property
     def state(self) -> dict[Any, Any]:
         """By the names that `torch.optim` uses."""
-        state = self.states.get(self.parameter) or {}
+        state = self.state_in(self.states, self.parameter)
         return fused_state(state) if self.is_fused else state
+
+    @property
+    def package(self) -> str | None:
+        """That of the optimizer's class, where that tells what its state is."""
+        is_own = not self.is_fused and self.kind != WRAPPER
+        return type(self.optimizer).__module__.partition(".")[0] if is_own else None
+
+    def state_in(self, states: Mapping[Any, Any], parameter: Any) -> dict[Any, Any]:
+        if self.parameter is None:
+            return {key: own for key, own in states.items() if not torch.is_tensor(key)}
+        return states.get(parameter) or {}
+
+    def assign(self, state: dict[Any, Any]) -> None:
+        for key in list(self.state) if self.parameter is None else [self.parameter]:
+            self.states.pop(key, None)
+        if state:
+            self.states.update(state if self.parameter is None else {self.parameter: state})
 
     @property
     def kernel(self) -> Any:
@@ -103,10 +120,23 @@ class Unflattened:
     optimizer: Any
     states: dict[Any, Any] = field(default_factory=dict)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether several parameters have one step count, as without `use_orig_params`."""
+        return any(
+            hasattr(p, "_fqns") for own in self.optimizer.param_groups for p in own["params"]
+        )
+
     def slots(self, is_given: bool) -> Iterator[Slot]:
         """Every rank calls it."""
-        with self.model.unwrapped() as module:
-            self._gathered = FSDP.optim_state_dict(module, self.optimizer)
+        try:
+            with self.model.unwrapped() as module:
+                self._gathered = FSDP.optim_state_dict(module, self.optimizer)
+        except RuntimeError as error:
+            raise CheckpointError(
+                f"FSDP cannot gather the state of {type(self.optimizer).__name__}, which must have "
+                f"all parameters of a unit or none: {error}"
+            ) from error
         self._parameters, own = {}, self.optimizer
         for group, listed in zip(own.param_groups, self._gathered["param_groups"], strict=True):
             for name in listed["params"]:
@@ -154,7 +184,8 @@ class Optimizers:
                 self.slots += self._keyed_slots(own, is_given, held)
             elif "state" in vars(own) and id(own.state) not in held and own not in within_zero:
                 held.add(id(own.state))
-                self.slots += self._plain_slots(own, is_given)
+                slots = list(self._plain_slots(own, is_given))
+                self.slots += slots + _loose_slot(slots)
         ages = {id(own): note_optimizer(own).age for own in nodes}
         self.slots.sort(key=lambda slot: ages[id(slot.optimizer)])
 
@@ -241,6 +272,14 @@ class Optimizers:
                 "Pass a model that holds them all, such as an nn.ModuleDict of its parts."
             )
         return {key: plain_name(name) for key, name in names.items()}
+
+
+def _loose_slot(slots: list[Slot]) -> list[Slot]:
+    """For the state that an optimizer shares among these. Any of their names finds it."""
+    if not slots or slots[0].package in ("torch", "torchrec"):
+        return []
+    names, own = sorted(f"#{slot.key}" for slot in slots), slots[0].optimizer
+    return [Slot(names, None, own, own.state, {}, slots[0].kind, slots[0].is_given)]
 
 
 def _is_keyed(optimizer: Any) -> bool:

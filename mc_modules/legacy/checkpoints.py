@@ -36,4 +36,5 @@ def notes(fields: Mapping[str, Any], tensors: SavedTensors, kinds: Collection[st
         columns = {key: column for column, key in state.items() if isinstance(key, str)}
         options = options_of(own["options"])
         result.append(Note(name.rstrip("+"), kind, is_fused, state, options, columns=columns))
-    return result
+    named = {note.key for note in result if note.kind}  # a wrapper's note repeats such a one
+    return [note for note in result if note.kind or note.key not in named]

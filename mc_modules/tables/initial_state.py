@@ -17,6 +17,7 @@ from .optimizers import Known, group_of, is_setting, known_optimizers, note_opti
 
 _ROWS = 131  # some optimizers keep less state for a parameter with a side under 128
 _MOST_STEPS = 32  # a wrapper may make its state only when it first acts
+ABSENT = object()
 _OVERWRITING = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
 
 
@@ -25,6 +26,11 @@ class InitialState(NamedTuple):
 
     values: dict[str, float | None]
     lr: float | None = None  # if the values hold at this learning rate alone
+
+
+class FirstStep(NamedTuple):
+    state: dict[Any, Any]  # a parameter's, after it
+    counters: dict[str, Any]  # the group's options that it changed, as they were, or ABSENT
 
 
 class _Seen(NamedTuple):
@@ -57,20 +63,24 @@ def initial_state(
     return InitialState(values, lr), failure
 
 
-def new_state(optimizer: Any, group: Mapping[str, Any], parameter: torch.Tensor) -> dict[Any, Any]:
-    """The state that `optimizer` gives a `parameter` of this `group` when it is built."""
+def twin_of(optimizer: Any, group: Mapping[str, Any], parameter: torch.Tensor) -> Any:
+    """A new optimizer like `optimizer`, for `parameter` alone, with the options of `group`."""
     with _aside(parameter.device):
-        twins = _twins(known := note_optimizer(optimizer), parameter, parameter, dict(group))
-    return twins[known].state.get(parameter, {})
+        return _twins(known := note_optimizer(optimizer), parameter, parameter, dict(group))[known]
 
 
-def stepped_state(optimizer: Any, group: Mapping[str, Any], like: torch.Tensor) -> dict[Any, Any]:
-    """The state that `optimizer` has, after one step, for a small parameter `like` this."""
+def first_step(optimizer: Any, group: Mapping[str, Any], like: torch.Tensor) -> FirstStep:
+    """What a twin does in its first step, on a small parameter `like` this."""
     with _aside(like.device):
-        stand_in = nn.Parameter(like.clone())
-        twins = _twins(known := note_optimizer(optimizer), stand_in, stand_in, dict(group))
-        _stepper(twins[known], stand_in, 0.25, isinstance(optimizer, torch.optim.SparseAdam))()
-    return twins[known].state.get(stand_in, {})
+        twin = twin_of(optimizer, group, stand_in := nn.Parameter(like.clone()))
+        step = _stepper(twin, stand_in, 0.25, isinstance(optimizer, torch.optim.SparseAdam))
+        (options,) = twin.param_groups
+        before = copy.deepcopy({name: own for name, own in options.items() if name != "params"})
+        step()
+    changed = [
+        n for n in options if n != "params" and repr(options[n]) != repr(before.get(n, ABSENT))
+    ]
+    return FirstStep(twin.state.get(stand_in, {}), {n: before.get(n, ABSENT) for n in changed})
 
 
 @contextlib.contextmanager

@@ -10,7 +10,9 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 # The child that torch.compile, DistributedModelParallel and Lightning's Fabric call.
 _WRAPPED = ("_orig_mod", "_dmp_wrapped_module", "_forward_module")
 # FSDP and activation checkpointing take their own names out of a state dict.
-_HIDDEN = re.compile(r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_HIDDEN = re.compile(
+    r"(?:_orig_mod|_dmp_wrapped_module(?:\.module)?|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
 
 
 def plain_name(name: str) -> str:

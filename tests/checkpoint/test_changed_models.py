@@ -112,6 +112,7 @@ def report_keys():
     old, source, _ = trained("tu", 0, dist.is_initialized(), store=None, rows=300)
     new, target, optimizer = trained("tv", 9, dist.is_initialized(), store=None, rows=300)
     state, before = source.state_dict(), contents(new)
+    state["sparse._embedding_module.embedding_bags.t.stray"] = torch.ones(1)
     with pytest.raises(mc.CheckpointError, match="strict=False"):
         target.load_state_dict(dict(state))
     assert contents(new) == before

@@ -81,29 +81,49 @@ def test_in_a_larger_table_each_id_has_its_state_and_shared_state_stays(tmp_path
 
 
 class Nested(optim.Optimizer):
-    """Keeps its state in containers, as some libraries' do."""
+    """Keeps state in containers, beside its parameters' and in its groups, as some others do."""
 
-    def __init__(self, parameters, lr=0.01):
+    def __init__(self, parameters, lr=0.1):
         super().__init__(parameters, {"lr": lr, "squash": torch.tanh})
 
     @torch.no_grad()
     def step(self):
+        self.state["all"] = self.state.get("all", torch.zeros(())) + 1
         for group in self.param_groups:
+            group["rounds"] = group.get("rounds", 0) + 1
             for p in group["params"]:
-                state = self.state[p]
-                if not state:
-                    state.update(steps=0, moments={b: [torch.zeros_like(p)] for b in (0.5, 0.9)})
+                if not (state := self.state[p]):
+                    moments = {b: [torch.zeros_like(p, dtype=torch.float32)] for b in (0.5, 0.9)}
+                    state.update(steps=0, moments=moments)
                 state["steps"] += 1
+                rate = group["lr"] / (state["steps"] + self.state["all"] + group["rounds"])
                 for beta, (moment,) in state["moments"].items():
-                    p -= (
-                        group["lr"]
-                        / state["steps"]
-                        * group["squash"](moment.mul_(beta).add_(p.grad))
-                    )
+                    p -= rate * group["squash"](moment.mul_(beta).add_(p.grad))
 
 
-def test_nested_state_resumes_in_a_larger_table(tmp_path):
+def test_state_that_is_kept_anywhere_resumes_in_a_larger_table(tmp_path):
     assert_resumes(tmp_path, unsharded(Nested), unsharded(Nested, rows=999))
+    optimizer = Nested((net := Tower().double()).parameters())
+    checkpoint.load(tmp_path, net)
+    assert optimizer.param_groups[0]["rounds"] == optimizer.state["all"] == 6
+    assert optimizer.state[net.dense[0].bias]["moments"][0.9][0].dtype == torch.float32
+    checkpoint.load(tmp_path, net, optimizer, optimizer_state=False)
+    assert not optimizer.state and "rounds" not in optimizer.param_groups[0]
+
+
+def test_another_librarys_class_of_the_same_name_must_have_the_same_state(tmp_path):
+    saved_run(tmp_path, unsharded(optim.Adagrad))
+    net, optimizer = unsharded(type("Adagrad", (Nested,), {}))(1)
+    with pytest.warns(RuntimeWarning, match="starts afresh"):
+        checkpoint.load(tmp_path, net, optimizer)
+    assert not optimizer.state
+
+
+def test_saved_state_that_no_optimizer_takes_is_named(tmp_path):
+    saved_run(tmp_path, unsharded(adam))
+    optimizer = adam((net := Tower()).dense.parameters())
+    with pytest.warns(RuntimeWarning, match=r"Adam state .* of \[\S*t.weight'\] is left out"):
+        checkpoint.load(tmp_path, net, optimizer)
 
 
 @pytest.mark.parametrize("name", ["LBFGS", "Muon"])
@@ -237,6 +257,9 @@ def test_an_optimizer_with_state_that_a_load_cannot_reach_is_refused(tmp_path):
 
     with pytest.raises(mc.CheckpointError, match=r"Counting has state of its own.*'warmed'"):
         checkpoint.save(tmp_path, net := Tower(), Counting(net.parameters()))
+    (hooked := adam(net.parameters())).register_state_dict_post_hook(lambda _, own: own | {"t": 1})
+    with pytest.raises(mc.CheckpointError, match=r"Adam has state of its own.*'t'"):
+        checkpoint.save(tmp_path, net, hooked)
     assert not list(tmp_path.iterdir())
 
 

@@ -29,6 +29,7 @@ from .towers import (
     resumed_run,
     saved_run,
     spread,
+    train,
 )
 
 
@@ -132,8 +133,8 @@ def fully_sharded(seed):
     return model, adam(net.dense.parameters())
 
 
-def flattened(seed, use_orig_params):
-    model = spread(net := Tower(seed=seed), init_data_parallel=False)
+def flattened(seed, use_orig_params, hidden=6):
+    model = spread(net := Tower(seed=seed, hidden=hidden), init_data_parallel=False)
     cpu = torch.device("cpu")
     net.dense = fsdp.FullyShardedDataParallel(
         net.dense, device_id=cpu, use_orig_params=use_orig_params
@@ -181,6 +182,28 @@ def test_sharded_dense_state_resumes_on_other_ranks_and_as_replicas(ranks, tmp_p
     # TorchRec divides a table's gradient by the ranks, so the run is the same on any number.
     torch.testing.assert_close(ranks(3, resumed_run, tmp_path, build)[0], expected)
     ranks(2, assert_resumes, tmp_path, build, steps=0)
+
+
+def resume_a_changed_model(folder, use_orig_params):
+    expected = saved_run(folder, build := partial(flattened, use_orig_params=use_orig_params))
+    (built := build(1))[0].module.register_buffer("new", torch.ones(1))
+    with pytest.warns(RuntimeWarning, match=r"lacks 'new'\.$"):
+        checkpoint.load(folder, *built, strict=False)
+    assert torch.equal(train(*built, range(6, 12)), expected)
+    with pytest.warns(RuntimeWarning, match="shape of 'dense"):
+        checkpoint.load(folder, *(built := build(1, hidden=7)), strict=False)
+    assert train(*built, range(3)).isfinite().all()
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_under_fsdp_a_changed_model_loads_all_that_fits(ranks, tmp_path, use_orig_params):
+    ranks(2, resume_a_changed_model, tmp_path, use_orig_params)
+
+
+def test_weights_that_are_tied_only_now_are_a_difference(tmp_path):
+    checkpoint.save(tmp_path, nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
+    with pytest.raises(mc.CheckpointError, match="ties '1.weight', '1.bias' to another"):
+        checkpoint.load(tmp_path, nn.Sequential(*[nn.Linear(2, 2)] * 2))
 
 
 def refuse_overlap(folder):
