@@ -260,7 +260,7 @@ class Matching:
                     "those parameters were saved with different ones."
                 )
             if not any(self.choices[slot].note for slot in slots):
-                agreed = self._counters(slots[0])
+                agreed = {n: v for slot in slots for n, v in self._counters(slot).items()}
             groups.append((slots[0].group, agreed))
         return groups
 

@@ -202,7 +202,7 @@ def test_under_fsdp_a_changed_model_loads_all_that_fits(ranks, tmp_path, use_ori
 
 def test_weights_that_are_tied_only_now_are_a_difference(tmp_path):
     checkpoint.save(tmp_path, nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
-    with pytest.raises(mc.CheckpointError, match="ties '1.weight', '1.bias' to another"):
+    with pytest.raises(mc.CheckpointError, match=r"ties '1.weight', '1.bias' to another"):
         checkpoint.load(tmp_path, nn.Sequential(*[nn.Linear(2, 2)] * 2))
 
 
