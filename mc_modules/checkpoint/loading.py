@@ -161,6 +161,7 @@ def _check(model: Model, saved: Saved, fit: Fit, states: Matching, strict: bool)
     fit.check_maps()
     for placed in fit.tables:
         placed.table.prepare(writes=False)
+        placed.table.weights.states()  # refuses an optimizer whose state cannot go by row
         if saved.manifest is None and placed.table.rows and (store := placed.table.store):
             store.open()
             stored = store.header and store.header.states

@@ -194,12 +194,12 @@ class SavedTensors:
 
     def __init__(self, files: CheckedFiles, prefix: str = "", weights_only: bool = True) -> None:
         self._files, self._prefix, self._weights_only = files, prefix, weights_only
+        self._reader = dcp.FileSystemReader(".")
+        self._reader.fs = _Files(self._open)
         with self._open(METADATA) as file, self._parsing(METADATA):
             self.metadata: dcp.Metadata = MetadataUnpickler(file).load()
             self.entries: Mapping[str, Any] = self.metadata.state_dict_metadata
-        self._reader = dcp.FileSystemReader(".")
-        self._reader.fs = _Files(self._open)
-        self._reader.set_up_storage_reader(self.metadata, True)
+            self._reader.set_up_storage_reader(self.metadata, True)
         self.own: Mapping[str, Any] = {}  # what this rank had in place of some entries
         self._bands: dict[str, tuple[range, torch.Tensor]] = {}  # the latest that `rows` has read
 
@@ -218,7 +218,8 @@ class SavedTensors:
             item = self._item(MetadataIndex(key))
             return unpickled(f"'{key}' in {self._files.folder}", item, self._weights_only)
         tensor = torch.empty(shape, dtype=self.dtype(key), device="cpu")
-        self.fill([(key, shards_of(tensor))])
+        with self._parsing(f"'{key}'"):
+            self.fill([(key, shards_of(tensor))])
         return tensor
 
     def rows(self, key: str, rows: range) -> torch.Tensor:

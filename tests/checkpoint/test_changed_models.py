@@ -265,7 +265,8 @@ def test_a_load_runs_no_code_that_the_checkpoint_names(tmp_path, place):
     net.more.own["note"] = call if place in ("extra state", "stock") else None
     optimizer.state[net.dense[0].bias]["note"] = call if place == "optimizer" else None
     if place in ("metadata", "stock"):
-        metadata = dcp.save(net.state_dict(), checkpoint_id=folder, no_dist=True)
+        dcp.save(net.state_dict(), checkpoint_id=folder, no_dist=True)
+        metadata = dcp.FileSystemReader(folder).read_metadata()
         metadata.planner_data = call
         (folder / ".metadata").write_bytes(pickle.dumps(metadata))
     else:
