@@ -255,7 +255,7 @@ def steps_counted(step_in_backward):
     trainer.optimizer.step()
     with torch.no_grad():
         trainer.model.eval()(batches[0])
-    return [int(kernels._module.iter) for kernels in trainer.sparse._weights.kernels]
+    return [int(kernels.module.iter) for kernels in trainer.sparse._weights.kernels]
 
 
 @pytest.mark.parametrize(("step_in_backward", "steps"), [(True, 3), (False, 1)])
@@ -298,7 +298,7 @@ def test_a_tables_weight_decay_does_not_depend_on_how_busy_another_is(ranks):
 def buffers_by_feature():
     tables = [Spec(name, tuple(f"{name}{n}" for n in range(5))) for name in "abc"]
     (kernels,) = Trainer(Case(tables, like_a_gpu=True)).sparse._weights.kernels
-    found = {name for name, own in kernels._module.named_buffers() if own.shape in [(15,), (16,)]}
+    found = {name for name, own in kernels.module.named_buffers() if own.shape in [(15,), (16,)]}
     return found - kernels._slots._values.keys()
 
 
