@@ -53,7 +53,8 @@ def filled_model(rows: int) -> tuple[Any, torch.Tensor]:
     id_map = model.managed_collision_collection.managed_collision_modules["table"].id_map
     warnings.filterwarnings("ignore", ".*is full")  # a few ids find no row
     for ids in torch.randint(-(2**63), 2**63 - 1, (int(0.96 * rows),)).split(65_536):
-        id_map(ids)
+        with torch.no_grad():
+            model(torchrec.KeyedJaggedTensor(["feature"], ids, lengths=torch.ones_like(ids)))
     return model, id_map.items()[0]
 
 

@@ -133,14 +133,14 @@ def _expired(keeper: Table, newest: int) -> Iterator[tuple[torch.Tensor, torch.T
     id_map = keeper.managed_map
     if keeper.store is not None:
         with tempfile.TemporaryFile() as spool:  # a user's store may not bear deletes in a scan
-            for records in keeper.scan(CHUNK_ROWS, Columns.NONE, in_rows=False, newest=newest):
-                spool.write(records.ids.numpy().tobytes())
+            for records in keeper.scan(CHUNK_ROWS, Columns.NONE, in_rows=False):
+                spool.write(records.ids[records.uses <= newest].numpy().tobytes())
             spool.seek(0)
             while block := bytearray(spool.read(8 * CHUNK)):
                 ids = torch.frombuffer(block, dtype=torch.int64).to(id_map.device)
                 yield ids, ids[:0]
-    for records in keeper.scan(CHUNK, Columns.NONE, in_store=False, newest=newest):
-        yield records.ids, id_map.find(records.ids)
+    for rows in lifecycle.owned_rows(id_map, CHUNK, newest):
+        yield id_map.ids[rows], rows
 
 
 def _take_out(table: Table, ids: torch.Tensor, rows: torch.Tensor) -> None:

@@ -151,22 +151,20 @@ class Table:
         *,
         in_rows: bool = True,
         in_store: bool = True,
-        newest: int | None = None,
     ) -> Iterator[Records]:
         """Each of this rank's ids once, at most `size` at a time. It waits for no other rank.
 
-        Those `in_rows` come first, in order of row, and then those that are only `in_store`. With
-        `newest`, only the ids whose `uses` are at most that. Unmanaged, ids are row numbers.
+        Those `in_rows` come first, in order of row, and then those that are only `in_store`.
+        Unmanaged, ids are row numbers.
         """
         if in_rows and self.id_map is not None:
-            yield from (self.read(rows, columns) for rows in owned_rows(self.id_map, size, newest))
+            yield from (self.read(rows, columns) for rows in owned_rows(self.id_map, size))
         elif in_rows:
             for start in range(0, len(self.rows), size):
                 stop = min(start + size, len(self.rows))
                 yield self.read(torch.arange(start, stop, device=self.weight.device), columns)
         if in_store and self.store is not None:
-            for records in self.store.records(size, whole=columns is Columns.ALL):
-                yield records if newest is None else records.pick(records.uses <= newest)
+            yield from self.store.records(size, whole=columns is Columns.ALL)
 
     def read(self, rows: torch.Tensor, columns: Columns = Columns.ALL) -> Records:
         """Copies of what some of this rank's rows hold."""

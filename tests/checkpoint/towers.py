@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from ..models import ids_only
 
 IDS = torch.arange(60)
 ADAGRAD = {"optimizer": EmbOptimType.EXACT_ADAGRAD, "learning_rate": 0.1, "eps": 1e-3}
+ELEMENTS = partial(torch.optim.Adagrad, lr=0.1, eps=1e-3)
 ROW_WISE = ADAGRAD | {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD}
 
 
@@ -85,6 +87,13 @@ def spread(net, fused=ADAGRAD, plain=None, waits=False, how=None, **more):
 
 def adam(parameters):
     return torch.optim.Adam(parameters, lr=0.02)
+
+
+def unsharded(make, **options):
+    def build(seed):
+        return (net := Tower(seed=seed, **options)), make(net.parameters())
+
+    return build
 
 
 def combined(model, make=adam):

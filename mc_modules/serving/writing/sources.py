@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...core.hashing import partition_of
 from ...tables.table import Columns, Table
 from ..storage import order
 from ..storage.encoding import Encoding
@@ -83,22 +84,20 @@ class Source:
                 yield Held(ids, order.keys_of(ids, False), ids - first_row)
             return
         # The scan has partitions in order, and each is a range of positions.
-        chunks = self._table.scan(order.IDS_PER_SLICE, Columns.NONE, in_store=False)
+        chunks = self._table.scan(max(order.IDS_PER_SLICE // 4, 1), Columns.NONE, in_store=False)
         waiting, whole = self._held(id_map.ids[:0]), 0  # it has the positions under `whole`
+        count = id_map.num_partitions
         for positions in ranges:
             more = []
             while whole < positions.stop and (chunk := next(chunks, None)) is not None:
                 more.append(self._held(chunk.ids))
-                last = int(order.positions_of(more[-1].keys[-1:])[0]) * id_map.num_partitions >> 32
-                whole = order.positions_of_partitions(
-                    range(last, last), id_map.num_partitions
-                ).start
-            if more:
-                waiting = _joined(waiting, *more)
-                waiting = waiting.pick(waiting.keys.argsort())
-            end = int(waiting.keys.searchsorted(np.uint64((positions.stop << 32) - 1), "right"))
-            yield waiting.pick(slice(end))
-            waiting = waiting.pick(slice(end, None))
+                last = int(partition_of(chunk.ids[-1:], count))  # it may go on in the next chunk
+                whole = order.positions_of_partitions(range(last, last), count).start
+            waiting = _joined(waiting, *more)
+            is_due = waiting.keys <= np.uint64((positions.stop << 32) - 1)
+            due = np.flatnonzero(is_due)
+            yield waiting.pick(due[waiting.keys[due].argsort()])
+            waiting = waiting.pick(np.flatnonzero(~is_due))
 
     def _held(self, ids: torch.Tensor) -> Held:
         own, rows = ids.cpu().numpy(), self._table.managed_map.find(ids).cpu().numpy()
