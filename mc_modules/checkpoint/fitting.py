@@ -49,13 +49,17 @@ class Fit:
             if placed.table.id_map is None:
                 is_managed = any(key.startswith(placed.map_prefix) for key in saved.keys)
                 why = "The checkpoint manages, and the model does not," if is_managed else None
-                self.tables += [placed] * self._take([placed.weight_key], why)
+                if self._take([placed.weight_key], why):
+                    self.tables.append(placed)
                 rest.pop(placed.weight_key, None)
         for key in rest:
             self._take([key])
         self.tables.sort(key=model.tables.index)
-        for key in saved.keys if saved.prefix else ():  # else they cannot be told from the others
-            if key not in model.state and key not in self._read:
+        # With no prefix, a stock folder's other entries can be told from the model's only by name.
+        roots = {key.partition(".")[0] for key in model.state}
+        for key in saved.keys:
+            is_of_model = saved.prefix or key.partition(".")[0] in roots or _OF_TABLE.fullmatch(key)
+            if is_of_model and key not in model.state and key not in self._read:
                 self._left_out[key] = "The model lacks"
         for key in filter(self._is_tied_since, model.state):
             self._left_out[key] = "The model ties {} to another, and the checkpoint does not."
@@ -144,7 +148,7 @@ class Fit:
         if taken or not tables:
             self._take(keys, why, any_rows)
         self.tables += taken
-        self.resized += taken * any_rows
+        self.resized += taken if any_rows else []
         yield from (*keys, *(own.weight_key for own in tables))
 
     def _other_hash(self, placed: PlacedTable) -> str | None:

@@ -58,6 +58,8 @@ class Model:
     def __init__(self, module: nn.Module, ranks: Ranks) -> None:
         self._module, self.ranks, self.sets = module, ranks, table_sets(module)
         self.modules = list(by_prefix(module))
+        kinds = DistributedDataParallel | DataParallel
+        self._replicated = [prefix for prefix, own in self.modules if isinstance(own, kinds)]
         self.has_fsdp = any(isinstance(own, FSDP) for _, own in self.modules)
         self.stores = [store for own in self.sets for store in own.stores]
         with self.unwrapped() as inner:
@@ -101,10 +103,8 @@ class Model:
     def own_name(self, name: str) -> str:
         """A name from a state dict that was taken with the wrappers in place, without them."""
         name = plain_name(name)
-        for prefix, module in self.modules if "module." in name else ():
-            if isinstance(module, DistributedDataParallel | DataParallel) and (
-                name not in self.state and name.startswith(f"{prefix}module.")
-            ):
+        for prefix in self._replicated:
+            if name not in self.state and name.startswith(f"{prefix}module."):
                 name = prefix + name.removeprefix(f"{prefix}module.")
         return name
 

@@ -47,7 +47,7 @@ def load_changed(folder, before, after, rows, hidden, sharded=False, stock=False
     old, *first = trained(before, 0, sharded, **options)
     new, *second = trained(after, 9, sharded, **options | {"rows": rows, "hidden": hidden})
     if stock:
-        dcp.save({"net": old.state_dict()}, checkpoint_id=folder, no_dist=True)
+        dcp.save(old.state_dict() | {"epoch": 3}, checkpoint_id=folder, no_dist=True)
     else:
         checkpoint.save(folder, *first)
     saved, own = contents(old), contents(new)
