@@ -190,12 +190,12 @@ def use_slow_files(folder, cache):
         patch.setenv("MC_MODULES_CACHE", str(cache))
         patch.setattr(rank_module, "BEAT_SECONDS", 0.05)
         vectors = net.read()
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
-        Slow.seconds = [{"rm": 1.3}, {"put": 1.3, "get": 1.3}][dist.get_rank()]
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1.5))
+        Slow.seconds = [{"rm": 1.8}, {"put": 1.8, "get": 1.8}][dist.get_rank()]
         checkpoint.save(folder, model, optimizer)
         checkpoint.load(folder, model, optimizer)
         assert not Slow.seconds
-        Slow.seconds = {"put": 1.3 * dist.get_rank()}
+        Slow.seconds = {"put": 1.8 * dist.get_rank()}
         serving.export(model, f"{folder}/served")
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=60))
     assert torch.equal(net.read(), vectors)
