@@ -23,7 +23,7 @@ from ..tables.ranks import Flag
 from . import optimizer_loading, rank_state
 from .fitting import Fit
 from .manifest import MANIFEST
-from .model import Model, PlacedTable, ranks_of
+from .model import Model, PlacedTable, ranks_sharing
 from .optimizer_matching import Matching
 from .optimizers import Optimizers, all_within, given_optimizers
 from .saved import Saved
@@ -69,7 +69,7 @@ def load(
     """
     given = given_optimizers(optimizer)
     options = _Options(bool(strict), bool(optimizer_state), bool(weights_only))
-    with (ranks := ranks_of(model, all_within(given))).call("checkpoint.load", options):
+    with (ranks := ranks_sharing(model, all_within(given))).call("checkpoint.load", options):
         place = folder_at(folder)
     with ranks.together():  # apart, since FSDP gathers its state
         whole = Model(model, ranks)

@@ -149,7 +149,7 @@ def _whole_state_dicts(module: nn.Module, offloads: bool) -> Iterator[None]:
             yield
 
 
-def ranks_of(model: nn.Module, optimizers: Iterable[Any]) -> Ranks:
+def ranks_sharing(model: nn.Module, optimizers: Iterable[Any]) -> Ranks:
     """Those that share a model, or the state of one of its `optimizers`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected the model, an nn.Module, not {type(model).__name__}.")

@@ -40,6 +40,11 @@ class Note:
     columns: dict[str, str] = field(default_factory=dict)  # a store's name for each tensor's key
 
 
+def own_columns(state: Mapping[str, Any]) -> dict[str, str]:
+    """A note's `columns` where the checkpoint does not say: a store has the states' own names."""
+    return {key: name for name, key in state.items() if isinstance(key, str)}
+
+
 def mapped(state: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
     """A copy of a parameter's state, with each leaf changed. They are named as by `tensors_in`."""
     if not isinstance(state, dict | list | tuple | deque) or isinstance(state, torch.Size):

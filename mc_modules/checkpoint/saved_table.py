@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from ..core.lifecycle import digest_from
-from ..core.refill import pace_of
+from ..core.refill import Pace, pace_of
 from ..store import worker
 from ..store.journal import Journal
 from ..store.keys import Share
@@ -63,14 +63,12 @@ class SavedTable:
         widths = {name: tensors.entries[key].size[1:].numel() for name, key in columns.items()}
         first = self._rows(self._share).start
         own = read(range(first, first + 1)).pick(0 * ends)  # to be this rank's fallback rows
-        pace = pace_of(self._of_map("clock", range(layout.num_partitions)))
-        return Source(Stream(records, widths, self._scores), pace=pace, fallback=fallback)
+        return Source(Stream(records, widths, self._scores), pace=self._pace(), fallback=fallback)
 
     def moment(self, share: Share) -> Moment:
         """That of some of its partitions."""
         digest = sum(digest_from(c.ids, c.uses) for c in self._scores(_SCORED_ROWS, share))
-        clock = self._of_map("clock", range(self._layout.num_partitions))
-        return Moment(pace_of(clock).step, digest % 2**64)
+        return Moment(self._pace().step, digest % 2**64)
 
     def restore(self, store: TableStore, columns: Mapping[str, str]) -> None:
         """Fill an emptied store. `columns` has the saved name of each state that rows are to have.
@@ -98,7 +96,7 @@ class SavedTable:
     def only_stored(self, columns: Mapping[str, str]) -> Stream | None:
         """The rows that were in the table's store only, for a table that has none."""
         weights = self._placed.table.weights
-        widths = {name: own.tensor.shape[1:].numel() for name, own in weights.states().items()}
+        widths = weights.widths_now()
 
         def records(_: int) -> Iterator[Records]:
             parts = [chunk.ids for chunk in self._scores(_SCORED_ROWS)]
@@ -116,6 +114,9 @@ class SavedTable:
             chunk = decode_sound(ids, values, self.stored.header)
             states = {name: chunk.states[own] for name, own in columns.items() if chunk.states}
             yield chunk._replace(states=states)
+
+    def _pace(self) -> Pace:
+        return pace_of(self._of_map("clock", range(self._layout.num_partitions)))
 
     def _rows(self, share: Share) -> range:
         return self._layout.rows(share.among(self._layout.num_partitions))

@@ -16,7 +16,7 @@ from ..tables.ownership import reading_whole
 from . import notes, rank_state
 from .checksums import creating
 from .manifest import Manifest, Save
-from .model import MODEL, Model, is_object, ranks_of
+from .model import MODEL, Model, is_object, ranks_sharing
 from .optimizers import Optimizers, all_within, given_optimizers
 from .pickles import pickled, unpickled
 from .stored_rows import Part, PartWriter, SavedRows
@@ -37,7 +37,7 @@ def save(folder: Location, model: nn.Module, optimizer: Any = None, *, extra: An
         extra: Tensors and plain data, which `load` returns. Each rank can have its own.
     """
     given = given_optimizers(optimizer)
-    with (ranks := ranks_of(model, all_within(given))).call("checkpoint.save") as arguments:
+    with (ranks := ranks_sharing(model, all_within(given))).call("checkpoint.save") as arguments:
         place = folder_at(folder)
         arguments.append(f"{len(given)} optimizers")
     with ranks.together():  # apart, since FSDP gathers its state
@@ -49,7 +49,7 @@ def save(folder: Location, model: nn.Module, optimizer: Any = None, *, extra: An
     differing = rank_state.differing(entries, ranks)
     with ranks.together():
         own = rank_state.serialized(extra, differing)
-        pickled(notes.NOTES, notes.merged([own_notes]))
+        pickled(notes.NOTES, notes.merged([own_notes]))  # or the gather would fail on one rank
     entries[notes.NOTES] = pickled(notes.NOTES, notes.merged(ranks.gather(own_notes)))
     with ranks.together():
         _warn_of_code({"extra": own, **entries})
@@ -85,8 +85,6 @@ def _refuse_unloadable(model: Model, entries: Mapping[str, Entry]) -> None:
     """Make the checks that a load would, while the folder still has its last checkpoint."""
     shapes = {key: getattr(own, "shape", None) for key, own in entries.items()}
     with model.ranks.together(slow=True):
-        for own in model.sets:
-            own.finish_step()
         steps = {path: own.check_contents(model.state, path) for path, own in model.maps.items()}
     gathered = model.ranks.gather((shapes, steps))
     for rank, (theirs, _) in enumerate(gathered):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from .model import Model
-from .notes import Note, options_of
+from .notes import Note, options_of, own_columns
 from .optimizers import Slot, fused_state
 from .tensors import SavedTensors
 
@@ -33,12 +33,11 @@ def stock_notes(
         heads = (rest[:at] for at in range(len(rest), 0, -1) if rest[at : at + 1] == ".")
         if (head := next((own for own in heads if own in names), None)) is not None:
             note = notes.setdefault((match[1], names[head]), Note(names[head], None))
-            is_tensor = tensors.shape(key) is not None
-            note.state[rest[len(head) + 1 :]] = key if is_tensor else tensors.value(key)
+            note.state[rest[len(head) + 1 :]] = tensors.key_or_value(key)
     for note in notes.values():
         if any(name.endswith(("momentum1", "stateless")) for name in note.state):
             note.is_fused, note.state = True, fused_state(note.state)
-        note.columns = {key: name for name, key in note.state.items() if isinstance(key, str)}
+        note.columns = own_columns(note.state)
     groups: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
     for key in keys:
         if match := _OPTION.fullmatch(key):

@@ -222,6 +222,10 @@ class SavedTensors:
             self.fill([(key, shards_of(tensor))])
         return tensor
 
+    def key_or_value(self, key: str) -> Any:
+        """An entry as a note's state has it: a tensor by its key, and anything else itself."""
+        return self.value(key) if self.shape(key) is None else key
+
     def rows(self, key: str, rows: range) -> torch.Tensor:
         """Some rows of a tensor, on the CPU. Asked for in order, each chunk is read once."""
         entry = self.entries[key]

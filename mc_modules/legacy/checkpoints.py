@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..checkpoint.model import MODEL
-from ..checkpoint.notes import STATE, Note, options_of
+from ..checkpoint.notes import STATE, Note, options_of, own_columns
 from ..checkpoint.optimizers import WRAPPER, fused_state
 from ..checkpoint.tensors import SavedTensors
 
@@ -22,8 +22,7 @@ def notes(fields: Mapping[str, Any], tensors: SavedTensors, kinds: Collection[st
         rest = name = key.removeprefix(STATE)
         while key.startswith(STATE) and (name := name.rpartition(".")[0]):
             if name in states:
-                is_tensor = tensors.shape(key) is not None
-                states[name][rest[len(name) + 1 :]] = key if is_tensor else tensors.value(key)
+                states[name][rest[len(name) + 1 :]] = tensors.key_or_value(key)
                 break
     result = []
     for name, own in sorted(fields.items()):
@@ -33,8 +32,7 @@ def notes(fields: Mapping[str, Any], tensors: SavedTensors, kinds: Collection[st
             kind, is_fused = WRAPPER, False
         if is_fused:
             state = fused_state(state) | ({} if own["step"] is None else {"step": own["step"]})
-        columns = {key: column for column, key in state.items() if isinstance(key, str)}
-        options = options_of(own["options"])
+        options, columns = options_of(own["options"]), own_columns(state)
         result.append(Note(name.rstrip("+"), kind, is_fused, state, options, columns=columns))
     named = {note.key for note in result if note.kind}  # a wrapper's note repeats such a one
     return [note for note in result if note.kind or note.key not in named]

@@ -173,14 +173,12 @@ def read_history(folder: Folder) -> History:
 def history_if_any(folder: Folder) -> History | None:
     """The folder's versions, checked in themselves but not against their files."""
     try:
-        text = folder.read(MANIFEST)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+        text = folder.read_if_there(MANIFEST)
     except OSError as error:
         raise SnapshotError(
             f"{folder.path_of(MANIFEST)} cannot be read: {error.strerror}."
         ) from error
-    return parse_history(text, folder)
+    return None if text is None else parse_history(text, folder)
 
 
 def parse_history(text: bytes | str, folder: Folder) -> History:

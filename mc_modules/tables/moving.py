@@ -67,8 +67,7 @@ def source_of(table: Table, with_store: bool = True) -> Source:
 
 def state_widths(table: Table) -> dict[str, int]:
     """The optimizer's values per row, by name, also on a rank that holds none of the table."""
-    widths = {name: own.tensor.shape[1:].numel() for name, own in table.weights.states().items()}
-    return max(table.ranks.gather(widths), key=len)
+    return max(table.ranks.gather(table.weights.widths_now()), key=len)
 
 
 def ranges_of(rows: range, size: int) -> Iterator[range]:

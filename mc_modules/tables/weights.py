@@ -144,7 +144,11 @@ class Weights(ABC):
         )
 
     def state_widths(self) -> dict[str, int] | None:
-        """Each state's values per row, in order of name; None while more may come."""
+        """`widths_now`; None while more states may come."""
+        return self.widths_now()
+
+    def widths_now(self) -> dict[str, int]:
+        """Each state's values per row, in order of name."""
         states = sorted(self.states().items())
         return {name: math.prod(state.tensor.shape[1:]) for name, state in states}
 
