@@ -1,8 +1,9 @@
 """Runs the named benchmarks, or all that need no GPU, each in a process of its own."""
 
-import argparse
 import subprocess
 import sys
+
+from mc_modules.cli.arguments import Parser
 
 from . import waiting
 from .measuring import machine
@@ -27,7 +28,7 @@ MOST_SECONDS = 2 * 3600  # for each
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = Parser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")
     parser.add_argument("--traces", help="the folder of id streams for hit_rate and quality")
     parser.add_argument("--plots", help="a folder for the plots that some of them draw")

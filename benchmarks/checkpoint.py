@@ -1,6 +1,5 @@
 """Checkpoints of 4 million rows of 64 floats: rows a second, memory, and a second save (Linux)."""
 
-import argparse
 import shutil
 import statistics
 import tempfile
@@ -15,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 
 import mc_modules as mc
 from mc_modules import checkpoint
+from mc_modules.cli.arguments import Parser
 
 from . import waiting
 from .measuring import report
@@ -123,7 +123,7 @@ def report_against_stock(folder: Path, ids: torch.Tensor) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--rows", type=int, default=4_000_000)
     parser.add_argument("--only", choices=["lmdb", "redis", "table", "stock"])
     args = parser.parse_args()

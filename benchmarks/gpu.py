@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from mc_modules.cli.arguments import Parser
+
 if not __package__:  # run as a script, perhaps from a checkout that is not installed
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
@@ -120,7 +122,7 @@ def seconds_per_call(remap: Remap, batches: list[torch.Tensor], warmup: int) -> 
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2**27, help="rows in the table")
     parser.add_argument("--load", type=float, default=0.75, help="share of the rows in use")
     parser.add_argument("--ids", type=int, default=2**20, help="ids in a call")

@@ -1,6 +1,5 @@
 """Time per id as the table and the batch grow, beside a bare random gather. Needs 6 GB."""
 
-import argparse
 import statistics
 from itertools import cycle
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import torch
 
 import mc_modules as mc
+from mc_modules.cli.arguments import Parser
 
 from .measuring import seconds_per_call
 from .workloads import feeding, ids_of
@@ -55,7 +55,7 @@ def plot(results: dict[int, dict[str, float]], folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--plots", type=Path)
     args = parser.parse_args()
     torch.manual_seed(0)

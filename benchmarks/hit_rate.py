@@ -4,7 +4,6 @@ Replays made-up streams, and from --traces: movietweetings/ratings.dat (Dooms, D
 Martens) and cache2k/{web07,orm-busy}.trace.xz (headissue GmbH).
 """
 
-import argparse
 import heapq
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 import mc_modules as mc
+from mc_modules.cli.arguments import Parser
 
 from . import streams
 from .measuring import report
@@ -104,7 +104,7 @@ def plot(results: dict[str, dict[float, list[float]]], folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--traces", type=Path)
     parser.add_argument("--plots", type=Path)
     args = parser.parse_args()

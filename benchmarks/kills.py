@@ -4,7 +4,6 @@ Every run logs each step's loss, and a digest of the whole model after its load 
 Ranks are forked from this process once it has loaded the kernels, so a restart is quick (Linux).
 """
 
-import argparse
 import gc
 import hashlib
 import math
@@ -35,6 +34,7 @@ from torchrec.distributed.types import ShardingPlan
 import mc_modules as mc
 import sharding
 from mc_modules import checkpoint
+from mc_modules.cli.arguments import Parser
 
 from . import waiting
 from .measuring import report
@@ -211,7 +211,7 @@ def differences(folder: Path, new_store: Callable[[], str], kills: int, draw: ra
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200, help="for each kind of store")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

@@ -1,6 +1,5 @@
 """Removing, expiring and listing ids, beside a plain copy of the table's rows."""
 
-import argparse
 import ctypes
 import statistics
 import tempfile
@@ -11,6 +10,7 @@ import torch
 import torchrec
 
 import mc_modules as mc
+from mc_modules.cli.arguments import Parser
 
 from .footprint import resident
 from .measuring import report
@@ -119,7 +119,7 @@ def with_lmdb(rows, stored):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1 << 22)
     rows = parser.parse_args().rows
     torch.manual_seed(0)

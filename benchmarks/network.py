@@ -3,11 +3,12 @@
 It needs Linux, root and iproute2. The link is a veth pair that a token bucket limits each way.
 """
 
-import argparse
 import os
 import subprocess
 import sys
 from contextlib import ExitStack
+
+from mc_modules.cli.arguments import Parser
 
 from . import waiting
 
@@ -19,7 +20,7 @@ def run(command: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--rate", default="1gbit", help="of the link, as tc writes it")
     parser.add_argument("workload", nargs="?", default="brief", help="one of benchmarks.step's")
     args = parser.parse_args()

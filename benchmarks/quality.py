@@ -6,7 +6,6 @@ as fit in the same bytes. --traces adds MovieTweetings (Dooms, De Pessemier and 
 MovieLens 100K (GroupLens Research) and a generated log.
 """
 
-import argparse
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +17,7 @@ from torch import nn
 from torchmetrics.functional.classification import binary_auroc
 
 import mc_modules as mc
+from mc_modules.cli.arguments import Parser
 
 from . import streams
 from .measuring import report
@@ -175,7 +175,7 @@ def plot(results: dict[str, tuple[Result, list[dict[str, Result]]]], folder: Pat
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--traces", type=Path, help="a folder with movietweetings/ratings.dat")
     parser.add_argument("--plots", type=Path, help="a folder for quality.png")
     args = parser.parse_args()

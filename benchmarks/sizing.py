@@ -1,6 +1,5 @@
 """Time and peak memory of `mc-modules size` with its defaults, on generated logs."""
 
-import argparse
 import json
 import multiprocessing
 import os
@@ -10,6 +9,8 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+
+from mc_modules.cli.arguments import Parser
 
 from . import waiting
 
@@ -105,7 +106,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--events", type=int, nargs="+", default=DEFAULT_EVENTS)
     parser.add_argument("--kind", choices=KINDS, default="integers")
     args = parser.parse_args()

@@ -3,7 +3,6 @@
 Plain tables get the same ids modulo their size. Ratios are to the fastest of their plans.
 """
 
-import argparse
 import logging
 import os
 import tempfile
@@ -29,6 +28,7 @@ from torchrec.modules.mc_modules import ManagedCollisionCollection
 
 import mc_modules as mc
 import sharding
+from mc_modules.cli.arguments import Parser
 
 from . import waiting
 from .measuring import report, seconds_per_call
@@ -240,7 +240,7 @@ def on_ranks(function: Callable[..., None], name: str, ranks: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(WORKLOADS)}")
     names = parser.parse_args().names or [name for name in WORKLOADS if name != "brief"]
     if "RANK" in os.environ:  # one rank of several that were started by hand, or by torchrun

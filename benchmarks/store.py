@@ -1,6 +1,5 @@
 """The store at 64 floats a row: rows a second, its cost in a step, and memory (Linux only)."""
 
-import argparse
 import math
 import shutil
 import socket
@@ -24,6 +23,7 @@ from torchrec.distributed.types import ShardingPlan
 
 import mc_modules as mc
 import sharding
+from mc_modules.cli.arguments import Parser
 
 from . import waiting
 from .measuring import machine, report
@@ -195,7 +195,7 @@ def report_memory(store: Any) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--only", choices=["memory", "rates", *WAYS])
     parser.add_argument("--stores", nargs="+", default=["MemoryStore", "LMDB", "Redis"])
     args = parser.parse_args()

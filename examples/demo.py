@@ -31,6 +31,7 @@ from tqdm import tqdm
 
 import mc_modules as mc
 import sharding
+from mc_modules.cli.arguments import Parser
 
 CPU, DIM, BATCH_SIZE = torch.device("cpu"), 32, 128
 ROW_BYTES, MAP_BYTES = 4 * DIM, 22  # a row's floats, and its share of the id map
@@ -161,14 +162,14 @@ def read_events(args: argparse.Namespace) -> Events:
     source = args.events or movielens.CREDIT
     try:
         path = Path(args.events or movielens.fetch())
-        args.time = args.time if args.events else "time"
+        args.time = args.time or (None if args.events else "time")
         return *ratings.read(path, args), source
     except (ArrowException, OSError, ValueError) as error:
         sys.exit(f"error: {source}: {' '.join(str(error).split())[:300]}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     ratings.add_options(parser)
     parser.add_argument("--share", type=float, default=0.5, help="rows for each distinct id")
     args = parser.parse_args()

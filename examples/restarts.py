@@ -6,7 +6,6 @@ Each start loads the last checkpoint, which also takes the store back to that st
 another folder and `--spare` to see the same loss without the kill.
 """
 
-import argparse
 import os
 import signal
 from datetime import timedelta
@@ -20,6 +19,7 @@ from torchrec.distributed import DistributedModelParallel
 import mc_modules as mc
 import sharding
 from mc_modules import checkpoint
+from mc_modules.cli.arguments import Parser
 
 IDS, ROWS, DIM, BATCH, STEPS, SAVE_EVERY = 5_000, 1_500, 8, 128, 60, 10
 KILLED_AT = 27
@@ -38,7 +38,7 @@ class Model(torch.nn.Module):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--spare", action="store_true", help="kill no rank")
     args = parser.parse_args()

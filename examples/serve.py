@@ -4,7 +4,7 @@ Run it with `python examples/serve.py`, or add a folder or a URL such as `s3://b
 publish there. It uses a GPU if there is one.
 """
 
-import sys
+import argparse
 import tempfile
 from multiprocessing.connection import Connection
 
@@ -121,5 +121,7 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", help="a path or a URL; by default a temporary folder")
     with tempfile.TemporaryDirectory() as temporary:
-        main(sys.argv[1] if len(sys.argv) > 1 else temporary)
+        main(parser.parse_args().folder or temporary)

@@ -6,7 +6,7 @@ with `scan_vectors`. The next day's ratings measure the index's recall. Last, it
     python examples/two_tower.py [ratings.tsv]     # a header, then user, item, rating and Unix time
 """
 
-import sys
+import argparse
 from collections import Counter
 
 import movielens
@@ -82,10 +82,12 @@ def main():
     torch.manual_seed(0)
     model = TwoTowers()
     sparse, optimizer = model.sparse, torch.optim.Adagrad(model.parameters(), lr=0.05)
-    if len(sys.argv) == 1:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("log", nargs="?", help="by default MovieLens 100K")
+    if (log := parser.parse_args().log) is None:
         print(movielens.CREDIT)
     first_steps, index, totals, next_report = {}, None, Counter(), 30
-    days = list(days_of(sys.argv[1] if len(sys.argv) > 1 else movielens.fetch()))
+    days = list(days_of(log or movielens.fetch()))
     for day, users, items in days:
         if index is not None:
             totals.update(recalled(model, index, users, items), ratings=len(items))

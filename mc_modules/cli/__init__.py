@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from ..files import shown
 from . import doctor, inspect, size
+from .arguments import Parser
 from .errors import CommandError
 
 # A command is a module with a one-line docstring, `add_arguments(parser)` and `run(args) -> int`.
@@ -21,7 +22,7 @@ class _UsageError(Exception):
     """The arguments do not parse."""
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(Parser):
     def error(self, message: str) -> NoReturn:
         raise _UsageError(f"{self.prog}: {message} (see {self.prog} --help)")
 

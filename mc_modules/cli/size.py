@@ -86,6 +86,8 @@ def run(args: argparse.Namespace) -> int:
     from .progress import progress_bar
     from .sizing import report
 
+    if args.day_first is not None and args.time_column is None:
+        raise CommandError("--day-first and --month-first need --time-column, which has the dates.")
     if args.plot:
         _check_plot(args.plot)
     with progress_bar("Reading") as bar:

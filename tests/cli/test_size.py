@@ -27,8 +27,13 @@ def size(command, write):
     """Runs `size` on IDS, which the file holds in reverse."""
     rows = [f"{time},{id_}\n" for time, id_ in enumerate(IDS)]
     path = write("time,item\n" + "".join(reversed(rows)) + "9,\n")
-    usual = ("--column", "item", "--time-column", "time", "--batch-size", 50)
-    return lambda *args: command("size", path, *usual, *args)
+    usual = {"--column": "item", "--time-column": "time", "--batch-size": 50}
+
+    def size(*args):
+        rest = [word for pair in usual.items() if pair[0] not in args for word in pair]
+        return command("size", path, *rest, *args)
+
+    return size
 
 
 def replayed(ids, rows, eviction, batch_size, **options):
@@ -220,3 +225,33 @@ def test_size_needs_no_torchrec_and_survives_an_ascii_terminal(write):
     done = python("-c", script, "size", write("id\né\né\n"), "--column", "id")
     assert done.returncode == 0, done.stderr
     assert "2 events, 1 distinct" in done.stdout
+
+
+def test_an_option_that_takes_a_list_counts_each_time(size):
+    options = "--rows 90 --eviction lru --rows 200 300 --eviction lfu --json"
+    replays = json.loads(size(*options.split())[1])["replays"]
+    tried = {(each["rows"], each["eviction"]) for each in replays if each["rows"] <= 300}
+    assert tried == {(rows, policy) for rows in (90, 200, 300) for policy in ("lru", "lfu")}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("size log --column a --column b", "--column: it is given twice"),
+        ("size log --col a --column=a", "--column: it is given twice"),
+        ("size log --column a --dim 64 --dim 8", "--dim: it is given twice"),
+        ("size log --column a --day-first --month-first", "--month-first: not with --day-first"),
+        ("size log --column a --month-first", "need --time-column"),
+        ("inspect folder --verify --verify", "--verify: it is given twice"),
+        ("doctor --json --json", "--json: it is given twice"),
+    ],
+)
+def test_an_argument_that_would_be_dropped_is_refused(command, arguments, cause):
+    status, output, error = command(*arguments.split())
+    assert status and not output and cause in error
+
+
+def test_a_repeated_file_and_a_separator_of_no_use_are_noted(command, write):
+    path = write("".join(f'{{"item": {id_}}}\n' for id_ in IDS))
+    output = command("size", path, path, "--column", "item", "--separator", ";", "--rows", 90)[1]
+    assert "is read once" in output and "--separator does not apply" in output

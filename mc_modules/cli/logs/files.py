@@ -9,6 +9,7 @@ import lzma
 import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
@@ -38,8 +39,8 @@ _WINDOWS_1252 = {
 FORMATS = "Save the log as CSV, TSV, JSON Lines or Parquet."
 
 
-def listed(paths: Sequence[str]) -> list[str]:
-    """The files at `paths`, each once. A folder's come in the order of their names."""
+def listed(paths: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The files at `paths`, each once, and the repeats. A folder's come in order of name."""
     found = []
     for path in paths:
         parts = [path]
@@ -50,7 +51,8 @@ def listed(paths: Sequence[str]) -> list[str]:
         if not parts or not os.path.exists(path):
             raise LogError(f"{path}: {'No such file or folder' if parts else 'it has no files'}.")
         found += parts
-    return list({os.path.realpath(path): path for path in found}.values())
+    distinct = list({os.path.realpath(path): path for path in found}.values())
+    return distinct, list(Counter(found) - Counter(distinct))
 
 
 def _natural(name: str) -> str:

@@ -87,7 +87,8 @@ class _Source:
         self, paths: list[str], columns: Columns, separator: str | None, in_lists: str | None
     ) -> None:
         self._columns, self._separator, self._in_lists = columns, separator, in_lists
-        self._name, self._parts = paths[0] + " ..." * (len(paths) > 1), files.listed(paths)
+        self._name = paths[0] + " ..." * (len(paths) > 1)
+        self._parts, self._repeats = files.listed(paths)
         if len(self._parts) > 1:  # a short part says too little about whether it has a header
             with _naming(largest := max(self._parts, key=os.path.getsize)):
                 next(self._batches(largest, []), None)
@@ -97,7 +98,7 @@ class _Source:
         self, parsers: list[_Parser], progress: Callable[[int], object]
     ) -> tuple[list[np.ndarray], int, list[str]]:
         """Each parser's column, the number of rows skipped, and the notes."""
-        notes: list[str] = []
+        notes = [f"{path} was given more than once, and is read once." for path in self._repeats]
         kept = total = 0
         for part in self._parts:
             above = total
@@ -120,11 +121,13 @@ class _Source:
 
     def _batches(self, path: str, notes: list[str]) -> Iterator[list[pa.Array]]:
         with files.open_bytes(path) as stream:
-            if stream.read(4) == records.PARQUET_MAGIC:
-                return records.parquet_batches(path, self._columns)
-        if records.JSON_START.match(next(files.blocks(path, 4096), "")):
-            return records.json_batches(path, self._columns)
-        return TextFile(path, self._columns, self._separator, self._in_lists).batches(notes)
+            is_parquet = stream.read(4) == records.PARQUET_MAGIC
+        if not is_parquet and not records.JSON_START.match(next(files.blocks(path, 4096), "")):
+            return TextFile(path, self._columns, self._separator, self._in_lists).batches(notes)
+        if self._separator is not None:
+            notes.append("--separator does not apply to Parquet or JSON Lines.")
+        batches = records.parquet_batches if is_parquet else records.json_batches
+        return batches(path, self._columns)
 
     def _feed(self, batch: list[pa.Array], parsers: list[_Parser], above: int) -> np.ndarray:
         """Parse the events that have no empty cell. Returns the row of each in the batch."""
