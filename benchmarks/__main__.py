@@ -22,6 +22,7 @@ NAMES = (
     "checkpoint",
     "kills",
     "serving",
+    "served_module",
     "sizing",
 )
 MOST_SECONDS = 2 * 3600  # for each

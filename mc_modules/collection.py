@@ -20,7 +20,7 @@ from .core.checkpoint import check_entries, check_steps, table_in
 from .core.stats import Changes, Stats, numbers_of, stats_from
 from .legacy.states import collection_state
 from .module import ManagedCollisionModule
-from .settings import check_configs, check_map_class
+from .settings import check_configs, check_map_class, refuse_torchrecs_own
 from .store.locations import AnyStore
 from .store.table_store import set_aside
 from .tables.module_stack import ModuleStack
@@ -137,6 +137,7 @@ class MapsByTable(HasTables):
             check_steps(set().union(*(theirs[path] for theirs in gathered)), id_map.label)
 
     def embedding_configs(self) -> Sequence[BaseEmbeddingConfig]:
+        refuse_torchrecs_own()
         return self._embedding_configs
 
     @property

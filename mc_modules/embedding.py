@@ -22,9 +22,17 @@ from .batch.outputs import assemble, remapped_features
 from .batch.select import select
 from .collection import ManagedCollisionCollection
 from .core.guards import keeps_values
+from .inference.collections import ReadOnlyBags, ReadOnlySequences
+from .inference.quantizing import (
+    become,
+    conversion_of,
+    is_preparing_inference,
+    keep_from_pytorch,
+    tables_from,
+)
 from .interface import ManagedEmbeddings
 from .legacy.states import embeddings_state
-from .settings import check_configs, check_map_class, check_modules
+from .settings import check_configs, check_map_class, check_modules, refuse_torchrecs_own
 from .store.locations import StoreOption, stores_by_table
 from .tables.lookup import look_up
 from .tables.module_stack import ModuleStack
@@ -150,17 +158,21 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         return maps.tables_for(_checked(embeddings, kind), self._tables.own_stores)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        """Refuses quantization, which marks what it will swap while it walks through these."""
+        """Quantization marks what it will swap while it walks through these."""
         yield from super().named_children()
-        inside = self, *self._embedding_module.modules()
-        if marked := [module for module in inside if vars(module).get("qconfig") is not None]:
-            for module in marked:
-                del module.qconfig
-            raise TypeError(
-                f"A {type(self).__name__} cannot be quantized by quantize_inference_model, "
-                "quantize_embeddings or torch.ao.quantization. Serve its tables from a snapshot, "
-                'which mc_modules.serving.export can write with dtype="int8".'
-            )
+        if "qconfig" in vars(self):
+            keep_from_pytorch(self, cast(ModuleStack, self._tables.weights).holders.values())
+
+    def __delattr__(self, name: str) -> None:
+        """See `inference.quantizing`."""
+        super().__delattr__(name)
+        if name != "qconfig":
+            return
+        original, swapped = self._tables.recipe.args[-1], self._embedding_module  # type: ignore[union-attr]
+        if swapped is not original or is_preparing_inference():
+            self._modules["_embedding_module"] = original  # so that a failure loses nothing
+            tables = tables_from(self._tables, self.returns_pair, conversion_of(original, swapped))
+            become(self, (ReadOnlyBags if tables.outline.pooled else ReadOnlySequences)(tables))
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "_UnshardedEmbeddings":
         emptied = not keeps_values(fn, self.device)
@@ -252,6 +264,7 @@ class ManagedCollisionEmbeddingBagCollection(_UnshardedEmbeddings, EmbeddingBagC
         # TorchRec's sharder of feature processors takes any collection in them for a plain one.
         if sys._getframe(1).f_globals.get("__name__") == "torchrec.distributed.embeddingbag":
             self._refuse_other_sharders()
+        refuse_torchrecs_own()
         return self._embedding_module.embedding_bag_configs()
 
     def is_weighted(self) -> bool:
@@ -292,6 +305,7 @@ class ManagedCollisionEmbeddingCollection(_UnshardedEmbeddings, EmbeddingCollect
         return self._embedding_module.embeddings
 
     def embedding_configs(self) -> list[BaseEmbeddingConfig]:
+        refuse_torchrecs_own()
         return self._embedding_module.embedding_configs()
 
     def need_indices(self) -> bool:

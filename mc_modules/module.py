@@ -120,8 +120,11 @@ class ManagedCollisionModule(Leaf):
 
     def table_map(self, hashes: bool) -> TableMap:
         """This module as a table takes it. `hashes` says whether to apply `input_hash_func`."""
-        input_hash = self._hashed if hashes and self.input_hash_func is not None else None
-        return TableMap(self.id_map, self._reused, self.is_read_only, input_hash, self.input_size())
+        function = self.input_hash_func if hashes else None
+        input_hash = None if function is None else self._hashed
+        return TableMap(
+            self.id_map, self._reused, self.is_read_only, input_hash, self.input_size(), function
+        )
 
     def shard(self, partitions: range, device: torch.device) -> "ManagedCollisionModule":
         """A copy whose map holds only `partitions`."""

@@ -3,6 +3,7 @@
 A managed collection uses the maps and the weights of the modules inside it, and calls none of them.
 """
 
+import sys
 from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig, DataType
+from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
 from .tables.table_set import TableSet
 
@@ -49,11 +51,30 @@ def check_map_class(module: nn.Module, owner: str) -> None:
             )
 
 
+def refuse_torchrecs_own() -> None:
+    """Raise if TorchRec asks for the caller's configs to build a quantized collection of its own.
+
+    That would take ids for row numbers.
+    """
+    if sys._getframe(2).f_globals.get("__name__") == "torchrec.quant.embedding_modules":
+        raise TypeError(
+            "A collection of mc_modules is quantized by quantize_inference_model or "
+            "quantize_embeddings, with no mapping for its class, and outside any "
+            "FeatureProcessedEmbeddingBagCollection. To keep feature processors, call them in your "
+            "model, and pass their result to the collection."
+        )
+
+
 def check_modules(maps: Any, embeddings: Any, tables: TableSet) -> None:
     """`check_settings`, unless nothing that it reads has changed since it last passed."""
     if torch.compiler.is_compiling():
         return check_settings(maps, embeddings, tables)
     pooled = tables.outline.pooled
+    if not isinstance(embeddings, EmbeddingBagCollection if pooled else EmbeddingCollection):
+        raise TypeError(
+            f"The tables {list(tables.tables)} were quantized without their ids. Quantize the "
+            "model before you trace it, with quantize_inference_model or quantize_embeddings."
+        )
     holders = (embeddings.embedding_bags if pooled else embeddings.embeddings).values()
     inside = tables, embeddings, maps, *holders, *maps.managed_collision_modules.values()
     hooks = chain.from_iterable(map(attrgetter(*_HOOKS), inside))

@@ -27,6 +27,8 @@ LAYERS = [
     ["cli"],
     ["serving", "checkpoint"],
     ["the public modules"],
+    ["inference"],
+    ["settings"],
     ["tables"],
     ["batch", "store"],
     ["core"],

@@ -15,6 +15,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from ..core.bags import edges_of
 from ..core.checks import as_ids, require
+from ..core.guards import refuse_recording
 from ..core.memory import upload
 from .features import Batch, Lookup, Outline, bag_offsets, pick, picked
 
@@ -29,6 +30,7 @@ def select(features: KeyedJaggedTensor, outline: Outline, wait: bool = False) ->
     if not isinstance(features, KeyedJaggedTensor):
         raise TypeError(f"Features must be a KeyedJaggedTensor, not {type(features).__name__}.")
     lookups, owner = outline.lookups, f"Table '{outline.lookups[0].table}'"
+    refuse_recording(owner)
     positions = _positions(features.keys(), lookups)
     ids, lengths = as_ids(features.values(), owner), features.lengths().reshape(-1)
     if ids.dim() != 1 or ids.device != lengths.device:

@@ -35,6 +35,22 @@ def refuse_recomputation(owner: str) -> None:
         )
 
 
+def refuse_recording(owner: str) -> None:
+    """Raise under a tracer that records one run. It would miss what kernels and Python do."""
+    if not torch.compiler.is_compiling() and (
+        torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() and _has_proxy_mode())
+    ):
+        raise RuntimeError(
+            f"{owner}: torch.jit.trace and make_fx cannot record a lookup, whose result would "
+            "ignore later ids. Give snapshot.module(frozen=True) to torch.export, or trace it with "
+            "torch.fx and then script it."
+        )
+
+
+def _has_proxy_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting`, which PyTorch 2.9 also says under `torch.compile`."""
     return torch.compiler._is_exporting_flag

@@ -267,8 +267,7 @@ class IdMap(leaves.Leaf):
 
     def refuse_call(self, ids: torch.Tensor) -> None:
         """Raise unless the kernels can take `ids` now."""
-        if torch.jit.is_tracing():
-            raise RuntimeError(f"{self.label}: torch.jit cannot record it. Use torch.export.")
+        guards.refuse_recording(self.label)
         if ids.device != (device := self.device):
             raise ValueError(
                 f"{self.label}: the ids are on {ids.device} and the map is on {device}. "

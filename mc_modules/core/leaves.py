@@ -20,8 +20,9 @@ class Leaf(nn.Module):
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError(
-            f"TorchScript cannot hold mc_modules' {type(self).__name__}. Use torch.export, or "
-            "serve a snapshot with mc_modules.serving."
+            f"TorchScript cannot hold mc_modules' {type(self).__name__}. Pass the model of a "
+            "managed embedding collection to TorchRec's quantize_inference_model or "
+            "quantize_embeddings before you trace it, or use torch.export."
         )
 
 

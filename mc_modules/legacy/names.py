@@ -1,4 +1,4 @@
-"""Finds what has moved since pickles of version 1 named it. Nothing is imported until then."""
+"""Finds what has moved since older pickles named it. Nothing is imported until then."""
 
 import importlib
 import sys
@@ -21,7 +21,9 @@ _GONE_MODULES = {
 _GONE_NAMES = {
     "core.id_map": {"_Activity": "core.stack.Activity"},
     "mch": {"_call_with_size": "legacy.states.call_with_size"},
+    "serving.frozen": {"FrozenTable": "legacy.objects.Remnant"},
     "serving.module": {
+        "_FrozenTables": "legacy.frozen.TableByTable",
         "PooledStandIn": "serving.module.ServedEmbeddingBagCollection",
         "SequenceStandIn": "serving.module.ServedEmbeddingCollection",
     },

@@ -1,43 +1,35 @@
-"""Modules that answer as a trained collection did. The only part of serving that needs TorchRec."""
+"""Modules that answer as a trained collection did. They and `frozen` alone need TorchRec."""
 
-from __future__ import annotations  # PyTorch 2.9 cannot trace an inner function's `X | None`
-
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torchrec.modules.embedding_configs import EmbeddingBagConfig, EmbeddingConfig, PoolingType
-from torchrec.modules.embedding_modules import (
-    EmbeddingBagCollectionInterface,
-    EmbeddingCollectionInterface,
-)
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from ..batch.features import Lookup, Outline, lookups_of
-from ..batch.outputs import assemble
+from ..batch.features import Lookup, Outline
+from ..batch.outputs import assemble, keyed, sequences
 from ..batch.pooling import read_bags, sum_bags
 from ..batch.select import select
 from ..core.guards import is_exporting
+from ..inference.collections import ReadOnlyBags, ReadOnlyCollection, ReadOnlySequences, Tables
 from ..legacy.names import old_names_of
 from .errors import SnapshotError
-from .frozen import FrozenTable
-from .manifest import CollectionSpec, Manifest, TableSpec
-from .served import Served
+from .frozen import FrozenTables, copy_of
+from .manifest import CollectionSpec, Manifest
+from .served import Served, misfit_of
 
-Reader = Callable[[str, torch.Tensor], torch.Tensor]
+if TYPE_CHECKING:
+    from .snapshot import Snapshot
 
-
-class Snapshot(Protocol):
-    """What a module needs of the `serving.Snapshot` that made it."""
-
-    def served(self) -> Served: ...
-
-    def module(self, table: str | None) -> nn.Module: ...
+# Of each of a module's tables: its width, features and pooling, and whether it is managed.
+_Forms = list[tuple[int, list[str], str, bool]]
 
 
-def module_of(snapshot: Snapshot, table: str | None, frozen: bool) -> nn.Module:
+def module_of(snapshot: "Snapshot", table: str | None, frozen: bool) -> nn.Module:
     """See `Snapshot.module`."""
     served = snapshot.served()
     manifest = served.version.manifest
@@ -49,141 +41,144 @@ def module_of(snapshot: Snapshot, table: str | None, frozen: bool) -> nn.Module:
     if table is not None:
         served.version.table(table)
     spec = next(c for c in manifest.collections if table is None or table in c.tables)
-    tables = _FrozenTables(served, spec) if frozen else _MappedTables(snapshot, manifest, spec)
-    return (ServedEmbeddingBagCollection if spec.pooled else ServedEmbeddingCollection)(
-        tables
-    ).eval()
+    mapped = _MappedTables(snapshot, served, spec, _forms_in(manifest, spec))
+    kind = ServedEmbeddingBagCollection if spec.pooled else ServedEmbeddingCollection
+    return kind(mapped.frozen() if frozen else mapped).eval()
 
 
-def _config(name: str, table: TableSpec) -> Any:
-    common = {"name": name, "feature_names": list(table.features)}
-    if table.pooling == "none":
-        return EmbeddingConfig(table.num_rows, table.dim, **common)
-    pooling = PoolingType[table.pooling.upper()]
-    return EmbeddingBagConfig(table.num_rows, table.dim, pooling=pooling, **common)
+def _forms_in(manifest: Manifest, spec: CollectionSpec) -> _Forms:
+    tables = map(manifest.tables.__getitem__, spec.tables)
+    return [(table.dim, table.features, table.pooling, table.managed) for table in tables]
 
 
-class _Tables(nn.Module):
-    """A collection's tables. It is a module so that a traced graph can take it as an argument."""
-
-    def __init__(self, manifest: Manifest, spec: CollectionSpec) -> None:
-        super().__init__()
-        self.spec = spec
-        self.configs = [_config(name, manifest.tables[name]) for name in spec.tables]
-        self.lookups = lookups_of(self.configs)
-        self.means = {name for name in spec.tables if manifest.tables[name].pooling == "mean"}
-
-    def reader(self) -> Reader:
-        """Reads the vectors of a table's ids, from one version however often it is called."""
-        raise NotImplementedError
-
-    def traceable_reader(self) -> Reader:
-        """A reader made of stock PyTorch ops, which `torch.export` can trace."""
-        return self.reader()
+def _misfit(spec: CollectionSpec, forms: _Forms, manifest: Manifest) -> str | None:
+    """A version may have more tables and features, which the module does not read."""
+    weighted = {name: own.is_weighted for own in manifest.collections for name in own.tables}
+    for name, (dim, features, pooling, managed) in zip(spec.tables, forms, strict=True):
+        if misfit := misfit_of(name, dim, managed, manifest):
+            return misfit
+        table = manifest.tables[name]
+        if (table.pooling, weighted[name]) != (pooling, spec.is_weighted):
+            return f"table '{name}' is pooled in another way"
+        if lost := [feature for feature in features if feature not in table.features]:
+            return f"table '{name}' lacks the features {lost}"
+    return None
 
 
-class _FrozenTables(_Tables):
-    """A copy of one version in buffers."""
+def _config(name: str, rows: int, dim: int, features: list[str], pooling: str) -> Any:
+    name = name.rpartition(".")[2]  # without its collection's path, as in the trained model
+    if pooling == "none":
+        return EmbeddingConfig(rows, dim, name, feature_names=list(features))
+    kind = PoolingType[pooling.upper()]
+    return EmbeddingBagConfig(rows, dim, name, feature_names=list(features), pooling=kind)
 
-    def __init__(self, served: Served, spec: CollectionSpec) -> None:
-        version, functions = served.version, served.origin.functions
-        super().__init__(version.manifest, spec)
-        self.by_number = nn.ModuleList(
-            FrozenTable(version.table(name), functions.get(name)) for name in spec.tables
+
+class _MappedTables(Tables):
+    """Reads the files of the latest version of its snapshot that fits it."""
+
+    def __init__(
+        self, snapshot: "Snapshot", served: Served, spec: CollectionSpec, forms: _Forms
+    ) -> None:
+        if misfit := _misfit(spec, forms, manifest := served.version.manifest):
+            raise _replaced(snapshot, f"in the latest {misfit}")
+        configs = [
+            _config(name, manifest.tables[name].num_rows, *form[:3])
+            for name, form in zip(spec.tables, forms, strict=True)
+        ]
+        outline = Outline.of(configs, spec.pooled, spec.is_weighted, spec.need_indices)
+        super().__init__(configs, outline, spec.returns_pair)
+        self.snapshot, self.spec, self.forms = snapshot, spec, forms
+        self._follower = snapshot.follower(served, partial(_misfit, spec, forms))
+        self._published = dict(zip([own.name for own in configs], spec.tables, strict=True))
+        self._read = tuple(self._published[lookup.table] for lookup in outline.lookups)
+        self._of_sums = outline._replace(means=())
+
+    def forward(self, features: KeyedJaggedTensor) -> Any:
+        return _serve(self, features)
+
+    def scriptable(self) -> Tables:
+        raise RuntimeError(
+            "TorchScript cannot hold a module that reads a snapshot's files. Build the model on "
+            "snapshot.module(frozen=True)."
         )
 
-    def reader(self) -> Reader:
-        return lambda table, ids: self.by_number[self.spec.tables.index(table)].forward(ids)
+    def frozen(self) -> FrozenTables:
+        served = self._follower.served
+        return FrozenTables(self, [copy_of(served, name) for name in self.spec.tables])
 
+    @torch.compiler.disable
+    def answer(self, features: KeyedJaggedTensor) -> Any:
+        served, outline = self._follower.served, self.outline
+        reads = batch = select(features, outline, wait=True)
+        if batch.scales is not None and batch.scales.requires_grad and torch.is_grad_enabled():
+            return assemble(outline, batch, read_bags(batch, partial(self._sums, served), True))
+        stack = served.version.stack(self._read)
+        if stack.has_input_hashes:
+            pieces = map(served.hashed, self._read, batch.ids.split(batch.sizes))
+            reads = replace(batch, ids=torch.cat(list(pieces)))
+        vectors = stack.read(reads, outline.pooled)
+        if outline.pooled:
+            return keyed(self._of_sums, batch, list(stack.dims), vectors)
+        return sequences(outline, batch, vectors)
 
-class _MappedTables(_Tables):
-    """Reads the files of whichever version its snapshot serves."""
+    def _sums(self, served: Served, lookup: Lookup, ids: torch.Tensor, *bags: Any) -> torch.Tensor:
+        """In PyTorch's ops, through which the ids' weights get their gradient."""
+        vectors = served.lookup(self._published[lookup.table], ids)[0]
+        return sum_bags(vectors, torch.arange(len(ids), device=ids.device), *bags)
 
-    def __init__(self, snapshot: Snapshot, manifest: Manifest, spec: CollectionSpec) -> None:
-        super().__init__(manifest, spec)
-        self.snapshot, self._outline = snapshot, self._outline_in(manifest)
-
-    def reader(self) -> Reader:
-        served = self._served()
-        return lambda table, ids: served.lookup(table, ids)[0]
-
-    def traceable_reader(self) -> Reader:
-        if torch.compiler.is_dynamo_compiling():
-            raise RuntimeError("torch.export with strict=True needs snapshot.module(frozen=True).")
-        # Tracing is local to a thread, so another makes real tensors, which become constants.
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(_FrozenTables, self._served(), self.spec).result().reader()
+    def is_as_new(self) -> bool:
+        """Whether `Snapshot.module` would build it now."""
+        manifest = self.snapshot.served().version.manifest
+        return self.spec in manifest.collections and _forms_in(manifest, self.spec) == self.forms
 
     def dense_checksum(self) -> str | None:
-        file = self.snapshot.served().version.manifest.extra
+        file = self._follower.served.version.manifest.extra
         return file.checksum if file else None
 
-    def _outline_in(self, manifest: Manifest) -> list[Any] | None:
-        if self.spec not in manifest.collections:
-            return None
-        tables = [manifest.tables[name] for name in self.spec.tables]
-        return [(table.dim, table.features, table.pooling, table.managed) for table in tables]
+    def __getstate__(self) -> dict[str, Any]:
+        served, snapshot = self._follower.served, self.snapshot
+        own = snapshot if served is snapshot.served() else type(snapshot)(served)
+        return {"snapshot": own, "spec": self.spec, "_outline": self.forms}
 
-    def _served(self) -> Served:
-        served = self.snapshot.served()
-        if self._outline_in(manifest := served.version.manifest) != self._outline:
-            raise SnapshotError(
-                f"The collection of {self.spec.tables} has other tables, features or dimensions in "
-                f"version {manifest.version}. Call snapshot.module() again."
-            )
-        return served
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        snapshot = state["snapshot"]
+        _MappedTables.__init__(self, snapshot, snapshot.served(), state["spec"], state["_outline"])
 
 
 @torch.fx.wrap
-def _serve(tables: _Tables, features: KeyedJaggedTensor) -> Any:
+def _serve(tables: Tables, features: KeyedJaggedTensor) -> Any:
     """An fx leaf, so that a traced module still follows `refresh`."""
-    if is_exporting():
-        return _answer(tables, features, tables.traceable_reader())
-    return _answer_eagerly(tables, features)
+    if not isinstance(tables, _MappedTables):  # a frozen one's graph, in a pickle of version 2
+        return tables(features)
+    if not is_exporting():
+        return tables.answer(features)
+    if torch.compiler.is_dynamo_compiling():
+        raise RuntimeError("torch.export with strict=True needs snapshot.module(frozen=True).")
+    # Tracing is local to a thread, so another makes real tensors, which become constants.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(tables.frozen).result().forward(features)
 
 
-def _answer(tables: _Tables, features: KeyedJaggedTensor, vectors_of: Reader) -> Any:
-    def read(
-        lookup: Lookup, ids: torch.Tensor, offsets: torch.Tensor | None, scales: torch.Tensor | None
-    ) -> torch.Tensor:
-        vectors = vectors_of(lookup.table, ids)
-        if offsets is None:
-            return vectors
-        # With the op that the trained collection uses, so that sums are equal bit for bit.
-        places = torch.arange(vectors.shape[0], device=vectors.device)
-        return sum_bags(vectors, places, offsets, scales)
-
-    spec = tables.spec
-    outline = Outline(
-        tables.lookups, spec.pooled, spec.is_weighted, spec.need_indices, list(tables.means)
+def _replaced(snapshot: "Snapshot", how: str) -> SnapshotError:
+    return SnapshotError(
+        f"{snapshot!r} no longer has the version that this module was pickled at, and {how}. Pass "
+        "the snapshot instead, and build the model from its module() and its extra."
     )
-    batch = select(features, outline)
-    return assemble(outline, batch, read_bags(batch, read, spec.pooled))
 
 
-@torch.compiler.disable
-def _answer_eagerly(tables: _Tables, features: KeyedJaggedTensor) -> Any:
-    return _answer(tables, features, tables.reader())
-
-
-class _ServedCollection(nn.Module):
-    def __init__(self, tables: _Tables) -> None:
-        super().__init__()
-        self.tables = tables
-
-    def forward(self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True) -> Any:
-        """The output; `(output, None)` if the trained collection returned a pair."""
-        output = _serve(self.tables, features)
-        return (output, None) if self.tables.spec.returns_pair else output
-
+class _ServedCollection(ReadOnlyCollection):
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """Unless the module is frozen, its pickle is just a call of `Snapshot.module`."""
+        """Where it can be, its pickle is just a call of `Snapshot.module`."""
         tables = self.tables
-        if not isinstance(tables, _MappedTables):
+        if not isinstance(tables, _MappedTables) or not tables.is_as_new():
             return super().__reduce__()
         state = {name: value for name, value in self.__getstate__().items() if name != "_modules"}
-        state["_dense"] = tables.dense_checksum()
         return type(tables.snapshot).module, (tables.snapshot, tables.spec.tables[0]), state
+
+    def __getstate__(self) -> dict[str, Any]:
+        tables = self.tables
+        dense = tables.dense_checksum() if isinstance(tables, _MappedTables) else None
+        return super().__getstate__() | {"_dense": dense}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A snapshot whose files are gone opens the latest version, unlike the layers around it."""
@@ -191,38 +186,15 @@ class _ServedCollection(nn.Module):
         super().__setstate__(state)
         tables = self.tables
         if isinstance(tables, _MappedTables) and dense not in (None, tables.dense_checksum()):
-            raise SnapshotError(
-                f"{tables.snapshot!r} no longer has the version that this module was pickled at, "
-                "and has other dense weights. Pass the snapshot instead, and build the model from "
-                "its module() and its extra."
-            )
+            raise _replaced(tables.snapshot, "has other dense weights")
 
 
-class ServedEmbeddingBagCollection(_ServedCollection, EmbeddingBagCollectionInterface):
-    """A snapshot's pooled tables, with the interface of an `EmbeddingBagCollection`."""
-
-    def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
-        return self.tables.configs
-
-    def is_weighted(self) -> bool:
-        return self.tables.spec.is_weighted
+class ServedEmbeddingBagCollection(_ServedCollection, ReadOnlyBags):
+    """A snapshot's pooled tables."""
 
 
-class ServedEmbeddingCollection(_ServedCollection, EmbeddingCollectionInterface):
-    """A snapshot's sequence tables, with the interface of an `EmbeddingCollection`."""
-
-    def embedding_configs(self) -> list[EmbeddingConfig]:
-        return self.tables.configs
-
-    def need_indices(self) -> bool:
-        return self.tables.spec.need_indices
-
-    def embedding_dim(self) -> int:
-        return self.tables.configs[0].embedding_dim
-
-    def embedding_names_by_table(self) -> list[list[str]]:
-        lookups = self.tables.lookups
-        return [[x.name for x in lookups if x.table == name] for name in self.tables.spec.tables]
+class ServedEmbeddingCollection(_ServedCollection, ReadOnlySequences):
+    """A snapshot's sequence tables."""
 
 
 __getattr__ = old_names_of(__name__)

@@ -3,7 +3,9 @@
 import operator
 import os
 import threading
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,9 @@ from ..files.locations import for_pickle, remember
 from ..legacy.names import old_names_of
 from .errors import SnapshotError
 from .input_hash import InputHashFunc
-from .manifest import MANIFEST, History, as_version, parse_history, read_manifest
+from .manifest import MANIFEST, History, Manifest, as_version, parse_history, read_manifest
 from .reading.differences import changes_since
-from .served import Origin, Served
+from .served import Follower, Origin, Served, closed, misfit_of
 from .storage.mirror import disk_for
 
 
@@ -51,6 +53,7 @@ class Snapshot:
         # A call reads this once and keeps that version, and so its files, until it returns.
         self._served: Served | None = served
         self._locks: dict[int, threading.Lock] = {}
+        self._followers: set[weakref.ref[Follower]] = set()
 
     @property
     def version(self) -> int:
@@ -66,7 +69,6 @@ class Snapshot:
         return self.served().version.extra
 
     def __getitem__(self, table: str) -> "SnapshotTable":
-        self.served().version.table(table)
         return SnapshotTable(self, table)
 
     def __iter__(self) -> Iterator[str]:
@@ -79,7 +81,8 @@ class Snapshot:
         """Take up newer exports, and return whether there were any.
 
         The new version is verified in full first. If that fails, the old one goes on being served.
-        A snapshot that was loaded by its version's number stays at it.
+        A snapshot that was loaded by its version's number stays at it. Tables and modules that were
+        taken from it follow, except to a version that would change what they take or return.
         """
         with self._lock():
             origin, version, first_known = self.served()
@@ -97,7 +100,7 @@ class Snapshot:
             new = version.manifest
             if new.lineage != old.lineage or new.version == old.version:
                 first_known = new.version + (new.version == old.version)
-            self._served = Served(origin, version, first_known)
+            self._serve(Served(origin, version, first_known))
             disk_for(self._folder).tidy()
             return True
 
@@ -129,8 +132,8 @@ class Snapshot:
 
         Args:
             table: Any table of the collection, if the snapshot has several collections.
-            frozen: Copy this version into buffers, which can move to a GPU. Otherwise the module
-                reads the mapped files and follows `refresh`.
+            frozen: Copy this version into buffers, which can move to a GPU, be quantized and be
+                scripted. Otherwise the module reads the mapped files and follows `refresh`.
         """
         require_torchrec()
         from .module import module_of
@@ -140,7 +143,7 @@ class Snapshot:
     def close(self) -> None:
         """Let go of the files. Optional; results and pinned snapshots stay valid."""
         with self._lock():
-            self._served = None
+            self._serve(None)
 
     def __enter__(self) -> "Snapshot":
         return self
@@ -177,40 +180,58 @@ class Snapshot:
         """For the library's own use: what is being served, which stays valid after a refresh."""
         served = self._served
         if served is None:
-            raise SnapshotError(f"The snapshot of {self._folder} is closed. Load it again.")
+            raise closed(self._folder)
         return served
+
+    def follower(self, served: Served, misfit: Callable[[Manifest], str | None]) -> Follower:
+        """For the library's own use: it starts at `served`, and is offered each later version."""
+        follower = Follower(served, misfit)
+        self._followers.add(weakref.ref(follower, self._followers.discard))
+        if (latest := self._served) is not served:  # another thread's refresh came between
+            follower.offer(latest)
+        return follower
+
+    def _serve(self, served: Served | None) -> None:
+        self._served = served
+        for reference in self._followers.copy():
+            if (follower := reference()) is not None:
+                follower.offer(served)
 
 
 class SnapshotTable:
     """One table of a snapshot. It follows the snapshot's `refresh`."""
 
     def __init__(self, snapshot: Snapshot, name: str) -> None:
-        self._snapshot, self._name = snapshot, name
+        served = snapshot.served()
+        spec, self._snapshot, self._name = served.version.table(name).spec, snapshot, name
+        self._follower = snapshot.follower(served, partial(misfit_of, name, spec.dim, spec.managed))
 
     @property
     def dim(self) -> int:
-        return self._snapshot.served().version.table(self._name).spec.dim
+        return self._follower.served.version.table(self._name).spec.dim
 
     def __len__(self) -> int:
         """The number of ids that have a vector."""
-        return self._snapshot.served().version.table(self._name).num_ids
+        return self._follower.served.version.table(self._name).num_ids
 
     def lookup(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """float32[*ids.shape, dim] vectors, and whether each is its id's own or a fallback row.
 
         Both are new tensors, on the device of `ids`.
         """
-        return self._snapshot.served().lookup(self._name, ids)
+        return self._follower.served.lookup(self._name, ids)
 
     def scan_vectors(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Every id once with its float32 vector, in chunks of `(ids, vectors)` on the CPU.
 
         All chunks are of the version being served at the call.
         """
-        return self._snapshot.served().version.table(self._name).scan_vectors()
+        return self._follower.served.version.table(self._name).scan_vectors()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, (self._snapshot, self._name)
+        served = self._follower.served
+        own = self._snapshot if served is self._snapshot.served() else Snapshot(served)
+        return operator.getitem, (own, self._name)
 
     def __repr__(self) -> str:
         return f"{self._snapshot!r}[{self._name!r}]"

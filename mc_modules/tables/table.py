@@ -36,6 +36,7 @@ class TableMap:
     is_read_only: Callable[[str], bool]  # of a feature
     input_hash: Callable[[torch.Tensor], torch.Tensor] | None = None
     input_size: int = 2**63 - 1
+    input_hash_func: Callable[[torch.Tensor, int], torch.Tensor] | None = None  # the user's own
 
 
 class Columns(Enum):

@@ -1,6 +1,7 @@
 """The tables of one collection, which take a batch's step together, sharded or not."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -23,6 +24,7 @@ from .ranks import Ranks
 from .sharing import claim_weights, still_holds
 from .stack import Stack, Step
 from .table import Table
+from .wrappers import by_prefix
 
 
 def stage(name: str) -> AbstractContextManager[object]:
@@ -257,17 +259,29 @@ def ranks_of(*models: object) -> Ranks:
     return next((own.ranks for own in modules if isinstance(own, TableSet) and own.ranks), Ranks())
 
 
-def tables_of(model: nn.Module) -> dict[str, Table]:
-    """The tables of every managed embedding collection in `model`, by name."""
+def named_tables(model: nn.Module) -> dict[TableSet, dict[str, Table]]:
+    """The tables of each managed embedding collection in `model`, under names that differ.
+
+    Where several collections have a table of one name, the collection's path goes before it.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a model, an nn.Module, not {type(model).__name__}.")
-    tables: dict[str, Table] = {}
-    for own in table_sets(model):
-        if repeated := sorted(tables.keys() & own.tables.keys()):
-            raise ValueError(f"Two collections have the tables {repeated}. Pass one at a time.")
-        for table in own.tables.values():
-            table.prepare(writes=False)
-        tables |= own.tables
-    if not tables:
-        raise ValueError(f"{type(model).__name__} holds no embedding collection of mc_modules.")
+    if not (sets := table_sets(model)):
+        raise ValueError(
+            f"{type(model).__name__} holds no embedding collection of mc_modules. Pass the result "
+            "of manage(), or a model that holds it."
+        )
+    paths = {own: path.removesuffix("_tables.") for path, own in reversed([*by_prefix(model)])}
+    uses = Counter(name for own in sets for name in own.tables)
+    return {
+        own: {paths[own] * (uses[name] > 1) + name: table for name, table in own.tables.items()}
+        for own in sets
+    }
+
+
+def tables_of(model: nn.Module) -> dict[str, Table]:
+    """All of the `named_tables`, ready to be read."""
+    tables = {name: table for own in named_tables(model).values() for name, table in own.items()}
+    for table in tables.values():
+        table.prepare(writes=False)
     return tables

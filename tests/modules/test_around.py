@@ -5,8 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.ao import quantization
-from torchrec.inference.modules import quantize_embeddings, quantize_inference_model
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.fused_embedding_modules import fuse_embedding_optimizer
@@ -23,38 +21,6 @@ def processed(bags):
     return FeatureProcessedEmbeddingBagCollection(
         bags, PositionWeightedModuleCollection(dict.fromkeys("xyz", 3))
     )
-
-
-@pytest.mark.parametrize(
-    ("quantize", "sequence"),
-    [
-        (quantize_inference_model, False),
-        (quantize_inference_model, True),
-        (lambda model: quantize_embeddings(model, torch.qint8, inplace=False), False),
-        (
-            lambda model: quantization.quantize_dynamic(
-                model, {nn.EmbeddingBag: quantization.float_qparams_weight_only_qconfig}
-            ),
-            False,
-        ),
-    ],
-)
-def test_quantizing_is_refused_and_leaves_the_collection_whole(quantize, sequence):
-    model = nn.Sequential(managed(Case(sequence=sequence)))
-    model(FEATURES)
-    before = copy.deepcopy(model.state_dict())
-    with pytest.raises(TypeError, match=r"cannot be quantized.*serving\.export"):
-        quantize(model)
-    model.eval()(FEATURES)
-    torch.testing.assert_close(model.state_dict(), before)
-
-
-def test_the_dense_layers_beside_a_collection_can_be_quantized():
-    model = nn.ModuleDict({"sparse": managed(Case()), "dense": nn.Linear(12, 1)})
-    expected = model["sparse"](FEATURES).values()
-    quantized = quantization.quantize_dynamic(model, {nn.Linear})
-    assert type(quantized["dense"]) is not nn.Linear
-    assert torch.equal(quantized["sparse"](FEATURES).values(), expected)
 
 
 def test_fusing_the_optimizer_is_refused():

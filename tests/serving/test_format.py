@@ -118,9 +118,12 @@ def test_float16_is_decoded_alike_on_processors_without_f16c(monkeypatch):
 
     @numba.njit
     def decode(halves, vector, count):
-        target, terms = kernels.pointer(vector, numba.float32), (np.float32(0), np.float32(0))
+        target, terms = (
+            kernels.pointer(vector, numba.float32),
+            (np.float32(0), np.float32(0), np.float32(1)),
+        )
         for at in range(0, count, 8):
-            kernels._decode_lanes(_FLOAT16, 8, target, halves, at, terms)
+            kernels._decode_lanes(_FLOAT16, 8, target, halves, at, terms, False)
 
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     halves = halves[np.isfinite(halves)]

@@ -178,11 +178,7 @@ def test_bad_arguments_are_refused_before_a_folder_is_made(folder):
         serving.export(folder, one_table())
     with pytest.raises(ValueError, match="'a' is on the meta device"):
         serving.export(managed(MIXED, torch.device("meta")), folder)
-    for call in (
-        serving.load,
-        serving.compact,
-        lambda f: serving.export(one_table(), f, delta=True),
-    ):
+    for call in (serving.load, serving.compact):
         with pytest.raises(serving.SnapshotError, match="holds no snapshot"):
             call(folder)
     assert not folder.exists()

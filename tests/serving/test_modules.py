@@ -107,11 +107,32 @@ def test_each_of_several_collections_has_a_module(folder):
         assert getattr(module, method)() == getattr(sequences, method)()
 
 
-def test_a_module_refuses_a_base_of_another_shape(folder, published):
-    snapshot = serving.load(folder)
-    module = snapshot.module()
-    narrower = replace(MIXED, tables=[replace(s, dim=4) for s in MIXED.tables])
-    serving.export(trained(narrower, STEPS[:1]).model, folder)
-    snapshot.refresh()
-    with pytest.raises(serving.SnapshotError, match=r"Call snapshot.module\(\) again"):
-        module(features_of(STEPS[0], KEYS))
+@pytest.mark.parametrize("frozen", [False, True])
+def test_tables_of_several_widths_pool_long_and_many_bags(folder, frozen):
+    tables = (
+        Spec("a", ("x",), dim=20),
+        Spec("b", ("y",), dim=3, mean=True),
+        Spec("c", ("z",), dim=20),
+    )
+    case = replace(MIXED, tables=tables, weighted=True)
+    sparse = trained(case, draw_samples(case, 3)).sparse.eval()
+    serving.export(sparse, folder)
+    module = serving.load(folder).module(frozen=frozen)
+    for size, longest in ((700, 9), (3, 900)):
+        features = features_of(draw_samples(case, 1, size, longest=longest)[0], "zxy")
+        assert_same_output(module(features), sparse(features))
+
+
+def test_the_module_names_a_row_out_of_range(folder, published):
+    with pytest.raises(IndexError, match=r"'plain' is not managed.* not 31"):
+        serving.load(folder).module()(ids_only(x=[1, 2], y=[1, 2], z=[1, 2], p=[0, 31]))
+
+
+def test_the_weights_of_ids_get_their_gradient(folder):
+    serving.export(sparse := trained(CASES["weighted"]).sparse.eval(), folder)
+    gradients = []
+    for module in (sparse, serving.load(folder).module()):
+        (features := features_of(STEPS[2], KEYS)).weights().requires_grad_()
+        module(features).values().square().sum().backward()
+        gradients.append(features.weights().grad)
+    torch.testing.assert_close(*gradients)

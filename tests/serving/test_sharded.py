@@ -83,8 +83,8 @@ def failures(folder):
             serving.export(trainer.model, target, **options)
         messages.append(str(caught.value))
 
-    attempt(delta=True)
-    serving.export(trainer.model, folder, dtype="int8")
+    serving.export(trainer.model, folder, dtype="int8", delta=True)
+    attempt(dtype="float16", delta=True)
     attempt(delta=rank == 0)
     apart = folder.with_name(f"apart-{rank}")
     apart.mkdir()
@@ -98,7 +98,7 @@ def failures(folder):
 def test_a_failure_on_one_rank_is_raised_on_all(ranks, folder):
     for messages in ranks(2, failures, folder):
         causes = [
-            "holds no snapshot",
+            "a delta cannot be float16",
             "delta=True, keep=None)', 'export(dtype=None, delta=False",
             "all ranks share",
             "cannot hold",

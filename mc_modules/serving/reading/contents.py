@@ -39,7 +39,7 @@ class Contents:
         self.encoding = Encoding(manifest.dtype, self.spec.dim)
         self.positions = order.all_positions(self.spec)
         held = [[f for f in files if f"{name}/positions" in f.metadata] for files in exports]
-        self._files = [file for files in held for file in files]
+        self.files = [file for files in held for file in files]
         # For each export, its written parts and its removed ones.
         self.layers = [[part for file in files for part in self._parts(file)] for files in held]
         self._base = [part for part in self.layers[0] if part.vectors is not None]
@@ -55,17 +55,32 @@ class Contents:
     def lookup(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The vectors of contiguous int64 ids on the CPU, and which ids have their own."""
         self.check_sizes()
-        index = self._index or self.build_index()
+        index = self.index()
         vectors = torch.empty(*ids.shape, self.spec.dim, dtype=torch.float32, device=_CPU)
         found = torch.empty_like(ids, dtype=torch.bool)
-        while not kernels.look_up(index.address, ids, vectors, found):
-            self._check_spans(ids.numpy().reshape(-1))
-        if not self.spec.managed and not found.numpy().all():
+        layout, sizes = (index.address, 0, 0), (ids.numel(),)
+        while fault := kernels.look_up(layout, sizes, ids, vectors, found=found)[0]:
+            self.clear_fault(fault, ids.numpy().reshape(-1))
+        return vectors, found
+
+    def index(self) -> _Index:
+        """What the kernel reads. Its caller holds it for as long as that runs."""
+        return self._index or self.build_index()
+
+    def clear_fault(self, fault: int, ids: np.ndarray) -> None:
+        """Check the spans that `ids` lead to, or raise for a row that is out of range."""
+        if self.spec.managed:
+            positions = order.positions_of(order.keys_of(ids, True))
+        elif fault & kernels.MISSING:
+            worst = ids[((ids < 0) | (ids >= self.spec.num_rows)).argmax()]
             raise IndexError(
                 f"Table '{self.name}' is not managed, so it takes row numbers from 0 to "
-                f"{self.spec.num_rows - 1:,}, not {int(ids[~found][0]):,}."
+                f"{self.spec.num_rows - 1:,}, not {worst:,}."
             )
-        return vectors, found
+        else:
+            positions = ids.clip(0, self.positions[-1])
+        for part in self._base:
+            part.check_positions(positions)
 
     def entries(self, positions: range) -> Entries:
         """The ids that the table has within `positions`."""
@@ -92,7 +107,7 @@ class Contents:
         self.check_sizes()
         encoding, count = self.encoding, self.spec.num_partitions
         rows, given = np.zeros((count, encoding.row_bytes), np.uint8), np.zeros(count, bool)
-        for file in filter(self._has_our_partitions, self._files):
+        for file in filter(self._has_our_partitions, self.files):
             prefix = f"{self.name}/fallback_"
             partitions = file.check(file.tensor(f"{prefix}partitions", "<i8"))
             vectors = file.check(
@@ -102,9 +117,7 @@ class Contents:
                 raise file.refusal(f"has fallback rows of '{self.name}' that do not fit")
             rows[partitions], given[partitions] = vectors.view(np.uint8), True
         if not given.all():
-            raise self._files[0].refusal(
-                f"lacks fallback rows of '{self.name}' that {MANIFEST} has"
-            )
+            raise self.files[0].refusal(f"lacks fallback rows of '{self.name}' that {MANIFEST} has")
         return rows
 
     def verify(self) -> None:
@@ -130,8 +143,6 @@ class Contents:
         deltas = self.layers[1:] if deltas is None else deltas
         changes = Overlay(self.spec, deltas, known)
         fallback = self.fallback_rows()
-        if not self.spec.managed:  # read for rows out of range, just before the error
-            fallback = np.zeros((1, self.encoding.row_bytes), np.uint8)
         plan = kernels.make_plan(
             self.encoding, self.spec.num_partitions, self.positions, fallback, changes, self._base
         )
@@ -140,7 +151,7 @@ class Contents:
 
     def check_sizes(self) -> None:
         """Call it before reading `layers`: a file that was cut short would end the process."""
-        for file in self._files:
+        for file in self.files:
             file.check_size()
 
     def _entry_chunks(self) -> Iterator[Entries]:
@@ -149,14 +160,6 @@ class Contents:
             entries = self.entries(positions)
             for at in range(0, len(entries.ids), step):
                 yield entries.pick(slice(at, at + step))
-
-    def _check_spans(self, ids: np.ndarray) -> None:
-        if self.spec.managed:
-            positions = order.positions_of(order.keys_of(ids, True))
-        else:
-            positions = ids.clip(0, self.positions[-1])
-        for part in self._base:
-            part.check_positions(positions)
 
     def _parts(self, file: MappedFile) -> list[Part]:
         try:
@@ -179,7 +182,7 @@ class Contents:
             before.stop != after.start for before, after in pairwise(spans)
         ):
             raise SnapshotError(f"{manifest}: its base's files do not cover table '{self.name}'.")
-        if not self._has_our_partitions(self._files[-1]):
+        if not self._has_our_partitions(self.files[-1]):
             raise SnapshotError(f"{manifest}: num_partitions of '{self.name}' is not its files'.")
         in_base = sum(len(part.ids) for part in self._base)
         if abs(self.num_ids - in_base) > self.num_entries - in_base or self.num_ids < 0:

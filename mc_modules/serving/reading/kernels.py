@@ -1,6 +1,7 @@
-"""Finds ids in mapped files and decodes their rows, in one pass over a batch."""
+"""Finds ids in mapped files, decodes their rows and sums their bags, for all tables at once."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +18,6 @@ from ...core.cpu.intrinsics import (
     I32,
     I64,
     advance,
-    atomic_add,
     call_llvm,
     copy_bytes,
     lowest_bit,
@@ -40,7 +40,10 @@ _MARKS, _PARTS, _CHANGES = range(6, 9)
 _START, _MULTIPLIER, _DIRECTORY, _IDS, _COUNT, _ROWS, _STRIDE, _READY = range(8)
 _PART_FIELDS = 8
 _BASE = _CHANGES + _PART_FIELDS
-_PLAN, _BATCH, _SIZE, _VECTORS, _FOUND, _UNREADY = range(ARGS, ARGS + 6)
+# A job: these fields, then each lookup's fault, plan, first column, whether it takes means, and
+# first bag (or id, if there are no offsets), and then where the last lookup's bags end.
+_BATCH, _OFFSETS, _SCALES, _VECTORS, _WIDTH, _FOUND, _LOOKUPS, _FAULTS = range(ARGS, ARGS + 8)
+UNCHECKED, MISSING = 1, 2  # the bits of a fault: a span is not ready; a row is out of range
 _FLOAT32, _FLOAT16, _INT8 = map(DTYPES.index, ("float32", "float16", "int8"))
 _F32 = ir.FloatType()
 
@@ -48,7 +51,7 @@ _ID_LANES, _VALUE_LANES = 4, 8
 # Each step runs over a whole chunk, and asks for the next step's memory in a tight loop: that keeps
 # more TLB misses in flight than one loop with staggered steps does.
 _CHUNK = 256
-_ROWS_AT_A_TIME = 8
+_ROWS_AT_A_TIME = 16
 
 
 def _load(builder: Any, address: Any, kind: Any) -> Any:
@@ -98,9 +101,12 @@ def _target_features() -> list[str]:
 
 @intrinsic(prefer_literal=True)
 def _decode_lanes(
-    _: Any, encoding: Any, lanes: Any, vector: Any, row: Any, at: Any, terms: Any
+    _: Any, encoding: Any, lanes: Any, vector: Any, row: Any, at: Any, terms: Any, adds: Any
 ) -> Any:
-    """Write `vector[at : at + lanes]` from the row at the address `row`."""
+    """Write `vector[at : at + lanes]` from the row at the address `row`.
+
+    `terms` are an int8 row's scale and offset, and its factor. It `adds` to a sum, or starts one.
+    """
     if not all(isinstance(value, types.IntegerLiteral) for value in (encoding, lanes)):
         return None
     element, width = (_F32, I16, I8)[encoding.literal_value], lanes.literal_value
@@ -109,17 +115,24 @@ def _decode_lanes(
         floats = ir.VectorType(_F32, width)
         source = builder.add(args[3], builder.mul(args[4], I64(4 >> encoding.literal_value)))
         values = _load(builder, source, ir.VectorType(element, width))
+        scale, low, factor = (
+            splat(builder, builder.extract_value(args[5], i), width) for i in range(3)
+        )
         if element is I16:
             values = _widened(builder, values)
         elif element is I8:
-            scale, low = (splat(builder, builder.extract_value(args[5], i), width) for i in (0, 1))
             values = builder.fadd(builder.fmul(builder.uitofp(values, floats), scale), low)
         target = builder.bitcast(builder.gep(args[2], [args[4]]), floats.as_pointer())
-        builder.store(values, target, align=4)
+        with builder.if_else(args[6]) as (adding, writing):
+            with adding:  # rounded once, as in PyTorch's bags
+                name, old = f"llvm.fmuladd.v{width}f32", builder.load(target, align=4)
+                builder.store(call_llvm(builder, name, floats, values, factor, old), target, 4)
+            with writing:
+                builder.store(builder.fmul(values, factor), target, align=4)
         return context.get_dummy_value()
 
-    pair = types.UniTuple(types.float32, 2)
-    return types.void(encoding, lanes, vector, types.int64, types.int64, pair), emit
+    three = types.UniTuple(types.float32, 3)
+    return types.void(encoding, lanes, vector, int64, int64, three, types.boolean), emit
 
 
 @intrinsic
@@ -157,6 +170,7 @@ def _search(
         slot = shift_right(wrapping_multiply(positions[i] - part[_START], part[_MULTIPLIER]), 32)
         ready &= pointer(part[_READY], uint8)[slot >> SPAN_BITS]
         entries[i] = part[_DIRECTORY] + 4 * slot
+        prefetch(pointer(entries[i], uint8), 0)
     if not ready:
         return 0
 
@@ -204,69 +218,119 @@ def _apply_changes(
 
 
 @inlined
-def _decode(encoding: int, row: int, dim: int, vector: Pointer) -> None:
-    whole, terms = dim & -_VALUE_LANES, (float32(0), float32(0))
+def _decode(encoding: int, row: int, dim: int, vector: Pointer, factor: float, adds: bool) -> None:
+    whole, terms = dim & -_VALUE_LANES, (float32(0), float32(0), factor)
     if encoding == _FLOAT32:
         for at in range(0, whole, _VALUE_LANES):
-            _decode_lanes(_FLOAT32, _VALUE_LANES, vector, row, at, terms)
+            _decode_lanes(_FLOAT32, _VALUE_LANES, vector, row, at, terms, adds)
         for at in range(whole, dim):
-            _decode_lanes(_FLOAT32, 1, vector, row, at, terms)
+            _decode_lanes(_FLOAT32, 1, vector, row, at, terms, adds)
     elif encoding == _FLOAT16:
         for at in range(0, whole, _VALUE_LANES):
-            _decode_lanes(_FLOAT16, _VALUE_LANES, vector, row, at, terms)
+            _decode_lanes(_FLOAT16, _VALUE_LANES, vector, row, at, terms, adds)
         for at in range(whole, dim):
-            _decode_lanes(_FLOAT16, 1, vector, row, at, terms)
+            _decode_lanes(_FLOAT16, 1, vector, row, at, terms, adds)
     else:
-        terms = _float_at(row + dim), _float_at(row + dim + 4)
+        terms = _float_at(row + dim), _float_at(row + dim + 4), factor
         for at in range(0, whole, _VALUE_LANES):
-            _decode_lanes(_INT8, _VALUE_LANES, vector, row, at, terms)
+            _decode_lanes(_INT8, _VALUE_LANES, vector, row, at, terms, adds)
         for at in range(whole, dim):
-            _decode_lanes(_INT8, 1, vector, row, at, terms)
+            _decode_lanes(_INT8, 1, vector, row, at, terms, adds)
 
 
 @compiled
-def _look_up_chunk(
-    plan: Pointer, batch: Pointer, size: int, vectors: Pointer, found: Pointer
-) -> int:
-    """Returns 0 if a span has not been checked yet."""
+def _read_chunk(job: Pointer, plan: Pointer, first: int, size: int, places: Pointer) -> int:
+    """Write the vectors of `size` ids, from the `first`, at their `places`, or add at `~place`.
+
+    Returns a fault, or 0.
+    """
     positions, rows = stack_array(_CHUNK), stack_array(_CHUNK)
+    batch, vectors = advance(pointer(job[_BATCH], int64), first), pointer(job[_VECTORS], float32)
     encoding, dim, row_bytes = plan[_ENCODING], plan[_DIM], plan[_ROW_BYTES]
-    partitions = plan[_PARTITIONS]
+    partitions, missing = plan[_PARTITIONS], False
     for i in range(size):
         hashed = shift_right(probe.id_hash(batch[i]), 32)
         positions[i] = hashed if partitions else min(max(batch[i], 0), plan[_LAST_POSITION])
     if not _search(advance(plan, _BASE), plan[_PARTS], batch, positions, size, rows):
-        return 0
+        return UNCHECKED
     if plan[_CHANGES + _COUNT]:
         _apply_changes(plan, batch, positions, size, rows)
+    if job[_FOUND]:
+        found = advance(pointer(job[_FOUND], uint8), first)
+        for i in range(size):
+            found[i] = rows[i] != REMOVED
     for i in range(size):
         fallback = plan[_FALLBACK] + probe.scale(positions[i], partitions) * row_bytes
-        found[i] = rows[i] != REMOVED
+        missing |= rows[i] == REMOVED
         rows[i] = rows[i] if rows[i] != REMOVED else fallback
+    if missing and not partitions:
+        return MISSING
 
+    scales = job[_SCALES]
     for start in range(0, size + _ROWS_AT_A_TIME, _ROWS_AT_A_TIME):
         for i in range(start, min(start + _ROWS_AT_A_TIME, size)):
             for line in range(0, min(row_bytes, 512), 64):
                 prefetch(pointer(rows[i], uint8), line)
             prefetch(pointer(rows[i], uint8), row_bytes - 1)
+            if places[i] >= 0:
+                prefetch(vectors, places[i])
+                prefetch(vectors, places[i] + dim - 1)
         for i in range(max(start - _ROWS_AT_A_TIME, 0), min(start, size)):
-            _decode(encoding, rows[i], dim, advance(vectors, i * dim))
-    return 1
+            factor = pointer(scales, float32)[first + i] if scales else float32(1)
+            vector = advance(vectors, max(places[i], ~places[i]))
+            _decode(encoding, rows[i], dim, vector, factor, places[i] < 0)
+    return 0
+
+
+@compiled
+def _sum_bags(job: Pointer, plan: Pointer, start: int, stop: int, origin: int, means: int) -> int:
+    """The sum of bag `b` goes `origin + b * width` floats into the vectors. Returns the faults."""
+    places, offsets = stack_array(_CHUNK), pointer(job[_OFFSETS], int64)
+    vectors, width, dim = pointer(job[_VECTORS], float32), job[_WIDTH], plan[_DIM]
+    for bag in range(start, stop):
+        if offsets[bag] == offsets[bag + 1]:
+            for at in range(dim):
+                vectors[origin + bag * width + at] = 0
+    bag, faults = start, 0
+    for first in range(offsets[start], offsets[stop], _CHUNK):
+        size = min(_CHUNK, offsets[stop] - first)
+        for i in range(size):
+            while offsets[bag + 1] <= first + i:
+                bag += 1
+            places[i] = (origin + bag * width) ^ -int64(offsets[bag] < first + i)
+        faults |= _read_chunk(job, plan, first, size, places)
+    for bag in range(start, stop if means else start):
+        vector, count = advance(vectors, origin + bag * width), offsets[bag + 1] - offsets[bag]
+        for at in range(dim):
+            vector[at] /= float32(max(count, 1))
+    return faults
 
 
 @Kernel
 def _look_up_kernel(job: Pointer) -> None:
-    plan = pointer(job[_PLAN], int64)
+    """A task is a chunk of one lookup's bags, or of its ids."""
+    lookups, width, places = job[_LOOKUPS], job[_WIDTH], stack_array(_CHUNK)
+    plans, columns = advance(job, _FAULTS + lookups), advance(job, _FAULTS + 2 * lookups)
+    means, edges = advance(job, _FAULTS + 3 * lookups), advance(job, _FAULTS + 4 * lookups)
+    lookup = before = 0  # a thread's tasks ascend, and the lookups up to this one have so many
     while True:
         task = next_task(job)
         if task < 0:
             return
-        at = task * _CHUNK
-        batch = advance(pointer(job[_BATCH], int64), at)
-        vectors = advance(pointer(job[_VECTORS], float32), at * plan[_DIM])
-        found = advance(pointer(job[_FOUND], uint8), at)
-        if not _look_up_chunk(plan, batch, min(_CHUNK, job[_SIZE] - at), vectors, found):
-            atomic_add(job, _UNREADY, 1)
+        while edges[lookup] + (task - before) * _CHUNK >= edges[lookup + 1]:
+            before += (edges[lookup + 1] - edges[lookup] + _CHUNK - 1) // _CHUNK
+            lookup += 1
+        plan, start = pointer(plans[lookup], int64), edges[lookup] + (task - before) * _CHUNK
+        stop = min(start + _CHUNK, edges[lookup + 1])
+        if job[_OFFSETS]:
+            origin = columns[lookup] - edges[lookup] * width
+            faults = _sum_bags(job, plan, start, stop, origin, means[lookup])
+        else:
+            for i in range(stop - start):
+                places[i] = (start + i) * width
+            faults = _read_chunk(job, plan, start, stop - start, places)
+        if faults:  # of two threads' faults, a later call reports the one that is lost
+            job[_FAULTS + lookup] = faults
 
 
 @Kernel
@@ -300,11 +364,37 @@ def _part_fields(part: Part | Overlay, rows: np.ndarray) -> list[int]:
     return [part.slots.start, part.slots.multiplier, *index, *values]
 
 
-def look_up(plan: int, ids: torch.Tensor, vectors: torch.Tensor, found: torch.Tensor) -> bool:
-    """Fill `vectors` and `found`, unless the ids lead to a span that has not been checked."""
-    size = ids.numel()
-    args = (plan, ids.data_ptr(), size, vectors.data_ptr(), found.data_ptr(), 0)
-    return not _look_up_kernel(args, -(-size // _CHUNK), threads_for(4 * size))[_UNREADY]
+def look_up(
+    layout: Sequence[int],
+    sizes: Sequence[int],
+    ids: torch.Tensor,
+    vectors: torch.Tensor,
+    offsets: torch.Tensor | None = None,
+    scales: torch.Tensor | None = None,
+    found: torch.Tensor | None = None,
+) -> Sequence[int]:
+    """Fill `vectors`, and `found`. Returns each lookup's faults, which leave its part unfilled.
+
+    Args:
+        layout: All lookups' plans, then their first columns, and then whether each takes means.
+        sizes: Each lookup's number of bags; or of ids, without `offsets`.
+        vectors: A line for each id; with `offsets`, each lookup's sums side by side.
+    """
+    count = len(sizes)
+    args = [
+        ids.data_ptr(),
+        0 if offsets is None else offsets.data_ptr(),
+        0 if scales is None else scales.data_ptr(),
+        vectors.data_ptr(),
+        vectors.shape[-1],
+        0 if found is None else found.data_ptr(),
+        count,
+        *[0] * count,
+        *layout,
+        *accumulate(sizes, initial=0),
+    ]
+    tasks = -sum([-size // _CHUNK for size in sizes])
+    return _look_up_kernel(args, tasks, threads_for(4 * ids.numel()))[_FAULTS : _FAULTS + count]
 
 
 def copy_rows(addresses: np.ndarray, row_bytes: int) -> np.ndarray:

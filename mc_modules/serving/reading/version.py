@@ -7,6 +7,7 @@ from ..storage.extra import Extra
 from ..storage.mirror import disk_for
 from ..storage.tensor_files import MappedFile
 from .contents import Contents
+from .stack import Stack
 
 
 class Version:
@@ -26,6 +27,7 @@ class Version:
         self.tables = {name: Contents(name, manifest, exports, where) for name in manifest.tables}
         self.extra = Extra(self.files[manifest.extra] if manifest.extra else None)
         self._check_counts(where)
+        self._stacks: dict[tuple[str, ...], Stack] = {}
         if earlier is not None and self._extends(earlier.manifest):
             for name, table in self.tables.items():
                 table.inherit(earlier.tables[name])
@@ -34,6 +36,12 @@ class Version:
         if name not in self.tables:
             raise KeyError(f"The snapshot has no table {name!r}, only {list(self.tables)}.")
         return self.tables[name]
+
+    def stack(self, tables: tuple[str, ...]) -> Stack:
+        """For lookups that read these tables, one each."""
+        if (stack := self._stacks.get(tables)) is None:
+            stack = self._stacks[tables] = Stack([self.tables[name] for name in tables])
+        return stack
 
     def verify(self) -> None:
         for file in self.files.values():

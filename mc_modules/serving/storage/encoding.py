@@ -53,7 +53,11 @@ class Encoding:
 
     def _require_finite(self, values: torch.Tensor, table: str) -> None:
         if not values.isfinite().all():
-            wider = "" if self.dtype == "float32" else " Large values need dtype='float32'."
+            wider = (
+                ""
+                if self.dtype == "float32"
+                else " For large values, export a base with dtype='float32'."
+            )
             raise ValueError(
                 f"Table '{table}' has values that {self.dtype} cannot hold or servers cannot use: "
                 "NaN, infinite or too large, in an id's vector or in a fallback row. Check the "

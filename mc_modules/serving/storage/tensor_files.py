@@ -4,13 +4,16 @@ The `safetensors` package reads them. It is not used here because it writes only
 whole in memory, and maps files as private, writable memory.
 """
 
+import ctypes
 import json
 import math
 import mmap
 import os
+import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from errno import ENOMEM
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -31,6 +34,11 @@ _DTYPES = {
     **{"BOOL": "?", "BF16": "V2", "F8_E4M3": "V1", "F8_E5M2": "V1"},
 }
 _CODES = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
+
+_libc, _WORD = ctypes.CDLL(None, use_errno=True), ctypes.c_ssize_t
+_libc.mmap.argtypes = [_WORD, _WORD, ctypes.c_int, ctypes.c_int, ctypes.c_int, _WORD]
+_libc.mmap.restype = _WORD
+_libc.madvise.argtypes, _libc.munmap.argtypes = [_WORD, _WORD, ctypes.c_int], [_WORD, _WORD]
 
 
 def address_of(array: np.ndarray) -> int:
@@ -116,21 +124,34 @@ class TensorWriter:
         self._block.reset()
 
 
+def _mapped(descriptor: int, size: int) -> np.ndarray:
+    """A file's bytes, read-only. They are unmapped when the last array that points into them goes.
+
+    Before Python 3.13, `mmap.mmap` keeps a descriptor open, and a folder's deltas would use up all.
+    """
+    address = _libc.mmap(0, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    if advice := getattr(mmap, "MADV_HUGEPAGE", 0):  # fewer TLB misses where it is taken
+        _libc.madvise(address, size, advice)
+    interface = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
+    array = np.asarray(SimpleNamespace(__array_interface__=interface))
+    weakref.finalize(array, _libc.munmap, address, size).atexit = False
+    return array
+
+
 class MappedFile:
-    """A file mapped read-only. It is unmapped when the last array that points into it goes."""
+    """A file mapped read-only. It holds no descriptor."""
 
     def __init__(self, path: Path, spec: FileSpec) -> None:
         self.path, self.spec = path, spec
         try:
-            self._map = self._open()
+            self._bytes = self._open()
         except FileNotFoundError:
             raise self.refusal("is missing") from None
         except OSError as error:
-            raise SnapshotError(
-                f"{self.path} cannot be mapped: {error.strerror}. A snapshot keeps one file open "
-                "for each rank of each export; serving.compact() leaves one in all."
-            ) from error
-        self._bytes = np.frombuffer(self._map, np.uint8)
+            advice = " Export a new base, which replaces its deltas." * (error.errno == ENOMEM)
+            raise SnapshotError(f"{path} cannot be mapped: {error.strerror}.{advice}") from error
         try:
             self._read_header()
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -159,11 +180,13 @@ class MappedFile:
     def check_size(self) -> None:
         """Reading a mapped page that was cut off the file would end the process."""
         try:
-            size = self._map.size()
+            status = os.stat(self.path)
+        except FileNotFoundError:  # a deleted file stays as it is
+            return
         except OSError as error:
             raise self.refusal(f"can no longer be read ({error.strerror})") from error
-        if size != self.spec.size:
-            raise self._wrong_size(size)
+        if status.st_size != self.spec.size and os.path.samestat(status, self._status):
+            raise self._wrong_size(status.st_size)
 
     def check(self, view: np.ndarray) -> np.ndarray:
         """Return a contiguous `view` into this file, once its blocks have matched their sums."""
@@ -187,25 +210,22 @@ class MappedFile:
     def _wrong_size(self, size: int) -> SnapshotError:
         return self.refusal(f"has {size:,} bytes, and the manifest says {self.spec.size:,}")
 
-    def _open(self) -> mmap.mmap:
+    def _open(self) -> np.ndarray:
         # Without O_NONBLOCK, a pipe under this name would never return.
         descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            size = os.fstat(descriptor).st_size
-            if size != self.spec.size or not size:
+            self._status = os.fstat(descriptor)
+            if (size := self._status.st_size) != self.spec.size or not size:
                 raise self._wrong_size(size)
-            mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
+            return _mapped(descriptor, size)
         finally:
             os.close(descriptor)
-        with suppress(AttributeError, OSError):  # advice only: fewer TLB misses where it is taken
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        return mapping
 
     def _read_header(self) -> None:
-        start = 8 + int.from_bytes(self._map[:8], "little")
+        start = 8 + int.from_bytes(self._bytes[:8].tobytes(), "little")
         if start > min(self.spec.size, 100_000_000) or start % _ALIGNMENT:
             raise ValueError("impossible length")
-        header, data = self._map[:start], self._bytes[start:]
+        header, data = self._bytes[:start].tobytes(), self._bytes[start:]
         entries = json.loads(header[8:])
         self.metadata: dict[str, str] = dict(entries.pop("__metadata__"))
         self.codes: dict[str, str] = {name: entry["dtype"] for name, entry in entries.items()}

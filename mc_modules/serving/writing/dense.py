@@ -51,7 +51,7 @@ def check_dense(dense: Mapping[str, Any]) -> None:
             if fault := fault_of(name, own):
                 raise ValueError(
                     f"The model's '{name}' {fault}. If servers do not need it, export only the "
-                    "managed collections, and pass what they need as extra."
+                    "managed collections, as a base, and pass what they need as extra."
                 )
 
 

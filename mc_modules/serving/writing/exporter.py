@@ -16,7 +16,7 @@ from ...tables.ranks import Ranks
 from ...tables.table import Table
 from ...tables.table_set import ranks_of, tables_of
 from ..errors import SnapshotError
-from ..manifest import DType, Manifest, read_history
+from ..manifest import DType, Manifest
 from ..reading.version import Version
 from ..storage.encoding import DTYPES, Encoding
 from ..storage.extra import check_extra, write_extra
@@ -52,7 +52,8 @@ def export(
         folder: A path or an fsspec URL, created if need be. Files of other names are left alone.
         dtype: The tables': `"float32"`, `"float16"` or row-wise `"int8"`. By default that of the
             folder's latest version, or `"float32"` in a new folder.
-        delta: Write only what differs from the folder's latest version.
+        delta: Write only what differs from the folder's latest version. In a folder that has
+            none, it writes a base.
         extra: More tensors for `Snapshot.extra`, by name. Rank 0's are written. Once given, it must
             be given to every export, until `{}` ends that. If it has the state dict of one of the
             model's modules, that module is published under these names alone.
@@ -72,9 +73,6 @@ def export(
         named = with_extra(dense, extra or {}) if ranks.rank == 0 else {}  # the version's extra
     streams = {name: gathered(name, v, ranks) for name, v in dense.items() if is_sharded(v)}
     writer = Writer(place := folder_at(folder))
-    with ranks.together(slow=True):
-        if delta and ranks.rank == 0:
-            read_history(place)  # so that a mistyped folder is not created
     with ranks.leading(writer):
         with ranks.together():
             if ranks.rank == 0 and (served := writer.draft.previous):

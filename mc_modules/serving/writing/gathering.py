@@ -35,7 +35,7 @@ def gathered(name: str, value: Any, ranks: Ranks) -> Stream:
     if sum(math.prod(box.sizes) for box in holders) != math.prod(shape):
         raise ValueError(
             f"The model's '{name}' is sharded over other ranks than its managed collections. "
-            "Export only those collections, and pass the rest, gathered on rank 0, as extra."
+            "Export a base of only those, and pass the rest, gathered on rank 0, as extra."
         )
     return Stream(dtype, shape, _bands(pieces, holders, tuple(shape) or (1,), dtype, ranks))
 

@@ -1,11 +1,11 @@
 """What a manifest says of a model's tables and collections, and whether a delta can follow it."""
 
 from dataclasses import fields, replace
-from typing import Any
 
 from torch import nn
 
 from ...tables.table import Table
+from ...tables.table_set import named_tables
 from ..errors import SnapshotError
 from ..input_hash import sample_ids
 from ..manifest import MAX_UNMANAGED_ROWS, CollectionSpec, InputHash, Manifest, TableSpec
@@ -15,31 +15,16 @@ def outline_of(model: nn.Module) -> tuple[dict[str, TableSpec], list[CollectionS
     """The specs of a model's tables and collections, which do not depend on its sharding."""
     from ...interface import ManagedEmbeddings  # imports TorchRec, which a model has loaded
 
-    tables, collections = {}, []
+    tables, collections, named = dict[str, TableSpec](), [], named_tables(model)
     for module in model.modules():
         if isinstance(module, ManagedEmbeddings):
-            collection = _collection_spec(module)
-            collections.append(collection)
-            for name in collection.tables:
-                tables[name] = _table_spec(module.table_set[name], collection.pooled)
+            own, outline = named[module.table_set], module.table_set.outline
+            kind = outline.pooled, bool(outline.is_weighted), bool(outline.need_indices)
+            collections.append(CollectionSpec(list(own), *kind, module.returns_pair))
+            tables |= {name: _table_spec(table, outline.pooled) for name, table in own.items()}
     if not tables:
-        raise ValueError(
-            f"{type(model).__name__} holds no embedding collection of mc_modules. Pass the result "
-            "of manage(), or a model that holds it and has not been traced."
-        )
+        raise ValueError(f"{type(model).__name__} has been traced. Export the model itself.")
     return tables, collections
-
-
-def _collection_spec(module: Any) -> CollectionSpec:
-    pooled = hasattr(module, "embedding_bag_configs")
-    configs = module.embedding_bag_configs() if pooled else module.embedding_configs()
-    return CollectionSpec(
-        [config.name for config in configs],
-        pooled,
-        is_weighted=pooled and bool(module.is_weighted()),
-        need_indices=not pooled and bool(module.need_indices()),
-        returns_pair=module.returns_pair,
-    )
 
 
 def _table_spec(table: Table, pooled: bool) -> TableSpec:

@@ -1,0 +1,1 @@
+"""Collections that only read, for snapshots and for TorchRec's quantized inference."""
