@@ -21,6 +21,7 @@ NAMES = (
     "lifecycle",
     "checkpoint",
     "kills",
+    "adoption",
     "serving",
     "served_module",
     "sizing",

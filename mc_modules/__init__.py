@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .legacy import names as _old_names
 
 if TYPE_CHECKING:
+    from .adoption.adopt import adopt
     from .collection import ManagedCollisionCollection
     from .core.checkpoint import CheckpointError
     from .core.id_map import IdMap
@@ -54,6 +55,7 @@ __all__ = [
     "Stats",
     "TimeToLive",
     "WithProbability",
+    "adopt",
     "convert",
     "hash_ids",
     "manage",
@@ -83,6 +85,7 @@ _WITH_TORCHREC = {
     "ManagedCollisionEmbeddingBagCollection": "embedding",
     "ManagedCollisionEmbeddingCollection": "embedding",
     "ManagedCollisionModule": "module",
+    "adopt": "adoption.adopt",
     "convert": "tables.convert",
     "manage": "managing",
 }

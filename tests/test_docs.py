@@ -95,3 +95,14 @@ def test_the_demo_beats_hashing_on_a_log_of_ones_own(tmp_path):
     managed, hashed = map(float, re.findall(r"AUC with \D+([\d.]+)", output))
     assert "6,000 ratings on 2 ranks" in output
     assert managed > max(hashed + 0.1, 0.8)
+
+
+def test_an_adopted_model_starts_where_the_hashed_one_was_and_overtakes_it(tmp_path):
+    draw = random.Random(0)
+    items = (draw.randrange(200) for _ in range(6000))
+    lines = [f"{draw.randrange(50)},{item},{5 if item % 2 else 2}" for item in items]
+    (tmp_path / "log.csv").write_text("\n".join(["user,item,rating", *lines]))
+    output = output_of(ROOT / "examples/adopt.py", "--events", "log.csv", folder=tmp_path)
+    rows = [[float(x) for x in line.split()[-3:]] for line in output.splitlines()[-3:]]
+    (hashed, adopted, cold), _, (hashed_later, adopted_later, _) = rows
+    assert hashed == adopted > cold == 0.5 and adopted_later > hashed_later

@@ -24,7 +24,7 @@ SOURCES = {
 LAYERS = [
     ["sharding"],
     ["__main__"],
-    ["cli"],
+    ["cli", "adoption"],
     ["serving", "checkpoint"],
     ["the public modules"],
     ["inference"],

@@ -207,7 +207,7 @@ def _read_tables(
             move = moving.follow if table.id_map in filled else moving.fill
             left_out[table.name] += move(table, source)
         elif stored is not None:
-            left_out[table.name] += moving.top_up(table, stored)
+            left_out[table.name] += moving.take_stored(table, stored)
         filled |= {table.id_map, placed.weight_key}
         saved.tensors.forget_rows()
     return left_out

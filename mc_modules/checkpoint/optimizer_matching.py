@@ -22,16 +22,9 @@ from ..tables.optimizers import tensors_in
 from .fitting import Fit
 from .model import Model, PlacedTable
 from .notes import Note, mapped, options_of
-from .optimizers import WRAPPER, Optimizers, Slot
+from .optimizers import WRAPPER, Optimizers, Slot, family_of
 from .saved import Saved
 
-# The kinds whose states of one name mean the same. FBGEMM's are in capitals.
-_FAMILIES = {
-    "EXACT_SGD": "SGD",
-    "EXACT_ADAGRAD": "Adagrad",
-    "EXACT_ROWWISE_ADAGRAD": "RowWiseAdagrad",
-    **dict.fromkeys(["ADAM", "AdamW", "SparseAdam"], "Adam"),
-}
 _RATES = ("lr", "initial_lr")  # all the options that two kinds of one family share
 _SIDES = (3, 5, 7, 2, 4, 6)  # of a small parameter, whose state shows which side is which
 
@@ -165,7 +158,7 @@ class Matching:
 
     def _take(self, slot: Slot, note: Note) -> Choice | None:
         """None if `note` is of no use to `slot`."""
-        if note.kind is not None and _family(note.kind) != _family(slot.kind):
+        if note.kind is not None and family_of(note.kind) != family_of(slot.kind):
             return None
         is_same, ours = _is_class_of(slot, note), options_of(slot.group)
         # A checkpoint that does not name the class still has the names of its options.
@@ -296,10 +289,6 @@ def _by(slots: Iterable[Slot], owner: Any) -> Iterable[list[Slot]]:
     for slot in slots:
         members[id(owner(slot))].append(slot)
     return members.values()
-
-
-def _family(kind: str) -> str:
-    return _FAMILIES.get(kind, kind)
 
 
 def _is_class_of(slot: Slot, note: Note) -> bool:

@@ -17,6 +17,13 @@ from ..tables.wrappers import plain_name
 from .model import FSDP, Model
 
 WRAPPER = "wrapper"  # the kind of state that one keeps under a parameter of its own making
+# The kinds whose states of one name mean the same. FBGEMM's are in capitals.
+_FAMILIES = {
+    "EXACT_SGD": "SGD",
+    "EXACT_ADAGRAD": "Adagrad",
+    "EXACT_ROWWISE_ADAGRAD": "RowWiseAdagrad",
+    **dict.fromkeys(["ADAM", "AdamW", "SparseAdam"], "Adam"),
+}
 
 
 @dataclass(eq=False)
@@ -83,6 +90,10 @@ class Slot:
         parts = tensor.detach().split([len(own) for own in local.values()])
         offsets = (at[: tensor.dim()] for at in local)
         return Shards(shape, tensor.dtype, dict(zip(offsets, parts, strict=True)))
+
+
+def family_of(kind: str) -> str:
+    return _FAMILIES.get(kind, kind)
 
 
 def fused_state(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -158,9 +169,9 @@ class Unflattened:
 
 
 class Optimizers:
-    """The `given` optimizers, and the fused ones and the tables' own in `model`."""
+    """The `given` optimizers, the fused ones and the tables' own in `model`, and any `others`."""
 
-    def __init__(self, model: Model, given: list[Any]) -> None:
+    def __init__(self, model: Model, given: list[Any], others: Iterable[Any] = ()) -> None:
         for each in given:
             if not hasattr(each, "param_groups"):
                 raise TypeError(
@@ -171,7 +182,7 @@ class Optimizers:
         self.slots: list[Slot] = []
         self.unflattened: list[Unflattened] = []
         self._keys = {id(p): key for key, p in reversed(list(model.parameters()))}
-        found = all_within(self._found())
+        found = all_within([*self._found(), *others])
         nodes = list({id(own): own for own in (*self.given, *found)}.values())
         self._aliases = {
             id(p): key for own in nodes if _is_keyed(own) for key, p in own.params.items()

@@ -1,7 +1,7 @@
 """Replaces the contents of a map with ids that were trained elsewhere."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,8 +39,10 @@ class Refill:
     result does not depend on the order of the offers, or on how the map is sharded.
     """
 
-    def __init__(self, id_map: IdMap, pace: Pace) -> None:
+    def __init__(self, id_map: IdMap, pace: Pace, ranking: int | None = None) -> None:
+        """The best are those that `ranking` would evict last; by default, the map's own."""
         self._map, self._pace = id_map, pace
+        self._ranking = id_map.rules.ranking if ranking is None else ranking
         self._partition_rows = -(-id_map.num_rows // id_map.num_partitions)
         by_size, by_count = _GROUP_ROWS // self._partition_rows, len(id_map.partitions) // _GROUPS
         self._group_size = max(by_size, by_count, 1)
@@ -68,10 +70,17 @@ class Refill:
         id_map.initial_weights = initial_weights
         id_map.clock[:, STEP] = pace.step
         id_map.clock[:, RATE] = round(pace.ids_per_step * (1 << RATE_SHIFT) / id_map.num_partitions)
-        id_map.load_state_dict(id_map.state_dict())  # so that whatever watches the map notices
+        self.announce()
 
-    def place(self) -> None:
-        """Give free rows to the ids offered since the last call, the best first."""
+    def announce(self) -> None:
+        """Have whatever watches the map notice that its rows have changed hands."""
+        self._map.load_state_dict(self._map.state_dict())
+
+    def place(self, move: Callable[[torch.Tensor, torch.Tensor], None] | None = None) -> None:
+        """Give free rows to the ids offered since the last call, the best first.
+
+        To make room, ids that have a row can get another. `move` takes their old and new rows.
+        """
         from .cpu.pack import pack  # Numba is imported only by those who run it
 
         id_map = self._map
@@ -84,9 +93,13 @@ class Refill:
             spans = {**dict.fromkeys(ROW_BUFFERS, rows), "clock": own}
             for name, span in spans.items():
                 getattr(part, name).data.copy_(getattr(id_map, name)[span])
+            had_owner, owners = part.tags != 0, part.ids.clone()
             pack(part.state(), ids, uses)
             for name, span in spans.items():
                 getattr(id_map, name).data[span] = getattr(part, name)
+            if move and len(old := (had_owner & (part.ids != owners)).nonzero().view(-1)):
+                new = id_map.find(owners[old].to(id_map.device))
+                move((old + rows.start).to(new.device), new)
 
     def _best(self, pairs: torch.Tensor) -> torch.Tensor:
         """The distinct ids that are worth a try in each partition, the best first."""
@@ -94,7 +107,7 @@ class Refill:
         pairs = pairs[pairs[:, 0].argsort(stable=True)]  # so that ties go by id
         pairs = pairs[pairs[:, 0].unique_consecutive(return_counts=True)[1].cumsum(0) - 1]
         turnover = id_map.num_rows / max(pace.ids_per_step, 1.0)
-        pairs = pairs[best_first(pairs[:, 1], id_map.rules.ranking, pace.step, turnover)]
+        pairs = pairs[best_first(pairs[:, 1], self._ranking, pace.step, turnover)]
         partitions, order = partition_of(pairs[:, 0], id_map.num_partitions).sort(stable=True)
         places = torch.arange(len(order), device="cpu") - torch.searchsorted(partitions, partitions)
         return pairs[order[places < _TRIED * self._partition_rows].sort().values]

@@ -1,4 +1,4 @@
-"""Streams trained rows into a table, by id, for `resize`, `convert` and a checkpoint's load.
+"""Streams trained rows into a table, by id, for `resize`, `convert`, `adopt` and a load.
 
 The source is read twice. First its ids and scores go to their owners, who pick the best. Then its
 values follow, a few megabytes at a time. Sharded, every rank makes the same calls.
@@ -6,14 +6,17 @@ values follow, a few megabytes at a time. Sharded, every rank makes the same cal
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 
+from ..core.backends import backend_for
 from ..core.refill import Pace, Refill, pace_of
 from ..store.records import Records
 from .ranks import Delivery, Ranks
+from .row_access import fill_rows, scatter_rows
 from .starting import start_tables
 from .table import Columns, Table
 
@@ -31,6 +34,7 @@ class Stream:
     records: Chunks
     widths: Mapping[str, int] = field(default_factory=dict)  # of their optimizer state
     scores: Chunks | None = None  # a cheaper `records`, for when only ids and uses matter
+    is_collective: bool = False  # if so, all ranks take each chunk together, and fail together
 
 
 @dataclass
@@ -43,6 +47,7 @@ class Source:
     # A row for each partition, or for all. Every rank asks for it, after reading `resident`.
     fallback: Callable[[], Records] | None = None
     stored: Stream | None = None  # other ids, which only get the rows that are left over
+    ranking: int | None = None  # by which the best are chosen, if not by the table's eviction
 
 
 def source_of(table: Table, with_store: bool = True) -> Source:
@@ -108,43 +113,63 @@ def fill(table: Table, source: Source) -> int:
     """Replace what `table` holds, within `refilling`. Returns how many ids all ranks left out."""
     if table.id_map is None:
         _reset_weights(table)
-        return _write(table, source.ranks, source.resident)
+        return write(table, source.ranks, source.resident)
     start_tables([table])
-    refill = Refill(table.id_map, source.pace)
+    refill = Refill(table.id_map, source.pace, source.ranking)
     _offer(table, source.ranks, source.resident, refill)
     refill.empty()
     refill.place()
-    if source.stored is not None and table.store is None:
-        _place_stored(table, source.ranks, source.stored, refill)
+    if source.stored is not None and table.store is None and not _shares_map_alone(table):
+        _offer(table, source.ranks, source.stored, refill)
+        refill.place()
     return follow(table, source)
 
 
 @torch.no_grad()
-def top_up(table: Table, stored: Stream) -> int:
-    """Give a table's free rows to the best of some other ids. Returns the number left out."""
+def top_up(table: Table, source: Source) -> int:
+    """Give a table's free rows to the best of the `resident` ids that have none, and write all.
+
+    The table's other ids keep their vectors. Returns the number left out.
+    """
     id_map = table.managed_map
-    refill = Refill(id_map, Pace.of_whole(table.ranks.gather(pace_of(id_map.clock))))
-    _place_stored(table, Ranks(), stored, refill)
-    return _write(table, Ranks(), stored)
+    refill = Refill(
+        id_map, Pace.of_whole(table.ranks.gather(pace_of(id_map.clock))), source.ranking
+    )
+    _offer(table, source.ranks, source.resident, refill, has_ids=True)
+    refill.place(partial(_move_rows, table))
+    refill.announce()
+    table.note_load()
+    return write(table, source.ranks, source.resident)
 
 
-def _place_stored(table: Table, ranks: Ranks, stored: Stream, refill: Refill) -> None:
-    # Other weights behind the same map would have nothing for these ids.
-    if all(own is table or own.weights.is_same(table.weights) for own in table.sharers()):
-        _offer(table, ranks, stored, refill)
-        refill.place()
+def take_stored(table: Table, stored: Stream) -> int:
+    """`top_up`, with the ids that another table had only in its store."""
+    if _shares_map_alone(table):
+        return write(table, Ranks(), stored)
+    return top_up(table, Source(stored))
+
+
+def _shares_map_alone(table: Table) -> bool:
+    """Whether other weights are behind its map. Those would have nothing for its stored ids."""
+    return not all(own is table or own.weights.is_same(table.weights) for own in table.sharers())
+
+
+def _move_rows(table: Table, old: torch.Tensor, new: torch.Tensor) -> None:
+    by_address = {own.weights.address: own for own in table.sharers() if own.has_weights}
+    for own in by_address.values():
+        _write_rows(own, new, own.read(old))
 
 
 @torch.no_grad()
 def follow(table: Table, source: Source) -> int:
     """`fill`, for a table whose map has just been filled from the same ids."""
     _reset_weights(table)
-    left_out = _write(table, source.ranks, source.resident)
+    left_out = write(table, source.ranks, source.resident)
     fallback = source.fallback and source.fallback()
     if fallback and table.rows:
         _write_fallback(table, fallback)
     if source.stored is not None:
-        left_out += _write(table, source.ranks, source.stored)
+        left_out += write(table, source.ranks, source.stored)
     return left_out
 
 
@@ -155,14 +180,22 @@ def _reset_weights(table: Table) -> None:
     table.note_load()
 
 
-def _offer(table: Table, ranks: Ranks, stream: Stream, refill: Refill) -> None:
+def _offer(
+    table: Table, ranks: Ranks, stream: Stream, refill: Refill, has_ids: bool = False
+) -> None:
+    def take(own: Records) -> None:
+        if has_ids:
+            rows = table.managed_map.find(own.ids.to(table.weight.device))
+            own = own.pick((rows < 0).to(own.ids.device))
+        refill.offer(own.ids, own.uses)
+
     size = _chunk_rows(ranks, _SCORE_BYTES if stream.scores else _row_bytes(table, stream))
     chunks = (Records.bare(c.ids, c.uses) for c in (stream.scores or stream.records)(size))
     nothing = Records.bare(*torch.empty((2, 0), dtype=torch.int64, device="cpu"))
-    _deliver(table, ranks, chunks, nothing, lambda own: refill.offer(own.ids, own.uses))
+    _deliver(table, ranks, chunks, nothing, take, stream.is_collective)
 
 
-def _write(table: Table, ranks: Ranks, stream: Stream) -> int:
+def write(table: Table, ranks: Ranks, stream: Stream) -> int:
     """Give the values to their rows, or else to the store. Returns how many got neither."""
     left_out = 0
 
@@ -188,17 +221,21 @@ def _write(table: Table, ranks: Ranks, stream: Stream) -> int:
         {n: torch.empty((0, w), dtype=wide, device="cpu") for n, w in stream.widths.items()},
     )
     chunks = stream.records(_chunk_rows(ranks, _row_bytes(table, stream)))
-    _deliver(table, ranks, chunks, nothing, take)
+    _deliver(table, ranks, chunks, nothing, take, stream.is_collective)
     return table.ranks.sum(left_out)
 
 
 def _write_rows(table: Table, rows: torch.Tensor, records: Records) -> None:
     table.weight[rows] = records.vectors.to(table.weight)
     table.weights.copy_to_states(rows)
-    for name, (tensor, _) in table.weights.states().items():
+    for name, (tensor, initial) in table.weights.states().items():
         values = records.states.get(name)
-        if values is not None and values.shape[1] == tensor.shape[1:].numel():
-            tensor.view(len(tensor), -1)[rows] = values.to(tensor)
+        is_given = values is not None and values.shape[1] == tensor.shape[1:].numel()
+        if tensor.is_sparse or not (is_given or isinstance(initial, torch.Tensor)):
+            fill_rows(tensor, rows, 0.0 if is_given else float(initial))
+        if values is not None and is_given:
+            own = values.expand(len(rows), -1).contiguous()
+            scatter_rows(backend_for("auto", rows.device), tensor, rows, own)
 
 
 def _write_fallback(table: Table, old: Records) -> None:
@@ -228,6 +265,7 @@ def _deliver(
     chunks: Iterator[Records],
     nothing: Records,
     take: Callable[[Records], None],
+    is_collective: bool,
 ) -> None:
     """Have each rank `take` the rows that are its own in `table`, of the `chunks` of `ranks`.
 
@@ -242,7 +280,7 @@ def _deliver(
                     take(chunk)
         return
     while True:
-        with ranks.together(slow=True):
+        with nullcontext() if is_collective else ranks.together(slow=True):
             following = next(chunks, None)
         if not ranks.sum(int(following is not None)):
             return

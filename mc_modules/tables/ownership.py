@@ -274,6 +274,21 @@ def refilling(
             store.flush()
 
 
+def moments_of(sources: Mapping[Table, Table], ranks: Ranks) -> dict[TableStore, Moments]:
+    """For `refilling` to keep each table's store: the moment of its source, after a flush."""
+    with reading_whole(sources.values(), ranks):
+        steps = {
+            table.store: max(source.ranks.gather(source.managed_map.steps()))
+            for table, source in sources.items()
+            if table.store is not None
+        }
+    return {store: partial(_at_step, step) for store, step in steps.items()}
+
+
+def _at_step(step: int, _: Share) -> Moment:
+    return Moment(step)
+
+
 def _refuse_others_rows(tables: Sequence[Table], ranks: Ranks) -> None:
     """A store that is half restored is of use to nobody."""
     with ranks.together(slow=True):

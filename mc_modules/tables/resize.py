@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from functools import partial
 
 import torch
 from torch import nn
@@ -10,11 +9,9 @@ from torch import nn
 from ..core.id_map import IdMap
 from ..core.lifecycle import owned_rows
 from ..core.refill import Refill, pace_of
-from ..store.keys import Share
-from ..store.ledger import Moment
 from ..store.table_store import TableStore
 from .moving import fill, hash_signature, refuse_other_hash, source_of, state_widths
-from .ownership import Moments, reading_whole, refilling
+from .ownership import Moments, moments_of, reading_whole, refilling
 from .ranks import Ranks
 from .table import Table
 from .table_set import ranks_of, tables_of
@@ -140,16 +137,8 @@ def _hand_over(
     sources: Mapping[str, Table], targets: Mapping[str, Table], ranks: Ranks
 ) -> dict[TableStore, Moments]:
     """Have `sources` let go of stores that their targets name too. Returns their moments."""
-    with reading_whole(sources.values(), ranks):
-        steps = {
-            n: max(table.ranks.gather(table.managed_map.steps())) for n, table in sources.items()
-        }
+    moments = moments_of({targets[name]: table for name, table in sources.items()}, ranks)
     with ranks.together():
         for own in filter(None, (table.store for table in sources.values())):
             own.release()
-    stores = {store: name for name in sources if (store := targets[name].store) is not None}
-    return {store: partial(_at_step, steps[name]) for store, name in stores.items()}
-
-
-def _at_step(step: int, _: Share) -> Moment:
-    return Moment(step)
+    return moments

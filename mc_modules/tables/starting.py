@@ -54,8 +54,7 @@ def _verdict(table: Table) -> int | str | None:
     id_map = table.managed_map
     if not table.rows:
         return None
-    rows = _sample_rows(table)
-    rows = rows[id_map.tags[rows].cpu() == 0]  # the free ones
+    rows = free_sample_rows(table)
     if steps_of(id_map) > max(table.dry_steps, 0) or not len(rows):
         return id_map.initial_weights
     try:
@@ -70,6 +69,12 @@ def _verdict(table: Table) -> int | str | None:
             )
         )
     return word
+
+
+def free_sample_rows(table: Table) -> torch.Tensor:
+    """Those of this rank that show how the table was initialised."""
+    rows = _sample_rows(table)
+    return rows[table.managed_map.tags[rows].cpu() == 0]
 
 
 def _sample_rows(table: Table) -> torch.Tensor:

@@ -20,6 +20,7 @@ import mc_modules as mc
 from mc_modules import checkpoint
 from mc_modules.store import MemoryStore
 
+from ..models import ids_only
 from ..store.support import DictStore
 from .towers import IDS, Tower, adam, bags, combined, findings, spread, train
 
@@ -294,3 +295,16 @@ def test_plain_data_and_numpy_load_by_default_and_any_pickle_if_asked(tmp_path):
     assert checkpoint.load(tmp_path, net, weights_only=False).a == 1
     with torch.serialization.safe_globals([argparse.Namespace]):
         assert checkpoint.load(tmp_path, net).a == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*no room")
+def test_stored_ids_that_take_the_last_free_rows_leave_the_others_their_vectors(tmp_path):
+    ids = torch.arange(2300)
+    vectors = ids[:, None].float().expand(-1, 4)
+    saved = mc.manage(bags(2048, "t"), num_partitions=1, store=mc.store.MemoryStore())
+    saved(ids_only(t=ids[:1900]))
+    saved.write_vectors("t", ids, vectors)
+    checkpoint.save(tmp_path, saved)
+    checkpoint.load(tmp_path, loaded := mc.manage(bags(2048, "t"), num_partitions=1))
+    got, found = loaded.read_vectors("t", ids)
+    assert found.sum() > 2000 and torch.equal(got[found], vectors[found])

@@ -1,0 +1,1 @@
+"""Warm-starts a managed model from a hashed one."""
