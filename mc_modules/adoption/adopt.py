@@ -258,7 +258,9 @@ class _Adoption:
         weights = self._readers[self._keys[self._managed[table]]]
         if weights.shape[0] == table.config.num_embeddings:
             rows = free_sample_rows(table)
-            if weights.read(rows + table.rows.start).to(table.weight).equal(table.weight[rows]):
+            theirs = weights.read(rows + table.rows.start).to(table.weight)
+            if len(rows) and theirs.equal(table.weight[rows]):
+                table.managed_map.initial_weights = 0
                 draw_sample(table)
 
     def _copy_plain(self) -> None:

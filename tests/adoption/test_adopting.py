@@ -201,6 +201,7 @@ def test_a_second_call_loses_no_id_though_rows_move(tmp_path, has_store):
     state = copy.deepcopy(target.state_dict())
     target.close()
     (resumed := build()).load_state_dict(state)
+    resumed.attach_optimizer(torch.optim.Adagrad(resumed.parameters()))
     resumed(ids_only(f=[2099]))
     assert torch.equal(resumed.read_vectors("t", first)[0], vectors[first])
 
