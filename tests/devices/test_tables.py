@@ -15,7 +15,10 @@ from ..models import (
     Trainer,
     assert_same_contents,
     assert_same_run,
+    batches_of,
+    collection_of,
     draw_samples,
+    features_of,
     ids_only,
     merged,
     run,
@@ -119,6 +122,32 @@ def test_resizing(gpus, kind):
         unsharded = grow(case)
     for actual in (unsharded, merged(gpus(2, grow, case))):
         assert_same_contents(actual, grow(case))
+
+
+def adopt_and_serve(case, folder):
+    """The hashed model is unsharded."""
+    torch.manual_seed(0)
+    source = collection_of(case).to(device())
+    optimizer = torch.optim.Adagrad(source.parameters())
+    for state in optimizer.state.values():
+        state["sum"].fill_(2)
+    target, steps = Trainer(case), draw_samples(case, 4)
+    for part in (steps[:1], steps[1:]):
+        mc.adopt(source, target.sparse, [own.features for own in batches_of(case, part)])
+    mc.serving.export(target.model, folder, dtype="int8")
+    frozen = mc.serving.load(folder).module(frozen=True).to(device())
+    return target.contents(), frozen(features_of(steps[0], "xyz").to(device())).values().cpu()
+
+
+@pytest.mark.filterwarnings("ignore:.*no room")
+def test_adopting_and_serving(gpus, kind, tmp_path):
+    case = Case(optimizer="adagrad")
+    contents, served = adopt_and_serve(case, tmp_path / "host")
+    with using(kind):
+        unsharded = [adopt_and_serve(case, tmp_path / "device")]
+    for results in (unsharded, gpus(2, adopt_and_serve, case, tmp_path / "ranks")):
+        assert_same_contents(merged([own for own, _ in results]), contents)
+        torch.testing.assert_close(results[0][1], served)
 
 
 def step_on_the_host():

@@ -33,6 +33,10 @@ QUANTIZERS = {
     "inference_model": quantize_inference_model,
     "embeddings": lambda model: quantize_embeddings(model, torch.qint8, inplace=False),
 }
+WHOLE_FBGEMM = pytest.mark.skipif(
+    not hasattr(torch.ops.fbgemm, "linearize_cache_indices"),
+    reason="this build of FBGEMM lacks an op that scripting its own module needs",
+)
 RUN_ALONE = """
 import sys
 sys.modules.update(dict.fromkeys(["mc_modules", "sharding", "torchrec", "numba"]))
@@ -62,8 +66,7 @@ def arguments(samples):
     return features.values(), features.weights(), features.lengths()
 
 
-def scripted(model):
-    leaves = ["IntNBitTableBatchedEmbeddingBagsCodegen"]
+def scripted(model, leaves=None):
     return torch.jit.script(torchrec.fx.symbolic_trace(model, leaf_modules=leaves))
 
 
@@ -151,14 +154,16 @@ def test_a_pair_and_an_input_hash_func_are_kept():
     assert remapped is None
 
 
-def test_dlrm_takes_the_path_with_or_without_leaves():
+@pytest.mark.parametrize(
+    "leaves", [None, pytest.param(["IntNBitTableBatchedEmbeddingBagsCodegen"], marks=WHOLE_FBGEMM)]
+)
+def test_dlrm_takes_the_path(leaves):
     case = replace(MIXED, tables=(Spec("a", ("x", "y")), Spec("b", ("z",))))
     model = DLRM(trained(case).sparse, 3, [4], [5, 1]).eval()
     inputs = torch.randn(12, 3), features_of(STEPS[5], KEYS)
     expected = model(*inputs)
-    quantize_inference_model(model)
-    for script in (scripted(model), torch.jit.script(torchrec.fx.symbolic_trace(model))):
-        torch.testing.assert_close(script(*inputs), expected, rtol=0, atol=0.01)
+    script = scripted(quantize_inference_model(model), leaves)
+    torch.testing.assert_close(script(*inputs), expected, rtol=0, atol=0.01)
 
 
 def test_a_scripted_collection_refuses_a_bad_batch():
@@ -208,7 +213,9 @@ def test_a_failure_in_quantizing_leaves_the_collection_whole(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("kind", ["managed", "mapped", "frozen", "quantized"])
+@pytest.mark.parametrize(
+    "kind", ["managed", "mapped", "frozen", pytest.param("quantized", marks=WHOLE_FBGEMM)]
+)
 def test_no_tool_gives_a_module_that_ignores_its_ids(tmp_path, kind):
     serving.export(sparse := trained(CASES["weighted"]).sparse.eval(), tmp_path)
     snapshot, inputs = serving.load(tmp_path), arguments(STEPS[0])
