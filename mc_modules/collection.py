@@ -17,6 +17,7 @@ from .batch.features import Outline
 from .batch.outputs import remapped_features
 from .batch.select import select
 from .core.checkpoint import check_entries, check_steps, table_in
+from .core.leaves import kept_by_graph
 from .core.stats import Changes, Stats, numbers_of, stats_from
 from .legacy.states import collection_state
 from .module import ManagedCollisionModule
@@ -211,7 +212,8 @@ class ManagedCollisionCollection(MapsByTable):
         self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True
     ) -> KeyedJaggedTensor:
         """Lengths never change, whatever `mutate_miss_lengths` is."""
-        return _remap_features(self._tables, self._managed_collision_modules, features)
+        kept = kept_by_graph(self, features)
+        return _remap_features(self._tables, self._managed_collision_modules, features, *kept)
 
     def tables_for(self, embeddings: Any, stores: Mapping[str, AnyStore]) -> TableSet:
         """For this library's own use: these maps with the weights of `embeddings`, if any."""
@@ -255,7 +257,7 @@ class ManagedCollisionCollection(MapsByTable):
 
 @torch.fx.wrap
 def _remap_features(
-    tables: TableSet, modules: nn.ModuleDict, features: KeyedJaggedTensor
+    tables: TableSet, modules: nn.ModuleDict, features: KeyedJaggedTensor, *kept: nn.Module
 ) -> KeyedJaggedTensor:
     """An fx leaf. Passing `modules` keeps them in a traced module, which then sets their mode."""
     return _remap(tables, features)

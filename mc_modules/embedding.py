@@ -22,6 +22,7 @@ from .batch.outputs import assemble, remapped_features
 from .batch.select import select
 from .collection import ManagedCollisionCollection
 from .core.guards import keeps_values
+from .core.leaves import kept_by_graph
 from .inference.collections import ReadOnlyBags, ReadOnlySequences
 from .inference.quantizing import (
     become,
@@ -73,6 +74,7 @@ def embed(
     tables: TableSet,
     features: KeyedJaggedTensor,
     with_remapped: bool,
+    *kept: nn.Module,
 ) -> tuple[Any, KeyedJaggedTensor | None]:
     """An fx leaf. Given the modules, a traced module keeps them and sets their mode."""
     check_modules(maps, embeddings, tables)
@@ -191,7 +193,8 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
     def forward(self, features: KeyedJaggedTensor, mutate_miss_lengths: bool = True) -> Any:
         """`(output, remapped features or None)`; for the result of `manage`, the output alone."""
         maps, wanted = self._managed_collision_collection, self._return_remapped_features
-        result = embed(maps, self._embedding_module, self._tables, features, wanted)
+        kept = kept_by_graph(self, features)
+        result = embed(maps, self._embedding_module, self._tables, features, wanted, *kept)
         if not self.returns_pair:
             return result[0]
         return result[0], result[1] if wanted else None

@@ -37,9 +37,7 @@ def refuse_recomputation(owner: str) -> None:
 
 def refuse_recording(owner: str) -> None:
     """Raise under a tracer that records one run. It would miss what kernels and Python do."""
-    if not torch.compiler.is_compiling() and (
-        torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() and _has_proxy_mode())
-    ):
+    if not torch.compiler.is_compiling() and (torch._C._is_tracing() or _has_proxy_mode()):
         raise RuntimeError(
             f"{owner}: torch.jit.trace and make_fx cannot record a lookup, whose result would "
             "ignore later ids. Give snapshot.module(frozen=True) to torch.export, or trace it with "
@@ -48,7 +46,9 @@ def refuse_recording(owner: str) -> None:
 
 
 def _has_proxy_mode() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    """`make_fx`'s, which is on another stack under `pre_dispatch=True`."""
+    key = torch._C._TorchDispatchModeKey.PROXY
+    return bool(torch._C._get_dispatch_mode(key) or torch._ops._get_dispatch_mode_pre_dispatch(key))
 
 
 def is_exporting() -> bool:

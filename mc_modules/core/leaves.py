@@ -39,9 +39,25 @@ def record(module: Leaf, method: str, argument: Any) -> Any:
     """Add `module.method(argument)` to the graph that `argument` is part of."""
     tracer: Any = proxy_in(argument).tracer  # type: ignore[union-attr]
     if tracer.root is not module:
-        return tracer.create_proxy("call_method", method, (module, argument), {})
+        return call_method(module, method, argument, *module.children())
     holder = tracer.create_proxy("get_attr", "as_attribute", (), {})
     return call_root(holder, method, argument, *module.children())
+
+
+def kept_by_graph(root: nn.Module, argument: Any) -> list[nn.Module]:
+    """If `argument` is being traced, more arguments for a leaf: the innermost modules of `root`.
+
+    A graph deletes the submodules that it does not name, and shares them with the traced model.
+    """
+    if not isinstance(argument, torch.fx.Proxy):
+        return []
+    return [module for module in root.modules() if not module._modules]
+
+
+@torch.fx.wrap
+def call_method(module: nn.Module, method: str, argument: Any, *kept: nn.Module) -> Any:
+    """Pickles of traced modules name this function."""
+    return getattr(module, method)(argument)
 
 
 @torch.fx.wrap

@@ -43,6 +43,7 @@ class ScriptableTables(Tables):
         convert: Takes a collection of these rows, and returns the quantized one.
     """
 
+    collection: Any
     divisors: torch.Tensor
 
     def __init__(
@@ -54,6 +55,10 @@ class ScriptableTables(Tables):
     ) -> None:
         super().__init__(like.configs, outline := like.outline, like.returns_pair)
         self.ids, self.collection = ids, convert(self._collection_of(vectors))
+        if outline.means and not self.collection.output_dtype().is_floating_point:
+            raise ValueError(
+                f"The tables {outline.means} take means, so output_dtype must be a float."
+            )
         dims = {config.name: config.embedding_dim for config in self.configs}
         means = [lookup.table in outline.means for lookup in outline.lookups]
         # A column is divided by the line of lengths that this picks, of which the first is ones.
@@ -71,7 +76,6 @@ class ScriptableTables(Tables):
     def forward(self, features: KeyedJaggedTensor):  # type: ignore[no-untyped-def]
         outline = self.outline
         _, wanted, names = map(list, zip(*outline.lookups, strict=True))
-        refuse_recording(f"Table '{self.configs[0].name}'")
         ids, lengths, weights = picked_features(features, wanted, outline.is_weighted)
         rows = self.ids(ids, sizes := lengths.sum(1))
         if self.ids.has_unmanaged:
@@ -112,6 +116,8 @@ def picked_features(
 
     FBGEMM checks no bounds, so it refuses a batch whose parts do not fit each other.
     """
+    if not torch.jit.is_scripting():
+        refuse_recording("A quantized collection")
     keys, ids, lengths = features.keys(), features.values(), features.lengths()
     weights = features.weights_or_none() if weighted else None
     if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:

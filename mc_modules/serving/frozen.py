@@ -40,7 +40,7 @@ def copy_of(served: Served, name: str) -> TableCopy:
         terms = torch.from_numpy(rows[:, spec.dim :].copy().view("<f4"))
         rows = rows[:, : spec.dim].copy()
     hashes = order.keys_of(ids if spec.managed else ids[:0], True).view(np.int64)
-    function = served.origin.functions.get(name), spec.input_hash.size if spec.input_hash else 0
+    function = (served.origin.functions[name], spec.input_hash.size) if spec.input_hash else ()
     own = TableIds(torch.from_numpy(hashes), len(ids), spec.num_partitions, *function)
     return TableCopy(own, torch.from_numpy(rows.view(encoding.element)), terms)
 

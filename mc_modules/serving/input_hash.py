@@ -20,12 +20,18 @@ def hashed(ids: torch.Tensor, function: InputHashFunc, spec: InputHash, table: s
     return result.to(ids.device).view(ids.shape)
 
 
-def check_functions(manifest: Manifest, functions: Mapping[str, InputHashFunc]) -> None:
-    """Refuse unless exactly the tables that were trained with a function are given that one."""
-    specs = {name: table.input_hash for name, table in manifest.tables.items() if table.input_hash}
-    if extra := sorted(functions.keys() - specs.keys()):
+def _specs(manifest: Manifest) -> dict[str, InputHash]:
+    return {name: table.input_hash for name, table in manifest.tables.items() if table.input_hash}
+
+
+def refuse_unused(manifest: Manifest, functions: Mapping[str, InputHashFunc]) -> None:
+    if extra := sorted(functions.keys() - (specs := _specs(manifest)).keys()):
         raise ValueError(f"input_hash_funcs names {extra}, but only {list(specs)} have one.")
-    for name, spec in specs.items():
+
+
+def check_functions(manifest: Manifest, functions: Mapping[str, InputHashFunc]) -> None:
+    """Refuse unless each table that was trained with a function is given that one."""
+    for name, spec in _specs(manifest).items():
         if name not in functions:
             raise ValueError(
                 f"Table '{name}' was trained with an input_hash_func, and a snapshot holds no "

@@ -31,7 +31,7 @@ class Origin(NamedTuple):
 class Served(NamedTuple):
     origin: Origin
     version: Version
-    # Below this number, versions that the snapshot served were those of a folder that is gone.
+    # Below this number, a version can be one that the snapshot served from a folder that is gone.
     first_known: int = 0
 
     def lookup(self, table: str, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

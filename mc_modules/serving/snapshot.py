@@ -17,7 +17,7 @@ from ..files import LocalFolder, Location, RemoteFolder, folder_at
 from ..files.locations import for_pickle, remember
 from ..legacy.names import old_names_of
 from .errors import SnapshotError
-from .input_hash import InputHashFunc
+from .input_hash import InputHashFunc, refuse_unused
 from .manifest import MANIFEST, History, Manifest, as_version, parse_history, read_manifest
 from .reading.differences import changes_since
 from .served import Follower, Origin, Served, closed, misfit_of
@@ -42,7 +42,9 @@ def load(
     """
     place = folder_at(folder)
     origin = Origin(place, dict(input_hash_funcs or {}), follows=version is None)
-    return Snapshot(origin.open(read_manifest(place, version)))
+    served = origin.open(read_manifest(place, version))
+    refuse_unused(served.version.manifest, origin.functions)
+    return Snapshot(served)
 
 
 class Snapshot:
@@ -99,7 +101,7 @@ class Snapshot:
             version.verify()
             new = version.manifest
             if new.lineage != old.lineage or new.version == old.version:
-                first_known = new.version + (new.version == old.version)
+                first_known = max(first_known, new.version, old.version + 1)
             self._serve(Served(origin, version, first_known))
             disk_for(self._folder).tidy()
             return True
@@ -113,8 +115,9 @@ class Snapshot:
         (_, version, first_known), since = self.served(), as_version(since)
         if since < first_known:
             raise SnapshotError(
-                f"Version {since} is too old to compare with: {self._folder} has been replaced "
-                "since. Start again from scan_vectors()."
+                f"Version {since} is too old to compare with: {self._folder} has been replaced, "
+                "and numbers its versions anew. Call serving.load() again, and start from its "
+                "scan_vectors()."
             )
         written, removed = changes_since(self._folder, version, table, since)
         return torch.from_numpy(written), torch.from_numpy(removed)
@@ -150,6 +153,9 @@ class Snapshot:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Snapshot":
+        return self.pinned()  # a pickle would open the folder, which may have lost this version
 
     def __getstate__(self) -> dict[str, Any]:
         origin, version, _ = self.served()
@@ -187,8 +193,9 @@ class Snapshot:
         """For the library's own use: it starts at `served`, and is offered each later version."""
         follower = Follower(served, misfit)
         self._followers.add(weakref.ref(follower, self._followers.discard))
-        if (latest := self._served) is not served:  # another thread's refresh came between
-            follower.offer(latest)
+        offered: Served | None = served
+        while (latest := self._served) is not offered:  # another thread's refresh came between
+            follower.offer(offered := latest)
         return follower
 
     def _serve(self, served: Served | None) -> None:

@@ -9,6 +9,7 @@ import torch
 import torchrec
 from torch import nn
 from torch.ao import quantization
+from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torchrec import quant
 from torchrec.inference.modules import quantize_embeddings, quantize_inference_model
@@ -59,6 +60,11 @@ class OnTensors(nn.Module):
         if self.is_pooled:
             return output.values()
         return torch.cat([output[key].values() for key in ("x@a", "y", "x@b", "z", "p")])
+
+
+class OnTuple(OnTensors):
+    def forward(self, inputs):
+        return super().forward(inputs[0], inputs[1], inputs[2])
 
 
 def arguments(samples):
@@ -225,7 +231,9 @@ def test_no_tool_gives_a_module_that_ignores_its_ids(tmp_path, kind):
     model = OnTensors(quantize_inference_model(module) if kind == "quantized" else module)
     for record in (
         lambda: torch.jit.trace(model, inputs),
+        lambda: torch.jit.trace(torch.fx.symbolic_trace(model), inputs),
         lambda: make_fx(model)(*inputs),
+        lambda: make_fx(model, pre_dispatch=True)(*inputs),
         lambda: torch.jit.trace(lambda ids: snapshot["a"].lookup(ids), inputs[:1]),
         lambda: make_fx(lambda ids: snapshot["a"].lookup(ids))(inputs[0]),
     ):
@@ -263,3 +271,30 @@ def test_any_width_is_quantized_or_kept_in_float(tmp_path, sequence, dim):
     expected = sparse(features)
     assert_close(torch.jit.script(frozen(sparse, tmp_path))(features), expected, 1e-6)
     assert_close(scripted(quantize_inference_model(sparse))(features), expected)
+
+
+def test_fx_quantizes_the_dense_layers_and_leaves_the_original_whole():
+    model = nn.Sequential(OnTuple(trained().sparse), nn.Linear(60, 1)).eval()
+    inputs, before = arguments(STEPS[5]), copy.deepcopy(model.state_dict())
+    expected = model(inputs)
+    mapping = quantization.QConfigMapping().set_object_type(
+        nn.Linear, quantization.default_dynamic_qconfig
+    )
+    quantized = convert_fx(prepare_fx(model, mapping, (inputs,)))
+    torch.testing.assert_close(quantized(inputs), expected, rtol=0, atol=0.05)
+    assert type(quantized.get_submodule("1")) is not nn.Linear
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("name", ["pooled", "maps", "module"])
+@pytest.mark.parametrize("wrap", [lambda module: module, nn.Sequential])
+def test_a_graph_that_deletes_its_unused_submodules_deletes_none_of_ours(name, wrap):
+    model = wrap(recipes.MODULES.get(name, lambda: mc.ManagedCollisionModule(9))())
+    keys = list(model.state_dict())
+    (traced := torch.fx.symbolic_trace(model)).delete_all_unused_submodules()
+    assert list(model.state_dict()) == keys and sorted(traced.state_dict()) == sorted(keys)
+
+
+def test_means_need_an_output_of_floats():
+    with pytest.raises(ValueError, match="output_dtype must be a float"):
+        quantize_inference_model(trained().sparse, output_dtype=torch.int8)

@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import resource
+import shutil
 
 import pytest
 import torch
@@ -14,6 +15,10 @@ import mc_modules as mc
 from mc_modules import serving
 
 from ..models import ids_only
+from ..releases import recipes
+from .helpers import one_table
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
 
 IDS, BATCH = torch.tensor([7, -1]), ids_only(f=[7], g=[7])
 
@@ -66,8 +71,9 @@ def test_a_module_stays_at_the_last_version_that_fits_it(folder, caplog, change,
     assert answer(module) == (["f"], [[2.0] * 4])
     assert cause in caplog.text and "stays at version 2" in caplog.text
     assert answer(snapshot.module())[1][0][-1] == 3
+    assert answer(copy.deepcopy(module)) == answer(module)
     with pytest.raises(serving.SnapshotError, match="no longer has the version"):
-        copy.deepcopy(module)
+        pickle.loads(pickle.dumps(module))
     serving.export(model(4), folder)
     assert snapshot.refresh() and answer(module) == (["f"], [[4.0] * 4])
     snapshot.close()
@@ -113,3 +119,49 @@ def test_the_plain_loop_works_from_its_first_turn_and_holds_no_descriptors(folde
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert snapshot["t"].lookup(IDS)[0].mean() == turn
+
+
+def test_a_copy_keeps_a_version_whose_files_are_gone(folder):
+    serving.export(model(1), folder)
+    module = serving.load(folder).module()
+    serving.export(model(2), folder)
+    assert answer(copy.deepcopy(module)) == (["f"], [[1.0] * 4])
+
+
+def test_a_new_tower_can_start_untrained_beside_a_served_one(folder):
+    towers = nn.ModuleDict({"user": model(1)})
+    serving.export(towers, folder)
+    towers["item"] = one_table()
+    serving.export(towers, folder)
+    assert {name: len(serving.load(folder)[name]) for name in ("user.t", "item.t")} == {
+        "user.t": 2,
+        "item.t": 0,
+    }
+    with pytest.raises(serving.SnapshotError, match="have not been trained"):
+        serving.export(nn.ModuleDict({"user": one_table(), "item": model(1)}), folder)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_refresh_can_leave_an_input_hash_func_unused(folder, frozen):
+    features = recipes.features(29)
+    for sparse in (hashing := recipes.mch(), plain := recipes.pooled()):
+        recipes.train(sparse, range(30))
+    serving.export(hashing, folder)
+    snapshot = serving.load(folder, input_hash_funcs=dict.fromkeys("ab", recipes.times_31))
+    serving.export(plain, folder)
+    assert snapshot.refresh()
+    assert snapshot.module(frozen=frozen)(features).values().equal(plain.eval()(features).values())
+
+
+def test_changes_never_takes_a_replaced_folders_number_for_the_new_ones(folder):
+    for value in (1, 2):
+        serving.export(model(value), folder, delta=True)
+    snapshot = serving.load(folder)
+    shutil.rmtree(folder)
+    for _ in range(3):
+        serving.export(model(3), folder, delta=True)
+        snapshot.refresh()
+    with pytest.raises(serving.SnapshotError, match=r"too old.*Call serving.load\(\) again"):
+        snapshot.changes("t", since=2)
+    again = serving.load(folder)
+    assert not any(map(len, again.changes("t", since=again.version)))

@@ -159,7 +159,15 @@ def _check_trained(served: Manifest, new: Manifest, results: list[_Result]) -> N
     """Refuse a table that was never trained or loaded, if it would take ids from the servers."""
     used = set().union(*(rank.used for rank in results))
     # A new table can begin empty beside trained ones, unless it replaces one of another name.
-    gone = max((n for name, n in served.num_ids.items() if name not in new.tables), default=0)
+    kept = {name.rpartition(".")[2] for name in used} | new.tables.keys()  # a path may have changed
+    gone = max(
+        (
+            n
+            for name, n in served.num_ids.items()
+            if kept.isdisjoint((name, name.rpartition(".")[2]))
+        ),
+        default=0,
+    )
     if names := [
         name
         for name, count in new.num_ids.items()  # a dry run has given it a few
