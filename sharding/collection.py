@@ -14,6 +14,7 @@ from torchrec.streamable import Multistreamable
 
 from mc_modules.batch.features import Outline
 from mc_modules.collection import ManagedCollisionCollection, MapsByTable
+from mc_modules.core.lifecycle import digest_of
 from mc_modules.tables.ranks import Ranks
 from mc_modules.tables.stack import Step
 from mc_modules.tables.table import Table
@@ -98,6 +99,8 @@ class ShardedManagedCollisionCollection(OwnsItsState, MapsByTable):
         self.training, self._embedding_configs = module.training, module.embedding_configs()
         ranks, whole = Ranks(env.process_group, device), module.table_set
         whole.finish_step()
+        if device.type != "meta":
+            _refuse_unequal_copies(whole, ranks)
         shards, tables, self._states = {}, [], {}
         for name, table in whole.tables.items():
             layout = None if table.id_map is None else table.id_map.layout
@@ -138,6 +141,23 @@ class ShardedManagedCollisionCollection(OwnsItsState, MapsByTable):
     @property
     def unsharded_module_type(self) -> type[nn.Module]:
         return ManagedCollisionCollection
+
+
+def _refuse_unequal_copies(whole: TableSet, ranks: Ranks) -> None:
+    """Each rank keeps a part of its own copy, so an id that only another's has would be lost."""
+    digests = {
+        name: 0 if table.is_untrained else digest_of(own, own.partitions)
+        for name, table in whole.tables.items()
+        if (own := table.id_map) is not None and not own.ids.is_meta
+    }
+    gathered = ranks.gather(digests)
+    if names := sorted(
+        {n for own in gathered for n in own if any(g.get(n, 0) != own[n] for g in gathered)}
+    ):
+        raise ValueError(
+            f"The tables {names} hold other ids on each rank, and sharding them would lose some. "
+            "Shard the model first and fill it then, or give every rank's copy the same ids."
+        )
 
 
 def _wrap_state(module: ShardedManagedCollisionCollection, state: Any, prefix: str, _: Any) -> None:

@@ -129,6 +129,15 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         if numbers_in(parcel.headers) is not None:
             self._tables.read_ahead(self._exchange.receive(None, parcel).reads)
 
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *args: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *args)
+        # TorchRec's sharded EmbeddingCollection fails on a missing key, whatever `strict` is.
+        own = self._embedding_module.state_dict(prefix=f"{prefix}_embedding_module.")
+        missing += (absent := [key for key in own if key not in state_dict])
+        state_dict.update({key: own[key] for key in absent})
+
     def attach_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Does nothing: sharded tables are trained by their fused optimizer, which is known."""
 

@@ -1,6 +1,7 @@
 """Counts the ids in any number of batches, in bounded memory, by way of temporary files."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -102,39 +103,57 @@ def _summed(entries: np.ndarray) -> np.ndarray:
     return summed
 
 
-def count(
-    batches: Iterable[object],
-    tallies: Mapping[Table, Tally],
-    try_out: Callable[[Table, torch.Tensor], object],
-) -> set[str]:
-    """Add each table's ids to its tally, and `try_out` its first. Returns the features seen."""
-    lookups = [
-        (table, Lookup(table.name, feature, feature))
-        for table in tallies
-        for feature in table.config.feature_names or [table.name]
-    ]
-    seen, untried, waiting = set[str](), set(tallies), 0
-    for batch in batches:
+class Counting:
+    """Adds each table's ids to its tally, and has `try_out` see its first ones."""
+
+    def __init__(
+        self, tallies: Mapping[Table, Tally], try_out: Callable[[Table, torch.Tensor], object]
+    ) -> None:
+        self._tallies, self._try_out, self._untried = tallies, try_out, set(tallies)
+        self._lookups = [
+            (table, Lookup(table.name, feature, feature))
+            for table in tallies
+            for feature in table.config.feature_names or [table.name]
+        ]
+        self._seen, self._waiting = set[str](), 0
+
+    def run(
+        self, batches: Iterable[object], ranks: Ranks, report: Callable[[int], object]
+    ) -> set[str]:
+        """Returns the features that any rank has seen.
+
+        The ranks take their batches in step, as in training, so a loader can make collectives.
+        """
+        with ranks.together():
+            source = iter(batches)
+        while True:
+            with ranks.together():
+                for batch in (own := list(islice(source, 1))):
+                    self._add(batch)
+            count, is_full = ranks.sum([len(own), int(self._waiting > WAITING_IDS)])
+            if is_full or not count:
+                with ranks.together(slow=True):
+                    for tally in self._tallies.values():
+                        tally.write()
+                self._waiting = 0
+            if not count:
+                return set().union(*ranks.gather(self._seen))
+            report(count)
+
+    def _add(self, batch: object) -> None:
         if not (found := list(_features_in(batch, set()))):
             raise TypeError(
                 f"A batch, of the type {type(batch).__name__}, holds no KeyedJaggedTensor. Pass "
                 "batches that are one, or that have some among their fields or items."
             )
         for features in found:
-            for table, ids in _ids_by_table(features, lookups):
-                tallies[table].waiting.append(ids.numpy())
-                waiting += len(ids) + 16  # an array's own size
-                if table in untried and len(ids):
-                    untried.remove(table)
-                    try_out(table, ids)
-            seen.update(features.keys())
-        if waiting > WAITING_IDS:
-            waiting = 0
-            for tally in tallies.values():
-                tally.write()
-    for tally in tallies.values():
-        tally.write()
-    return seen
+            for table, ids in _ids_by_table(features, self._lookups):
+                self._tallies[table].waiting.append(ids.numpy())
+                self._waiting += len(ids) + 64  # the size of an array and its tensor themselves
+                if table in self._untried and len(ids):
+                    self._untried.remove(table)
+                    self._try_out(table, ids)
+            self._seen.update(features.keys())
 
 
 def _ids_by_table(

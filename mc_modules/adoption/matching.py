@@ -10,6 +10,7 @@ from ..core.shards import shards_of
 from ..tables.table import Table
 
 _INSIDE = re.compile(r"(?<![^.])_embedding_module\.")  # what `manage` adds to a table's key
+_MAPS = "_managed_collision_collection._managed_collision_modules"
 
 
 class Pairs(NamedTuple):
@@ -71,6 +72,12 @@ def _only_table(source: Model, name: str) -> str:
 
 def _check_table(table: Table, source: Model, key: str, managed: Table | None) -> None:
     owner, config, theirs = f"Table '{table.name}'", table.config, shards_of(source.state[key])
+    maps = f"{key.partition('_embedding_module.')[0]}{_MAPS}.{table.name}."
+    if managed is None and any(own.startswith(maps) for own in source.state):
+        raise ValueError(
+            f"{owner} has one of TorchRec's managed-collision modules in the source, so its rows "
+            "follow from no hash. Take it over with mc_modules.convert()."
+        )
     if not theirs.dtype.is_floating_point:
         raise TypeError(f"{owner} is quantized in the source. Pass the model that was trained.")
     if theirs.shape[1] != config.embedding_dim:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ..core.checkpoint import CheckpointError
-from ..core.shards import shards_of
+from ..core.shards import is_sharded, shards_of
 from ..files import Location, folder_at
 from ..store.table_store import TableStore
 from ..tables import moving
@@ -214,17 +214,14 @@ def _read_tables(
 
 
 def _tell_modules(model: Model, fit: Fit) -> None:
-    """Modules learn of a load by `load_state_dict`. Most of its tensors are their own already."""
     state = copy.copy(model.state)
     # A table that is left out can share a map that is not, and no collection takes a map alone.
     kept = fit.keys | {own.weight_key for own in model.tables if own.map_prefix + "ids" in fit.keys}
+    ours = {own.weight_key for own in model.tables}.union(*map(model.keys_of, model.maps))
     for key in model.state:
-        if model.names(key)[0] not in kept:
+        first = model.names(key)[0]
+        # TorchRec's own sharded EmbeddingCollection must be given all of its tables.
+        if first not in kept and (first in ours or not is_sharded(state[key])):
             del state[key]
     state.update(fit.objects)
-    with model.unwrapped() as module:
-        module.load_state_dict(state, strict=False)
-    for _, parameter in model.parameters():
-        parameter.grad = None
-    for own in model.sets:
-        own.drop_gradients()
+    model.finish_load(state)

@@ -88,6 +88,15 @@ class Model:
         ):
             yield inner
 
+    def finish_load(self, state: dict[str, Any]) -> None:
+        """Modules learn of a load by `load_state_dict`. Most of its tensors are theirs already."""
+        with self.unwrapped() as module:
+            module.load_state_dict(state, strict=False)
+        for _, parameter in self.parameters():
+            parameter.grad = None
+        for own in self.sets:
+            own.drop_gradients()
+
     def names(self, key: str) -> list[str]:
         """All keys of what is under `key`, in the state dict's order."""
         return self._names.get(key, [key])

@@ -98,7 +98,7 @@ def family_of(kind: str) -> str:
 
 def fused_state(state: Mapping[str, Any]) -> dict[str, Any]:
     """TorchRec has `<table>.momentum1` for the first state, whatever that is."""
-    names = {key.rpartition(".")[2]: value for key, value in state.items()}
+    names = {key.rpartition(".")[2].replace("momentum_", "momentum"): v for key, v in state.items()}
     first = "exp_avg" if names.keys() & {"exp_avg_sq", "momentum2"} else "sum"
     usual = {"momentum1": first, "momentum2": "exp_avg_sq"}
     return {usual.get(n, n): value for n, value in names.items() if n not in ("stateless", "iter")}
@@ -206,6 +206,11 @@ class Optimizers:
             if hasattr(type(module), "fused_optimizer") and not prefix.startswith(taken):
                 taken += (prefix,)
                 optimizer: Any = module.fused_optimizer
+                if callable(optimizer):  # an unsharded fused collection's, with shorter names
+                    optimizer = optimizer()
+                    prefix += (
+                        "embedding_bags." if hasattr(module, "embedding_bags") else "embeddings."
+                    )
                 params = optimizer.params
                 self._keys |= {id(p): self._model.own_name(prefix + n) for n, p in params.items()}
                 yield optimizer

@@ -10,6 +10,8 @@ import torchrec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torchrec.modules import mc_embedding_modules, mc_modules
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from torchrec.optim import RowWiseAdagrad
 
 import mc_modules as mc
@@ -323,4 +325,32 @@ def test_only_a_long_run_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(adopt, "PROGRESS_SECONDS", 1e-9)
     mc.adopt(trained(), Net(400), STEPS)
     shown = capsys.readouterr().err
-    assert "counting ids: 100%" in shown and "moving ids" in shown
+    assert "counting ids: 6 batches" in shown and "moving ids: 100%" in shown
+
+
+def test_an_unsharded_fused_source_gives_its_state():
+    configs = one_table(10).embedding_bag_configs()
+    source = FusedEmbeddingBagCollection(configs, torch.optim.Adagrad, {"lr": 0.1})
+    (2 * source(ids_only(f=[3])).values()).sum().backward()
+    ours = torch.optim.Adagrad((target := one_table(50, seed=1)).parameters())
+    mc.adopt(source, target, features := ids_only(f=[13]))
+    assert torch.equal(target(features).values(), source(ids_only(f=[3])).values())
+    assert next(iter(ours.state.values()))["sum"].sum() == 4 * DIM
+
+
+def test_torchrecs_own_managed_tables_are_sent_to_convert():
+    bags, cpu = one_table(10), torch.device("cpu")
+    module = mc_modules.MCHManagedCollisionModule(10, cpu, mc_modules.LFU_EvictionPolicy(), 1)
+    maps = mc_modules.ManagedCollisionCollection({"t": module}, bags.embedding_bag_configs())
+    source = nn.Sequential(mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(bags, maps))
+    with pytest.raises(ValueError, match=r"mc_modules\.convert"):
+        mc.adopt(source, one_table(50, seed=1), ids_only(f=[13]))
+
+
+def test_what_is_left_behind_is_said_before_the_batches_are_read():
+    source, target = trained(), Net(400)
+    target.gate, _optimizer = nn.Linear(1, 1), torch.optim.Adagrad(source.head.parameters())
+    with pytest.raises(
+        RuntimeWarning, match=r"'head.weight': \['Adagrad'\].*named \['gate.weight'"
+    ):
+        mc.adopt(source, target, iter(lambda: 1 / 0, None))

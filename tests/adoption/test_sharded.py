@@ -1,5 +1,6 @@
 """Either side sharded, under any plan, gives what one process does."""
 
+import time
 import warnings
 from functools import partial
 
@@ -22,6 +23,7 @@ import mc_modules as mc
 import sharding
 from mc_modules.adoption import counting, reading
 from mc_modules.core.shards import shards_of
+from mc_modules.tables.ranks import BEAT_SECONDS
 from mc_modules.tables.table_set import tables_of
 
 from .models import DIM, HEIGHTS, Net, assert_same_outputs, batches, counts_in, hashed
@@ -77,11 +79,11 @@ def state_shards(model, optimizer):
     return {key.split(".")[-2]: shards_of(value).local for key, value in named.items()}
 
 
-def adopt_under(old_plan, new_plan, kind, rows=400, store=False):
+def adopt_under(old_plan, new_plan, kind, rows=400, store=False, sequence=False):
     counting.WAITING_IDS, counting.RUN_ENTRIES, reading.CHUNK_VALUES = 50, 16, 64
-    source, theirs = built(Net(), old_plan, kind)
+    source, theirs = built(Net(sequence=sequence), old_plan, kind)
     options = {"store": mc.store.MemoryStore()} if store else {}
-    target, ours = built(net := Net(rows, num_partitions=3, **options), new_plan, kind)
+    target, ours = built(net := Net(rows, sequence, num_partitions=3, **options), new_plan, kind)
     for name, shards in state_shards(source, theirs).items():  # a row's state is its number
         for (first, *_), shard in shards.items():
             numbers = (torch.arange(len(shard)) + first) % HEIGHTS.get(name, 20)
@@ -155,3 +157,44 @@ def fail_then_train():
 
 def test_one_ranks_bad_batch_raises_on_all_and_the_job_goes_on(ranks):
     ranks(2, fail_then_train)
+
+
+def test_sequences_too(ranks):
+    for report, _ in ranks(2, adopt_under, "tables", "rows", "rows", 30, True, True):
+        assert report == {table: (len(counts_in(STEPS, table)), 0) for table in "ab"}
+
+
+def adopt_from_a_loader_that_talks():
+    def loader():
+        for features in STEPS[:3]:
+            time.sleep(2 * BEAT_SECONDS * dist.get_rank())
+            dist.all_reduce(ones := torch.ones(50))
+            assert ones.eq(2).all()
+            yield features
+
+    source, target = Net(), built(Net(400, num_partitions=3), "rows", "rows")[0]
+    mc.adopt(source, target, loader())
+    assert_same_outputs(source, target, STEPS[:3])
+
+
+def test_a_loader_can_make_collectives(ranks):
+    ranks(2, adopt_from_a_loader_that_talks)
+
+
+def adopt_and_then_shard():
+    source, apart, alike = Net(), Net(400, num_partitions=3), Net(400, num_partitions=3)
+    mc.adopt(source, apart, [STEPS[dist.get_rank()]])
+    with pytest.raises(ValueError, match="hold other ids on each rank"):
+        built(apart, "rows", "rows")
+    mc.adopt(source, alike, STEPS)
+    (target := built(alike, "rows", "rows")[0]).eval()
+    torch.testing.assert_close(
+        target.module.sparse(STEPS[0]).values(), source.sparse(hashed(STEPS[0])).values()
+    )
+    dry = Net(400, num_partitions=3)
+    dry(STEPS[dist.get_rank()])
+    built(dry, "rows", "rows")
+
+
+def test_copies_that_adopted_other_ids_are_not_sharded(ranks):
+    ranks(2, adopt_and_then_shard)

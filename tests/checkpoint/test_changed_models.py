@@ -14,9 +14,13 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torchrec import EmbeddingCollection, EmbeddingConfig
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.planner import ParameterConstraints, Topology
 from torchrec.distributed.sharding_plan import data_parallel
 
 import mc_modules as mc
+import sharding
 from mc_modules import checkpoint
 from mc_modules.store import MemoryStore
 
@@ -308,3 +312,29 @@ def test_stored_ids_that_take_the_last_free_rows_leave_the_others_their_vectors(
     checkpoint.load(tmp_path, loaded := mc.manage(bags(2048, "t"), num_partitions=1))
     got, found = loaded.read_vectors("t", ids)
     assert found.sum() > 2000 and torch.equal(got[found], vectors[found])
+
+
+def load_into_more_sequence_tables(folder):
+    def built(managed, plain):
+        def tables(names):
+            configs = [EmbeddingConfig(64, 4, name, feature_names=[name]) for name in names]
+            return EmbeddingCollection(configs)
+
+        model = nn.ModuleDict({"ours": mc.manage(tables(managed)), "plain": tables(plain)})
+        cpu, sharders = torch.device("cpu"), sharding.default_sharders()
+        wish = ParameterConstraints(["table_wise"], ["fused"])
+        planner = sharding.default_planner(
+            Topology(2, "cpu"), constraints=dict.fromkeys("tupq", wish)
+        )
+        plan = planner.collective_plan(model, sharders, dist.group.WORLD)
+        return DistributedModelParallel(model, device=cpu, plan=plan, sharders=sharders)
+
+    (saved := built("t", "p")).module.ours.write_vectors("t", IDS[:9], torch.ones(9, 4))
+    checkpoint.save(folder, saved)
+    with pytest.warns(RuntimeWarning, match="Not all of the checkpoint"):
+        checkpoint.load(folder, loaded := built("tu", "pq"), strict=False)
+    assert loaded.module.ours.read_vectors("t", IDS[:9])[0].eq(1).all()
+
+
+def test_a_sharded_sequence_collection_can_gain_a_table(ranks, tmp_path):
+    ranks(2, load_into_more_sequence_tables, tmp_path)
