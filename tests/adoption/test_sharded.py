@@ -8,6 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.sharding_plan import (
     column_wise,
@@ -26,7 +29,7 @@ from mc_modules.core.shards import shards_of
 from mc_modules.tables.ranks import BEAT_SECONDS
 from mc_modules.tables.table_set import tables_of
 
-from .models import DIM, HEIGHTS, Net, assert_same_outputs, batches, counts_in, hashed
+from .models import DIM, HEIGHTS, Net, assert_same_outputs, batches, counts_in, hashed, train
 
 STEPS = list(batches())
 KINDS = {
@@ -198,3 +201,25 @@ def adopt_and_then_shard():
 
 def test_copies_that_adopted_other_ids_are_not_sharded(ranks):
     ranks(2, adopt_and_then_shard)
+
+
+def adopt_under_fsdp(version):
+    def wrapped(net):
+        net.head = nn.Sequential(nn.Linear(DIM, 6), nn.Linear(6, 1))
+        if version == 1:
+            net.head = FullyShardedDataParallel(net.head, device_id=torch.device("cpu"))
+        else:
+            fully_shard(net.head, mesh=init_device_mesh("cpu", (2,)))
+        return net, torch.optim.Adam(net.head.parameters(), 0.05)
+
+    (source, theirs), (target, ours) = wrapped(Net()), wrapped(Net(400))
+    train(source, theirs, map(hashed, STEPS[:3]))
+    mc.adopt(source, target, STEPS)
+    train(source, theirs, map(hashed, STEPS[3:5]))
+    train(target, ours, STEPS[3:5])
+    assert_same_outputs(source, target, STEPS)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_dense_layers_under_fsdp_go_on_with_their_optimizers_state(ranks, version):
+    ranks(2, adopt_under_fsdp, version)
