@@ -30,6 +30,7 @@ from .inference.quantizing import (
     is_preparing_inference,
     keep_from_pytorch,
     tables_from,
+    unmark,
 )
 from .interface import ManagedEmbeddings
 from .legacy.states import embeddings_state
@@ -173,7 +174,12 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
         original, swapped = self._tables.recipe.args[-1], self._embedding_module  # type: ignore[union-attr]
         if swapped is not original or is_preparing_inference():
             self._modules["_embedding_module"] = original  # so that a failure loses nothing
-            tables = tables_from(self._tables, self.returns_pair, conversion_of(original, swapped))
+            convert = conversion_of(original, swapped)
+            try:
+                tables = tables_from(self._tables, self.returns_pair, convert)
+            except BaseException:
+                unmark(self)
+                raise
             become(self, (ReadOnlyBags if tables.outline.pooled else ReadOnlySequences)(tables))
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "_UnshardedEmbeddings":

@@ -99,10 +99,8 @@ class States:
             for own in self._taken.values():
                 self._prepare(own)
             for (key, name), own in self._taken.items():
-                for state, column in (
-                    columns_of(self._target, own.slot).items() if key in by_id else ()
-                ):
-                    columns[key, column] = name, state
+                named = columns_of(self._target, own.slot) if key in by_id else {}
+                columns |= {(key, column): (name, state) for state, column in named.items()}
         columns = {pair: own for each in ranks.gather(columns) for pair, own in each.items()}
         streamed = {(key, *source) for (key, _), source in columns.items()}
         for (key, name), states in self._names.items():

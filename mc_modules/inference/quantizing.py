@@ -27,13 +27,12 @@ _PRUNING = "__emb_name_to_num_rows_post_pruning"  # it would cut off rows that i
 
 
 def conversion_of(original: nn.Module, swapped: nn.Module) -> Conversion:
-    """What has made `swapped` of `original`, to do to another collection. It unmarks `original`."""
+    """What has made `swapped` of `original`, to do to another collection."""
     options = {
         name: value
         for name, value in vars(original).items()
         if name == "qconfig" or (name.startswith("__") and name != _PRUNING)
     }
-    _unmark(original)
 
     def convert(collection: nn.Module) -> nn.Module:
         vars(collection).update(options)
@@ -49,14 +48,15 @@ def keep_from_pytorch(collection: nn.Module, holders: Iterable[Any]) -> None:
         holder.qconfig = None
     schemes = [getattr(observer, "qscheme", None) for observer in observers]
     if torch.per_channel_affine_float_qparams in schemes:  # which is meant for such tables
-        _unmark(collection)
+        unmark(collection)
         raise TypeError(
             f"torch.ao.quantization cannot quantize the tables of a {type(collection).__name__}. "
             "Use TorchRec's quantize_inference_model or quantize_embeddings."
         )
 
 
-def _unmark(root: nn.Module) -> None:
+def unmark(root: nn.Module) -> None:
+    """After a failure, since a mark that stays outranks those of the next try."""
     for module in root.modules():
         vars(module).pop("qconfig", None)
 

@@ -21,7 +21,7 @@ import mc_modules as mc
 from benchmarks import waiting
 from mc_modules import serving
 
-from ..models import Spec, collection_of, features_of, ids_only
+from ..models import Case, Spec, collection_of, features_of, ids_only
 from ..releases import recipes
 from ..serving.helpers import CASES, KEYS, MIXED, STEPS, tensors_of, trained
 
@@ -215,7 +215,7 @@ def test_a_failure_in_quantizing_leaves_the_collection_whole(monkeypatch):
         patch.setattr("mc_modules.tables.table.Table.scan", lambda *_: 1 / 0)
         quantize_inference_model(sparse)
     assert_close(sparse(features), expected, 0)
-    assert_close(quantize_inference_model(sparse)(features), expected)
+    assert_close(quantize_embeddings(sparse, torch.float, True)(features), expected, 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
@@ -298,3 +298,25 @@ def test_a_graph_that_deletes_its_unused_submodules_deletes_none_of_ours(name, w
 def test_means_need_an_output_of_floats():
     with pytest.raises(ValueError, match="output_dtype must be a float"):
         quantize_inference_model(trained().sparse, output_dtype=torch.int8)
+
+
+@pytest.mark.parametrize("quantize", QUANTIZERS.values(), ids=QUANTIZERS)
+@pytest.mark.parametrize("sequence", [False, True])
+def test_collections_that_share_a_table_both_get_its_stored_ids(tmp_path, quantize, sequence):
+    """The second is a sequence collection, or has the first one's very collection inside."""
+    case, module = Case((Spec("a", ("x",), rows=20),)), mc.ManagedCollisionModule(20)
+    bags, sequences = collection_of(case), collection_of(replace(case, sequence=True))
+    sequences.embeddings["a"].weight = bags.embedding_bags["a"].weight
+
+    def maps():
+        return mc.ManagedCollisionCollection({"a": module}, bags.embedding_bag_configs())
+
+    first = mc.ManagedCollisionEmbeddingBagCollection(bags, maps(), store=tmp_path)
+    if sequence:
+        model = nn.ModuleList([first, mc.ManagedCollisionEmbeddingCollection(sequences, maps())])
+    else:
+        model = nn.ModuleList([first, mc.ManagedCollisionEmbeddingBagCollection(bags, maps())])
+    first.write_vectors("a", ids := torch.arange(100), vectors := torch.rand(100, 4))
+    pooled, other = (own(ids_only(x=ids))[0]["x"] for own in quantize(model))
+    for actual in (pooled, other.values() if sequence else other):
+        torch.testing.assert_close(actual, vectors, rtol=0, atol=0.01)
