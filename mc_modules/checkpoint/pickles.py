@@ -3,6 +3,7 @@
 import io
 import pickle
 import re
+from enum import EnumMeta
 from typing import IO, Any
 
 import numpy as np
@@ -53,7 +54,12 @@ class MetadataUnpickler(pickle.Unpickler):
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if is_dtype or name in _IN_METADATA.get(module, ()):
             return super().find_class(module, name)
-        return Ignored
+        return _member if (module, name) == ("builtins", "getattr") else Ignored
+
+
+def _member(kind: object, name: str) -> object:
+    """Early releases of Python 3.11 pickle an enum's member as a call of `getattr`."""
+    return kind[name] if isinstance(kind, EnumMeta) else Ignored()
 
 
 def pickled(what: str, value: Any) -> bytes:

@@ -217,3 +217,14 @@ def save_with_parted_steps(folder):
 
 def test_ranks_whose_steps_have_parted_do_not_replace_a_good_checkpoint(ranks, tmp_path):
     assert ranks(2, save_with_parted_steps, tmp_path) == ["good"] * 2
+
+
+def test_metadata_with_enums_by_name_loads_as_early_python_3_11_writes_it(tmp_path, monkeypatch):
+    def by_name(member, protocol):
+        return getattr, (type(member), member.name)
+
+    monkeypatch.setattr(dcp.metadata._MEM_FORMAT_ENCODING, "__reduce_ex__", by_name)
+    checkpoint.save(tmp_path, saved := Tower(seed=1))
+    assert b"getattr" in next(tmp_path.rglob(".metadata")).read_bytes()
+    checkpoint.load(tmp_path, loaded := Tower())
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict())
