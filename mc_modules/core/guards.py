@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 def refuse_replicas(id_map: nn.Module, owner: str, was_left_whole: bool) -> None:
@@ -37,7 +38,9 @@ def refuse_recomputation(owner: str) -> None:
 
 def refuse_recording(owner: str) -> None:
     """Raise under a tracer that records one run. It would miss what kernels and Python do."""
-    if not torch.compiler.is_compiling() and (torch._C._is_tracing() or _has_proxy_mode()):
+    if not torch.compiler.is_compiling() and (
+        torch._C._is_tracing() or (is_in_torch_dispatch_mode() and _has_proxy_mode())
+    ):
         raise RuntimeError(
             f"{owner}: torch.jit.trace and make_fx cannot record a lookup, whose result would "
             "ignore later ids. Give snapshot.module(frozen=True) to torch.export, or trace it with "

@@ -38,7 +38,9 @@ class Served(NamedTuple):
         """The vectors of raw ids on any device, and which ids have their own."""
         contents = self.version.table(table)
         refuse_recording(owner := f"Table '{table}'")
-        ids = self.hashed(table, as_ids(ids, owner))
+        ids = as_ids(ids, owner)
+        if contents.spec.input_hash is not None:
+            ids = self.hashed(table, ids)
         if ids.is_cpu:
             return contents.lookup(ids)
         vectors, found = contents.lookup(ids.cpu())

@@ -3,6 +3,7 @@ import os
 import random
 from functools import reduce
 from operator import getitem
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -101,8 +102,10 @@ def test_refresh_keeps_the_old_version_if_the_new_one_is_corrupt(folder, publish
 
 
 @pytest.mark.parametrize("size", [0, 5, 4096, 100_000])
-def test_a_file_of_another_size_is_refused_also_while_in_use(folder, published, size):
-    snapshot, path = serving.load(folder), data_files(folder)[0]
+@pytest.mark.parametrize("descriptors", [1 << 20, 0])
+def test_a_file_of_another_size_is_refused_also_while_in_use(folder, published, size, descriptors):
+    with mock.patch("os.sysconf", return_value=descriptors):
+        snapshot, path = serving.load(folder), data_files(folder)[0]
     answers(snapshot)
     os.truncate(path, size)
     for call in (answers, serving.Snapshot.verify, lambda _: serving.load(folder)):

@@ -105,7 +105,7 @@ def test_two_towers_with_tables_of_one_name_are_one_version(folder, frozen):
     assert [snapshot[name].lookup(IDS)[0].mean() for name in snapshot] == [0, 1, -1, -1]
 
 
-def test_the_plain_loop_works_from_its_first_turn_and_holds_no_descriptors(folder):
+def test_the_plain_loop_works_from_its_first_turn_and_never_runs_out_of_descriptors(folder):
     sparse, limits = model(0), resource.getrlimit(resource.RLIMIT_NOFILE)
     assert serving.export(sparse, folder, delta=True) == 1
     snapshot = serving.load(folder)

@@ -58,8 +58,7 @@ class Contents:
         index = self.index()
         vectors = torch.empty(*ids.shape, self.spec.dim, dtype=torch.float32, device=_CPU)
         found = torch.empty_like(ids, dtype=torch.bool)
-        layout, sizes = (index.address, 0, 0), (ids.numel(),)
-        while fault := kernels.look_up(layout, sizes, ids, vectors, found=found)[0]:
+        while fault := kernels.look_up(index.address, ids, vectors, found):
             self.clear_fault(fault, ids.numpy().reshape(-1))
         return vectors, found
 

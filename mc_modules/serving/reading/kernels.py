@@ -48,10 +48,10 @@ _FLOAT32, _FLOAT16, _INT8 = map(DTYPES.index, ("float32", "float16", "int8"))
 _F32 = ir.FloatType()
 
 _ID_LANES, _VALUE_LANES = 4, 8
-# Each step runs over a whole chunk, and asks for the next step's memory in a tight loop: that keeps
+# Each step runs over a whole chunk, and asks for the next step's memory as it goes: that keeps
 # more TLB misses in flight than one loop with staggered steps does.
 _CHUNK = 256
-_ROWS_AT_A_TIME = 16
+_ROWS_AT_A_TIME = 8
 
 
 def _load(builder: Any, address: Any, kind: Any) -> Any:
@@ -182,7 +182,6 @@ def _search(
         # Clamped, so that not even a file that is overwritten in use leads outside its mapping.
         lengths[i] = min(lengths[i], part[_COUNT]) - begins[i]
         entries[i] = part[_IDS] + 8 * begins[i]
-    for i in range(size):
         prefetch(pointer(entries[i], int64), 0)
         prefetch(pointer(entries[i], int64), lengths[i] - 1)
 
@@ -194,6 +193,7 @@ def _search(
             mask = _equal_ids(entries[i] + 8 * at, lengths[i] - at, batch[i])
         row = begins[i] + at + lowest_bit(mask)
         rows[i] = (part[_ROWS] + row * part[_STRIDE]) & -int64(mask != 0)
+        prefetch(pointer(rows[i], uint8), 0)
     return 1
 
 
@@ -272,9 +272,6 @@ def _read_chunk(job: Pointer, plan: Pointer, first: int, size: int, places: Poin
             for line in range(0, min(row_bytes, 512), 64):
                 prefetch(pointer(rows[i], uint8), line)
             prefetch(pointer(rows[i], uint8), row_bytes - 1)
-            if places[i] >= 0:
-                prefetch(vectors, places[i])
-                prefetch(vectors, places[i] + dim - 1)
         for i in range(max(start - _ROWS_AT_A_TIME, 0), min(start, size)):
             factor = pointer(scales, float32)[first + i] if scales else float32(1)
             vector = advance(vectors, max(places[i], ~places[i]))
@@ -364,35 +361,45 @@ def _part_fields(part: Part | Overlay, rows: np.ndarray) -> list[int]:
     return [part.slots.start, part.slots.multiplier, *index, *values]
 
 
-def look_up(
+def look_up(plan: int, ids: torch.Tensor, vectors: torch.Tensor, found: torch.Tensor) -> int:
+    """Fill `vectors` and `found` from one table, unless it returns a fault."""
+    size, width = ids.numel(), vectors.shape[-1]
+    args = (
+        ids.data_ptr(),
+        0,
+        0,
+        vectors.data_ptr(),
+        width,
+        found.data_ptr(),
+        1,
+        0,
+        plan,
+        0,
+        0,
+        0,
+        size,
+    )
+    return _look_up_kernel(args, -(-size // _CHUNK), threads_for(4 * size))[_FAULTS]
+
+
+def look_up_all(
     layout: Sequence[int],
     sizes: Sequence[int],
     ids: torch.Tensor,
     vectors: torch.Tensor,
-    offsets: torch.Tensor | None = None,
-    scales: torch.Tensor | None = None,
-    found: torch.Tensor | None = None,
+    offsets: torch.Tensor | None,
+    scales: torch.Tensor | None,
 ) -> Sequence[int]:
-    """Fill `vectors`, and `found`. Returns each lookup's faults, which leave its part unfilled.
+    """Fill `vectors` for several lookups. Returns each one's faults, which leave its part unfilled.
 
     Args:
         layout: All lookups' plans, then their first columns, and then whether each takes means.
         sizes: Each lookup's number of bags; or of ids, without `offsets`.
         vectors: A line for each id; with `offsets`, each lookup's sums side by side.
     """
-    count = len(sizes)
-    args = [
-        ids.data_ptr(),
-        0 if offsets is None else offsets.data_ptr(),
-        0 if scales is None else scales.data_ptr(),
-        vectors.data_ptr(),
-        vectors.shape[-1],
-        0 if found is None else found.data_ptr(),
-        count,
-        *[0] * count,
-        *layout,
-        *accumulate(sizes, initial=0),
-    ]
+    count, tensors = len(sizes), (ids, offsets, scales, vectors)
+    args = [0 if own is None else own.data_ptr() for own in tensors]
+    args += [vectors.shape[-1], 0, count, *[0] * count, *layout, *accumulate(sizes, initial=0)]
     tasks = -sum([-size // _CHUNK for size in sizes])
     return _look_up_kernel(args, tasks, threads_for(4 * ids.numel()))[_FAULTS : _FAULTS + count]
 

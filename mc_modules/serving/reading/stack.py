@@ -34,7 +34,9 @@ class Stack:
             scales = None if reads.scales is None else reads.scales.cpu()
         shape = (max(sizes), self._width) if pooled else (ids.numel(), self.dims[0])
         vectors = torch.empty(shape, dtype=torch.float32, device=_CPU)
-        while any(faults := kernels.look_up(self._layout, sizes, ids, vectors, offsets, scales)):
+        while any(
+            faults := kernels.look_up_all(self._layout, sizes, ids, vectors, offsets, scales)
+        ):
             for table, fault, own in zip(self._tables, faults, ids.split(reads.sizes), strict=True):
                 if fault:
                     table.clear_fault(fault, own.numpy())

@@ -10,8 +10,9 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from errno import ENOMEM
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
@@ -140,8 +141,19 @@ def _mapped(descriptor: int, size: int) -> np.ndarray:
     return array
 
 
+def _size_by_name(path: Path, mapped: os.stat_result) -> int:
+    """That of the file that was `mapped`. One that has been deleted or replaced stays as it was."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return mapped.st_size
+    return status.st_size if os.path.samestat(status, mapped) else mapped.st_size
+
+
 class MappedFile:
-    """A file mapped read-only. It holds no descriptor."""
+    """A file mapped read-only. It keeps a descriptor only while the process has plenty."""
+
+    _size: Callable[[], int]  # the file's, now
 
     def __init__(self, path: Path, spec: FileSpec) -> None:
         self.path, self.spec = path, spec
@@ -180,13 +192,11 @@ class MappedFile:
     def check_size(self) -> None:
         """Reading a mapped page that was cut off the file would end the process."""
         try:
-            status = os.stat(self.path)
-        except FileNotFoundError:  # a deleted file stays as it is
-            return
+            size = self._size()
         except OSError as error:
             raise self.refusal(f"can no longer be read ({error.strerror})") from error
-        if status.st_size != self.spec.size and os.path.samestat(status, self._status):
-            raise self._wrong_size(status.st_size)
+        if size != self.spec.size:
+            raise self._wrong_size(size)
 
     def check(self, view: np.ndarray) -> np.ndarray:
         """Return a contiguous `view` into this file, once its blocks have matched their sums."""
@@ -213,13 +223,21 @@ class MappedFile:
     def _open(self) -> np.ndarray:
         # Without O_NONBLOCK, a pipe under this name would never return.
         descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        close = weakref.finalize(self, os.close, descriptor)
+        close.atexit = False
         try:
-            self._status = os.fstat(descriptor)
-            if (size := self._status.st_size) != self.spec.size or not size:
-                raise self._wrong_size(size)
-            return _mapped(descriptor, size)
-        finally:
-            os.close(descriptor)
+            if (status := os.fstat(descriptor)).st_size != self.spec.size or not self.spec.size:
+                raise self._wrong_size(status.st_size)
+            data = _mapped(descriptor, self.spec.size)
+        except BaseException:
+            close()
+            raise
+        if descriptor < os.sysconf("SC_OPEN_MAX") // 4:  # the system gives out the lowest free one
+            self._size = partial(os.lseek, descriptor, 0, os.SEEK_END)
+        else:
+            close()
+            self._size = partial(_size_by_name, self.path.with_name(self.spec.name), status)
+        return data
 
     def _read_header(self) -> None:
         start = 8 + int.from_bytes(self._bytes[:8].tobytes(), "little")
