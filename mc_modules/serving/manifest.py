@@ -128,6 +128,11 @@ class History:
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1) + "\n"
 
 
+def own_name(table: str) -> str:
+    """A published table's name in its collection: without the path that tells it from another."""
+    return table.rpartition(".")[2]
+
+
 def data_file_name(version: int, token: str, part: int | str) -> str:
     """`part` is the rank that writes the file, or "extra"."""
     return f"{version:08d}-{token}-{part}.safetensors"

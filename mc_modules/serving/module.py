@@ -19,7 +19,7 @@ from ..inference.collections import ReadOnlyBags, ReadOnlyCollection, ReadOnlySe
 from ..legacy.names import old_names_of
 from .errors import SnapshotError
 from .frozen import FrozenTables, copy_of
-from .manifest import CollectionSpec, Manifest
+from .manifest import CollectionSpec, Manifest, own_name
 from .served import Served, misfit_of
 
 if TYPE_CHECKING:
@@ -66,7 +66,6 @@ def _misfit(spec: CollectionSpec, forms: _Forms, manifest: Manifest) -> str | No
 
 
 def _config(name: str, rows: int, dim: int, features: list[str], pooling: str) -> Any:
-    name = name.rpartition(".")[2]  # without its collection's path, as in the trained model
     if pooling == "none":
         return EmbeddingConfig(rows, dim, name, feature_names=list(features))
     kind = PoolingType[pooling.upper()]
@@ -82,7 +81,7 @@ class _MappedTables(Tables):
         if misfit := _misfit(spec, forms, manifest := served.version.manifest):
             raise _replaced(snapshot, f"in the latest {misfit}")
         configs = [
-            _config(name, manifest.tables[name].num_rows, *form[:3])
+            _config(own_name(name), manifest.tables[name].num_rows, *form[:3])
             for name, form in zip(spec.tables, forms, strict=True)
         ]
         outline = Outline.of(configs, spec.pooled, spec.is_weighted, spec.need_indices)

@@ -165,3 +165,12 @@ def test_changes_never_takes_a_replaced_folders_number_for_the_new_ones(folder):
         snapshot.changes("t", since=2)
     again = serving.load(folder)
     assert not any(map(len, again.changes("t", since=again.version)))
+
+
+@pytest.mark.parametrize(
+    "build", [one_table, lambda: nn.ModuleDict({"left": model(1), "right": one_table()})]
+)
+def test_an_untrained_table_does_not_replace_a_tower_under_another_path(folder, build):
+    serving.export(nn.ModuleDict({"user": model(1), "item": model(2)}), folder)
+    with pytest.raises(serving.SnapshotError, match="have not been trained"):
+        serving.export(build(), folder)

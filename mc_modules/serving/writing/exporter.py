@@ -1,6 +1,6 @@
 """Exports a model: each rank writes a file, then rank 0 publishes them."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,7 +16,7 @@ from ...tables.ranks import Ranks
 from ...tables.table import Table
 from ...tables.table_set import ranks_of, tables_of
 from ..errors import SnapshotError
-from ..manifest import DType, Manifest
+from ..manifest import DType, Manifest, own_name
 from ..reading.version import Version
 from ..storage.encoding import DTYPES, Encoding
 from ..storage.extra import check_extra, write_extra
@@ -159,15 +159,10 @@ def _check_trained(served: Manifest, new: Manifest, results: list[_Result]) -> N
     """Refuse a table that was never trained or loaded, if it would take ids from the servers."""
     used = set().union(*(rank.used for rank in results))
     # A new table can begin empty beside trained ones, unless it replaces one of another name.
-    kept = {name.rpartition(".")[2] for name in used} | new.tables.keys()  # a path may have changed
-    gone = max(
-        (
-            n
-            for name, n in served.num_ids.items()
-            if kept.isdisjoint((name, name.rpartition(".")[2]))
-        ),
-        default=0,
-    )
+    lost = [name for name in served.num_ids if name not in new.tables]
+    # A trained table that is new by name stands for one that has only changed its path.
+    unclaimed = Counter(map(own_name, lost)) - Counter(map(own_name, used - served.num_ids.keys()))
+    gone = max((served.num_ids[name] for name in lost if own_name(name) in unclaimed), default=0)
     if names := [
         name
         for name, count in new.num_ids.items()  # a dry run has given it a few
