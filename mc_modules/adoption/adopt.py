@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from tqdm import tqdm
 
+from ..batch.features import lookups_of
 from ..checkpoint.model import Model, is_object, ranks_sharing
 from ..core.lifecycle import steps_of
 from ..core.policies import LFU
@@ -169,7 +170,7 @@ class _Adoption:
             listed = [batches] if isinstance(batches, KeyedJaggedTensor) else batches
             seen = counting.run(listed, self._ranks, bar.update)
         for table in hashed:
-            if lacking := [f for f in table.config.feature_names or [table.name] if f not in seen]:
+            if lacking := [x.feature for x in lookups_of([table.config]) if x.feature not in seen]:
                 given = f"they have only {sorted(seen)!s:.200}" if seen else "there were none"
                 raise KeyError(
                     f"Table '{table.name}' needs the features {lacking}, which no batch has: "
@@ -179,7 +180,7 @@ class _Adoption:
 
     def _merge(self, hashed: Mapping[Table, Hashed], bar: tqdm) -> None:
         """Add up the ranks' counts, and see that every id has a row in the source."""
-        tallies = {id(own.tally): own.tally for own in hashed.values()}.values()
+        tallies = dict.fromkeys(own.tally for own in hashed.values())
         passes = 2 + (self._row_of is not None)  # to check, choose and write each id
         bar.total = sum(map(len, tallies)) * (1 + passes)
         for tally in tallies:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from ..batch.features import Lookup, Outline
+from ..batch.features import Lookup, Outline, lookups_of
 from ..batch.select import select
 from ..core.hashing import id_hash
 from ..tables.ranks import Delivery, Ranks
@@ -110,11 +110,7 @@ class Counting:
         self, tallies: Mapping[Table, Tally], try_out: Callable[[Table, torch.Tensor], object]
     ) -> None:
         self._tallies, self._try_out, self._untried = tallies, try_out, set(tallies)
-        self._lookups = [
-            (table, Lookup(table.name, feature, feature))
-            for table in tallies
-            for feature in table.config.feature_names or [table.name]
-        ]
+        self._lookups = [(table, own) for table in tallies for own in lookups_of([table.config])]
         self._seen, self._waiting = set[str](), 0
 
     def run(

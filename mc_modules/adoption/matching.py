@@ -8,9 +8,9 @@ from torch.nn.parameter import is_lazy
 from ..checkpoint.model import Model, PlacedTable, is_object
 from ..core.shards import shards_of
 from ..tables.table import Table
+from ..tables.table_set import MAPS
 
 _INSIDE = re.compile(r"(?<![^.])_embedding_module\.")  # what `manage` adds to a table's key
-_MAPS = "_managed_collision_collection._managed_collision_modules"
 
 
 class Pairs(NamedTuple):
@@ -72,7 +72,7 @@ def _only_table(source: Model, name: str) -> str:
 
 def _check_table(table: Table, source: Model, key: str, managed: Table | None) -> None:
     owner, config, theirs = f"Table '{table.name}'", table.config, shards_of(source.state[key])
-    maps = f"{key.partition('_embedding_module.')[0]}{_MAPS}.{table.name}."
+    maps = f"{key.partition('_embedding_module.')[0]}{MAPS}.{table.name}."
     if managed is None and any(own.startswith(maps) for own in source.state):
         raise ValueError(
             f"{owner} has one of TorchRec's managed-collision modules in the source, so its rows "

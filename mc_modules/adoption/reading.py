@@ -87,7 +87,8 @@ class Reader:
             for (first, *band), shard in local.items()
             for start in range(0, len(shard), step)
         ]
-        if any(self._everyone.gather(target is not None and target.shape[0] == self.shape[0])):
+        is_alike = height and target is not None and target.shape[0] == self.shape[0]
+        if height and any(self._everyone.gather(is_alike)):
             height = None  # both are cut alike
         for at in range(max(self.ranks.gather(len(pieces)))):
             first, band, piece = pieces[at] if at < len(pieces) else (0, [], torch.empty(0))

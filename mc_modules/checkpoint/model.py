@@ -20,7 +20,7 @@ from ..core.shards import is_sharded
 from ..store.table_store import set_aside
 from ..tables.ranks import Ranks
 from ..tables.table import Table
-from ..tables.table_set import TableSet, table_sets
+from ..tables.table_set import MAPS, TableSet, table_sets
 from ..tables.wrappers import by_prefix, plain_name, without_wrappers
 
 MODEL = "model."  # before each key of the model's state dict
@@ -138,7 +138,7 @@ class Model:
         for path, own in self.modules:
             if isinstance(own, TableSet) and own in self.sets:
                 prefix = path.removesuffix("_tables.")
-                maps = f"{prefix}_managed_collision_collection._managed_collision_modules"
+                maps = f"{prefix}{MAPS}"
                 kind = "embedding_bags" if own.outline.pooled else "embeddings"
                 for name, table in own.tables.items():
                     key = self.names(f"{prefix}_embedding_module.{kind}.{name}.weight")[0]

@@ -12,6 +12,7 @@ With `h = mix(id + GOLDEN)` and `g = (h ^ h >> 32) * SPREAD`, all modulo 2^64:
 """
 
 import hashlib
+from collections.abc import Callable
 
 import torch
 
@@ -19,6 +20,10 @@ GOLDEN = 0x9E3779B97F4A7C15
 MIX_1 = 0xBF58476D1CE4E5B9
 MIX_2 = 0x94D049BB133111EB
 SPREAD = 0xD6E8FEB86659FD93
+
+InputHashFunc = Callable[
+    [torch.Tensor, int], torch.Tensor
+]  # a user's, which comes before this hash
 
 
 def signed(value: int) -> int:

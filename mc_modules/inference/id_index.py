@@ -5,7 +5,7 @@ number that was tried out so that, mixed with their hashes, it sends each to a s
 lookup reads one pilot and one slot, where a binary search would take twenty cache misses.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,6 @@ from ..core import hashing
 # The row of a value that an unmanaged table does not have. No lookup takes it.
 NO_ROW = 1 << 48
 _MOST_PILOTS = 1 << 16  # that a bucket tries; it takes a few hundred at worst
-InputHashFunc = Callable[[torch.Tensor, int], torch.Tensor]
 
 
 class TableIds(NamedTuple):
@@ -25,7 +24,7 @@ class TableIds(NamedTuple):
     hashes: torch.Tensor  # `id_hash` of each row's id, on the CPU; empty if it is not managed
     rows: int
     partitions: int  # 0 if the table is not managed, so that it takes row numbers
-    input_hash_func: InputHashFunc | None = None
+    input_hash_func: hashing.InputHashFunc | None = None
     input_size: int = 0  # that function's second argument
 
 

@@ -1,13 +1,12 @@
 """Tables with an `input_hash_func` store hashed ids, so a server must be given that function."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
 from ..core.checks import as_ids
+from ..core.hashing import InputHashFunc
 from .manifest import InputHash, Manifest
-
-InputHashFunc = Callable[[torch.Tensor, int], torch.Tensor]
 
 
 def sample_ids(size: int) -> torch.Tensor:

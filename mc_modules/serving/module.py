@@ -135,8 +135,7 @@ class _MappedTables(Tables):
         return file.checksum if file else None
 
     def __getstate__(self) -> dict[str, Any]:
-        served, snapshot = self._follower.served, self.snapshot
-        own = snapshot if served is snapshot.served() else type(snapshot)(served)
+        own = self.snapshot.at(self._follower.served)
         return {"snapshot": own, "spec": self.spec, "_outline": self.forms}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

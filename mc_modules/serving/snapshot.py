@@ -189,6 +189,10 @@ class Snapshot:
             raise closed(self._folder)
         return served
 
+    def at(self, served: Served) -> "Snapshot":
+        """For the library's own use: this one, or one of the version that a follower stays at."""
+        return self if served is self.served() else Snapshot(served)
+
     def follower(self, served: Served, misfit: Callable[[Manifest], str | None]) -> Follower:
         """For the library's own use: it starts at `served`, and is offered each later version."""
         follower = Follower(served, misfit)
@@ -236,9 +240,7 @@ class SnapshotTable:
         return self._follower.served.version.table(self._name).scan_vectors()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        served = self._follower.served
-        own = self._snapshot if served is self._snapshot.served() else Snapshot(served)
-        return operator.getitem, (own, self._name)
+        return operator.getitem, (self._snapshot.at(self._follower.served), self._name)
 
     def __repr__(self) -> str:
         return f"{self._snapshot!r}[{self._name!r}]"

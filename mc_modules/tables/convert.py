@@ -16,9 +16,8 @@ from .moving import Source, Stream, fill, hash_signature, ranges_of, refuse_othe
 from .ownership import refilling
 from .ranks import Ranks
 from .table import Table
-from .table_set import ranks_of, tables_of
+from .table_set import MAPS, ranks_of, tables_of
 
-_MAPS = "_managed_collision_collection._managed_collision_modules"
 _MCH_FREE, _HASH_ZCH_FREE = 2**63 - 1, -1
 
 
@@ -96,7 +95,7 @@ def _read_table(state: Mapping[str, Any], table: Table) -> Source:
     name, dim = table.name, table.config.embedding_dim
 
     def of_map(key: str) -> torch.Tensor | None:
-        value = _entry(state, table, f"{_MAPS}.{name}.{key}")
+        value = _entry(state, table, f"{MAPS}.{name}.{key}")
         return None if value is None else _local(value)[0]
 
     whole = _entry(state, table, f"embedding_bags.{name}.weight", f"embeddings.{name}.weight")

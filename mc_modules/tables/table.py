@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..core.backends import backend_for
-from ..core.hashing import partition_of
+from ..core.hashing import InputHashFunc, partition_of
 from ..core.id_map import IdMap
 from ..core.lifecycle import owned_rows, steps_of
 from ..core.policies import Rules
@@ -36,7 +36,7 @@ class TableMap:
     is_read_only: Callable[[str], bool]  # of a feature
     input_hash: Callable[[torch.Tensor], torch.Tensor] | None = None
     input_size: int = 2**63 - 1
-    input_hash_func: Callable[[torch.Tensor, int], torch.Tensor] | None = None  # the user's own
+    input_hash_func: InputHashFunc | None = None  # the user's own
 
 
 class Columns(Enum):

@@ -26,6 +26,9 @@ from .stack import Stack, Step
 from .table import Table
 from .wrappers import by_prefix
 
+# Where the state dict of an embedding collection has its maps. TorchRec's have them there too.
+MAPS = "_managed_collision_collection._managed_collision_modules"
+
 
 def stage(name: str) -> AbstractContextManager[object]:
     """A profiler range for one stage of a batch's path. With no profiler, it costs nothing."""
