@@ -2,7 +2,7 @@
 
 import argparse
 import gzip
-import sys
+import runpy
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,7 +10,6 @@ import pytest
 from pyarrow import parquet
 
 import mc_modules as mc
-from benchmarks import waiting
 from examples import ratings
 
 BY_NUMBER = "--user 1 --item 2 --rating 3 --time 4"
@@ -71,14 +70,11 @@ def test_a_bad_log_is_refused_by_its_cause(tmp_path, text, cause):
         read(tmp_path / "log", "--time at")
 
 
-def test_the_demo_says_what_is_wrong_in_one_line(tmp_path):
-    command = [
-        sys.executable,
-        Path(ratings.__file__).with_name("demo.py"),
-        "--events",
-        tmp_path / "absent.csv",
-    ]
-    result = waiting.run(command)
-    assert result.returncode == 1
-    assert "Traceback" not in result.stderr
-    assert result.stderr.splitlines()[-1].startswith(f"error: {tmp_path / 'absent.csv'}: ")
+def test_the_demo_says_what_is_wrong_in_one_line(tmp_path, monkeypatch):
+    demo, absent = Path(ratings.__file__).with_name("demo.py"), tmp_path / "absent.csv"
+    monkeypatch.syspath_prepend(demo.parent)
+    monkeypatch.setattr("sys.argv", [str(demo), "--events", str(absent)])
+    with pytest.raises(SystemExit) as ended:  # with a string, Python prints it and exits with 1
+        runpy.run_path(str(demo), run_name="__main__")
+    (line,) = ended.value.code.splitlines()
+    assert line.startswith(f"error: {absent}: ")

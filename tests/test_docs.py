@@ -1,18 +1,20 @@
 """The manual's code and the examples run, and its links lead somewhere."""
 
+import importlib
 import multiprocessing
 import os
 import random
 import re
+import runpy
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
-import mc_modules as mc
-import sharding
 from benchmarks import waiting
-from mc_modules import checkpoint, serving, store
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,6 +33,22 @@ def code_of(page):
     return "".join(p if index % 2 else "\n" * p.count("\n") for index, p in enumerate(pieces))
 
 
+def run_in_processes(function, *calls):
+    """Call `function` with each tuple of arguments, all at once and each in a new process."""
+    # Importing TorchRec takes longer than most examples. But it also starts a GPU's driver, which
+    # a forked process could then not use.
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    context.set_forkserver_preload(["torchrec.distributed"])
+    processes = [context.Process(target=function, args=arguments) for arguments in calls]
+    with ExitStack() as stack:
+        for process in processes:
+            process.start()
+            stack.callback(waiting.join, process, 0)  # which kills it, if it is still running
+        for process in processes:
+            waiting.join(process, waiting.COMMAND_SECONDS)
+            assert process.exitcode == 0
+
+
 def run_page(page, folder):
     os.chdir(folder)
     exec(compile(code_of(page), str(page), "exec"), vars(sys.modules["__main__"]))
@@ -38,12 +56,7 @@ def run_page(page, folder):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if code_of(p).strip()], ids=lambda p: p.stem)
 def test_a_pages_code_runs(page, tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torchrec.distributed"])
-    process = context.Process(target=run_page, args=(page, tmp_path))
-    process.start()
-    waiting.join(process, waiting.COMMAND_SECONDS)
-    assert process.exitcode == 0
+    run_in_processes(run_page, (page, tmp_path))
 
 
 def anchors_of(page):
@@ -53,7 +66,7 @@ def anchors_of(page):
 
 def test_links_lead_somewhere():
     broken = []
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for path, anchor in re.findall(r"\]\((?!https:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors_of(target)):
@@ -63,20 +76,58 @@ def test_links_lead_somewhere():
 
 def test_the_reference_has_every_public_name():
     words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
-    modules = mc, sharding, checkpoint, serving, store
+    packages = "mc_modules sharding mc_modules.checkpoint mc_modules.serving mc_modules.store"
+    modules = map(importlib.import_module, packages.split())  # here, so that no example has them
     assert [n for m in modules for n in m.__all__ if n not in words] == []
 
 
+def without_gloos_lines(output):
+    return re.sub(r"(?m)^.*connected peer ranks.*\n", "", output)  # in torch 2.9
+
+
 def output_of(*arguments, folder):
+    """What a new interpreter prints, for a command that cannot run in a forked process."""
     command, environment = [sys.executable, *arguments], os.environ | {"OMP_NUM_THREADS": "1"}
     result = waiting.run(command, cwd=folder, env=environment)
     assert result.returncode == 0, result.stderr
-    return re.sub(r"(?m)^.*connected peer ranks.*\n", "", result.stdout)  # Gloo's, in torch 2.9
+    return without_gloos_lines(result.stdout)
+
+
+def run_example(command, folder, environment):
+    """Do as `python examples/<command> >> output` would in `folder`."""
+    script, *options = command.split()
+    os.chdir(folder)
+    os.environ.update(environment, OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
+    os.dup2(os.open("output", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 1)
+    sys.path.insert(0, str(ROOT / "examples"))
+    sys.argv = [str(ROOT / "examples" / script), *options]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def output_of_example(command, folder, environments=({},)):
+    run_in_processes(run_example, *[(command, folder, each) for each in environments])
+    return without_gloos_lines((folder / "output").read_text())
+
+
+def output_on_two_ranks(command, folder):
+    """The ranks get what torchrun would give them: a store to meet at, and its variables."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    job = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "TORCHELASTIC_RUN_ID": "demo",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    return output_of_example(command, folder, [job | {"RANK": n, "LOCAL_RANK": n} for n in "01"])
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_shows_what_it_claims(name, tmp_path):
-    assert re.search(EXAMPLES[name], output_of(ROOT / f"examples/{name}.py", folder=tmp_path))
+    assert re.search(EXAMPLES[name], output_of_example(f"{name}.py", tmp_path))
 
 
 def test_the_demo_beats_hashing_on_a_log_of_ones_own(tmp_path):
@@ -86,12 +137,8 @@ def test_the_demo_beats_hashing_on_a_log_of_ones_own(tmp_path):
         lines.append(f"user-{draw.randrange(300)}::{item}::{5 if item % 2 else 2}::{time}")
     draw.shuffle(lines)
     (tmp_path / "log.dat").write_text("\n".join(lines))
-    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint "
-    launch += "127.0.0.1:0 --local-addr 127.0.0.1"
-    options = "--events log.dat --user 1 --item 2 --rating 3 --time 4"
-    output = output_of(
-        *launch.split(), ROOT / "examples/demo.py", *options.split(), folder=tmp_path
-    )
+    command = "demo.py --events log.dat --user 1 --item 2 --rating 3 --time 4"
+    output = output_on_two_ranks(command, tmp_path)
     managed, hashed = map(float, re.findall(r"AUC with \D+([\d.]+)", output))
     assert "6,000 ratings on 2 ranks" in output
     assert managed > max(hashed + 0.1, 0.8)
@@ -102,7 +149,7 @@ def test_an_adopted_model_starts_where_the_hashed_one_was_and_overtakes_it(tmp_p
     items = (draw.randrange(200) for _ in range(6000))
     lines = [f"{draw.randrange(50)},{item},{5 if item % 2 else 2}" for item in items]
     (tmp_path / "log.csv").write_text("\n".join(["user,item,rating", *lines]))
-    output = output_of(ROOT / "examples/adopt.py", "--events", "log.csv", folder=tmp_path)
+    output = output_of_example("adopt.py --events log.csv", tmp_path)
     rows = [[float(x) for x in line.split()[-3:]] for line in output.splitlines()[-3:]]
     (hashed, adopted, cold), _, (hashed_later, adopted_later, _) = rows
     assert hashed == adopted > cold == 0.5 and adopted_later > hashed_later
