@@ -1,4 +1,4 @@
-"""Checks that torch, FBGEMM and TorchRec belong together, and says how to mend them if not."""
+"""Checks that torch, FBGEMM and TorchRec belong together, and says how to repair them if not."""
 
 import importlib
 import os
@@ -116,14 +116,14 @@ def mend_commands(
 
 
 def _refusal(cause: str, versions: Mapping[str, str]) -> ImportError:
-    mending = mend_commands(versions, has_nvidia_driver(), torch_build())
-    commands = "".join(f"\n    {line}" for line in mending)
+    repairs = mend_commands(versions, has_nvidia_driver(), torch_build())
+    commands = "".join(f"\n    {line}" for line in repairs)
     return ImportError(f"mc-modules needs a working TorchRec here, but {cause}. Run:{commands}")
 
 
 @cache
 def require_torchrec() -> None:
-    """Import TorchRec, or raise an ImportError with the commands that mend it."""
+    """Import TorchRec, or raise an ImportError with the commands that repair it."""
     versions = installed_versions()
     # Before the import, which can abort the process when FBGEMM was built for another torch.
     if (cause := mismatch(versions)) and not os.environ.get(SKIP_VARIABLE):

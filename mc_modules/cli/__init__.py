@@ -11,9 +11,9 @@ from typing import NoReturn
 from ..files import shown
 from . import doctor, inspect, size
 from .arguments import Parser
-from .errors import CommandError
+from .console import CommandError
 
-# A command is a module with a one-line docstring, `add_arguments(parser)` and `run(args) -> int`.
+# A command is a module with a docstring for its help, `add_arguments(parser)` and `run(args)`.
 # It imports torch, numba and pyarrow inside `run` only, which keeps `--help` instant.
 COMMANDS = {"size": size, "inspect": inspect, "doctor": doctor}
 
@@ -39,8 +39,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
-        summary = command.__doc__
-        command.add_arguments(commands.add_parser(name, help=summary, description=summary))
+        summary, _, details = str(command.__doc__).partition("\n\n")
+        subparser = commands.add_parser(name, help=summary, description=summary, epilog=details)
+        command.add_arguments(subparser)
+        subparser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 

@@ -1,17 +1,23 @@
-"""Describe a checkpoint, a store or a snapshot: its tables, sizes and occupancy."""
+"""Describe a checkpoint, a store or a snapshot: its tables, sizes and occupancy.
+
+PATH is a torch.save file, a folder of mc_modules.checkpoint or torch.distributed.checkpoint, a
+store or a snapshot. --verify checks a checkpoint's files against their checksums (the CRCs of
+torch.save, where PyTorch wrote them) and that each map's tensors agree. In a store it checks each
+row's checksum, that the row can be found by its id, that none is missing and, with py-lmdb 3, the
+file's pages. Rows in format 1 have no checksum and are counted apart, and rows are counted only if
+no job writes meanwhile. In a snapshot it checks every row of the latest version.
+"""
 
 import argparse
-import importlib
 import json
 import os
-from typing import Any
+from pathlib import Path
 
-from ..files import is_url, shown
-from .errors import CommandError
-from .printing import aligned, byte_size
+from ..files import folder_at, is_url, shown
+from ..files.locations import is_redis
+from .console import CommandError, aligned, byte_size
 
-# Each has `describe(path, verify)`, which gives None for a path of another kind.
-_KINDS = ("mc_modules.cli.checkpoints", "mc_modules.store.describe", "mc_modules.serving.describe")
+_MANIFEST, _METADATA, _PART = "checkpoint.json", ".metadata", ".distcp"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--verify", action="store_true", help="read all of it, and fail if any part is damaged"
     )
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -28,26 +33,65 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _describe(path: str, verify: bool) -> dict[str, Any]:
+def _describe(path: str, verify: bool) -> dict:
     if not is_url(path) and not os.path.exists(path):
         raise CommandError(f"{path}: there is no such file or folder.")
     name = shown(path)
-    for kind in _KINDS:
-        describe = importlib.import_module(kind).describe
-        try:
-            description: dict[str, Any] | None = describe(path, verify)
-        except Exception as error:  # each kind, and each library under it, has its own
-            cause = str(error) or type(error).__name__
-            raise CommandError(cause if name in cause else f"{name}: {cause}") from error
-        if description is not None:
-            return description | {"verified": True} if verify else description
-    raise CommandError(
-        f"{name}: this is no checkpoint (a torch.save file, or a folder of mc_modules.checkpoint "
-        "or torch.distributed.checkpoint), store or snapshot."
-    )
+    try:
+        description = _checkpoint(path, verify) or _store_or_snapshot(path, verify)
+    except Exception as error:  # each kind, and each library under it, has its own
+        cause = str(error) or type(error).__name__
+        raise CommandError(cause if name in cause else f"{name}: {cause}") from error
+    if description is None:
+        raise CommandError(
+            f"{name}: this is no checkpoint (a torch.save file, or a folder of "
+            "mc_modules.checkpoint or torch.distributed.checkpoint), store or snapshot."
+        )
+    return description | {"verified": True} if verify else description
 
 
-def _as_text(description: dict[str, Any]) -> str:
+def _checkpoint(path: str, verify: bool) -> dict | None:
+    """Imports PyTorch only for what looks like a checkpoint, as a store does without it."""
+    if is_redis(path):
+        return None
+    if (file := Path(path)).is_file() and not _is_of_a_folder(file.name):
+        if not _is_saved_by_torch(file):
+            return None
+        from .checkpoints import describe_file
+
+        return describe_file(file, verify)
+    folder = folder_at(file.parent if file.is_file() else path)
+    if not any(map(_is_of_a_folder, folder.files())):
+        return None
+    from .checkpoints import describe_folder
+
+    return describe_folder(folder, verify)
+
+
+def _is_of_a_folder(name: str) -> bool:
+    return name in (_MANIFEST, _METADATA) or name.endswith(_PART)
+
+
+def _is_saved_by_torch(path: Path) -> bool:
+    """Told from the first bytes alone, so that a file that was cut short is reported as such."""
+    with path.open("rb") as file:
+        start = file.read(512)
+    if start.startswith(b"PK\x03\x04"):
+        return b"/data.pkl" in start
+    return b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19" in start[:32]  # before torch 1.6
+
+
+def _store_or_snapshot(path: str, verify: bool) -> dict | None:
+    from ..store.describe import describe as describe_store
+
+    if description := describe_store(path, verify):
+        return description
+    from ..serving.describe import describe as describe_snapshot
+
+    return describe_snapshot(path, verify)
+
+
+def _as_text(description: dict) -> str:
     """The single facts, then a grid for each list of records, then the tables."""
     facts, grids = {}, []
     for key, value in description.items():
@@ -61,7 +105,7 @@ def _as_text(description: dict[str, Any]) -> str:
     return "\n\n".join([opening, *grids, _grid(tables) if tables else "No tables."])
 
 
-def _grid(records: list[dict[str, Any]]) -> str:
+def _grid(records: list[dict]) -> str:
     fields = list(dict.fromkeys(field for record in records for field in record))
     rows = [[_cell(field, record.get(field)) for field in fields] for record in records]
     return "\n".join(aligned([list(map(_heading, fields)), *rows]))
@@ -71,7 +115,7 @@ def _heading(field: str) -> str:
     return "size" if field == "bytes" else field.removesuffix("_bytes").replace("_", " ")
 
 
-def _cell(field: str, value: Any) -> str:
+def _cell(field: str, value: object) -> str:
     if value is None:
         return "-"
     if isinstance(value, list | tuple):

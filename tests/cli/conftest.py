@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from mc_modules.cli import main, progress
+from mc_modules.cli import console, main
 
 
 @pytest.fixture(scope="session")
@@ -10,8 +10,8 @@ def write(tmp_path_factory):
     """Writes text or bytes to a new file, and returns its path."""
     folder, numbers = tmp_path_factory.mktemp("logs"), itertools.count()
 
-    def write(content):
-        path = folder / f"{next(numbers)}.log"
+    def write(content, suffix="log"):
+        path = folder / f"{next(numbers)}.{suffix}"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
@@ -21,7 +21,7 @@ def write(tmp_path_factory):
 @pytest.fixture
 def command(capsys, monkeypatch):
     """Runs the command line in this process, and returns its status, output and errors."""
-    monkeypatch.setattr(progress, "LINE_SECONDS", 1e9)  # so that a slow machine prints the same
+    monkeypatch.setattr(console, "LINE_SECONDS", 1e9)  # so that a slow machine prints the same
 
     def command(*args):
         try:

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from mc_modules import environment
-from mc_modules.cli import doctor
-from mc_modules.cli.doctor import FAILED, OK, SKIPPED, Check, trials
-from mc_modules.cli.doctor.probe import Unusable, steps
+from mc_modules.cli import doctor, trials
+from mc_modules.cli.console import CommandError
+from mc_modules.cli.doctor import FAILED, OK, SKIPPED, Check
 from mc_modules.core.backends import backend_for
+
+from ..backends.interpreter import interpreting
 
 CPU = {"torch": "2.13.0+cpu", "fbgemm-gpu-cpu": "1.8.0", "torchrec": "1.8.0"}
 CUDA = {"torch": "2.13.0", "fbgemm-gpu": "1.8.0", "torchrec": "1.8.0"}
@@ -18,12 +20,12 @@ def diagnose(command, monkeypatch):
     """Runs `doctor` on a made-up machine, where the steps named in `failing` fail."""
 
     def diagnose(versions, driver, failing, *args):
-        names = steps([] if "GPU" in failing else ["cuda:0", "cuda:1"])
+        names = doctor.probes([] if "GPU" in failing else ["cuda:0", "cuda:1"])
         probed = {name: Check(FAILED if name in failing else OK, "detail") for name in names}
         build = versions.get("torch", "").partition("+")[2] or "cu130"
         monkeypatch.setattr(environment, "torch_build", lambda: build if versions else None)
         monkeypatch.delenv(environment.SKIP_VARIABLE, raising=False)
-        monkeypatch.setattr(doctor, "probe", lambda: probed)
+        monkeypatch.setattr(doctor, "run_probes", lambda: probed)
         monkeypatch.setattr(environment, "installed_versions", lambda: versions)
         monkeypatch.setattr(environment, "has_nvidia_driver", lambda: driver)
         return command("doctor", *args)[:2]
@@ -41,25 +43,25 @@ def test_the_stack_that_runs_these_tests_is_healthy(command):
 
 @pytest.mark.gpu
 def test_the_kernels_run_on_every_gpu():
-    results = doctor.probe()
+    results = doctor.run_probes()
     for index in range(torch.cuda.device_count()):
         assert results[f"Triton on cuda:{index}"].status == OK, results
         assert results[f"FBGEMM on cuda:{index}"].status == OK, results
 
 
-def test_each_gpu_gets_both_trials_with_the_interpreter_standing_in(monkeypatch):
+def test_each_gpu_gets_both_trials_with_the_interpreter_standing_in(monkeypatch, capsys):
     pytest.importorskip("triton")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(doctor, "gpus", lambda detail: ["cpu"])
-    run_steps = doctor._run_steps
 
     def with_a_gpu(names, devices):
         if devices:
-            return run_steps(names, devices)
+            with interpreting():
+                doctor.probe_here(names, devices)
+            return capsys.readouterr().out, ""
         return "\n".join(doctor.MARK + json.dumps([name, True, "1 x"]) for name in names), ""
 
-    monkeypatch.setattr(doctor, "_run_steps", with_a_gpu)
-    results = doctor.probe()
+    monkeypatch.setattr(doctor, "_run_process", with_a_gpu)
+    results = doctor.run_probes()
     assert results["Triton on cpu"] == (OK, "our kernels give the CPU's results")
     assert results["FBGEMM on cpu"] == (OK, "a table trains on the CPU")
 
@@ -77,7 +79,7 @@ def test_a_kernel_that_is_wrong_is_named(monkeypatch):
         return [(name, result.clone()) for name, result in results("numba", *args)]
 
     monkeypatch.setattr(trials, "_results", on_numba)
-    with pytest.raises(Unusable, match="'scatter_rows' gave other results"):
+    with pytest.raises(CommandError, match="'scatter_rows' gave other results"):
         trials.try_triton("cpu")
 
 
@@ -94,7 +96,7 @@ def test_an_import_that_kills_python_is_reported_and_the_rest_is_checked(tmp_pat
         "import os; os.write(2, b'undefined symbol\\n'); os._exit(134)"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    results = doctor.probe()
+    results = doctor.run_probes()
     assert results["torch"] == (OK, "2.13.0")
     assert results["Numba"].status == FAILED  # by an exception, as this torch is hollow
     assert results["FBGEMM"] == (FAILED, "Python crashed with status 134: undefined symbol")
@@ -136,14 +138,14 @@ def test_a_gpu_that_torch_cannot_use_is_not_called_ready(diagnose):
 )
 def test_a_fault_comes_with_its_remedy(diagnose, versions, driver, failing, status, remedy):
     actual, output = diagnose(versions, driver, failing)
-    assert actual == status and remedy in output.split("To mend this, run:")[1]
+    assert actual == status and remedy in output.split("To repair this, run:")[1]
     result = json.loads(diagnose(versions, driver, failing, "--json")[1])
     assert result["ok"] == (status == 0)
     assert all(line in output for line in result["commands"])
 
 
 @pytest.mark.parametrize("minor", range(4, 10))
-def test_mending_keeps_the_torchrec_release_and_the_cuda_version(minor):
+def test_a_repair_keeps_the_torchrec_release_and_the_cuda_version(minor):
     index = "--index-url https://download.pytorch.org/whl/cu126"
     versions = {"torch": "2.15.0+cu126", "torchrec": f"1.{minor}.7+cu126", "fbgemm-gpu": "1.3.0"}
     torch_, _, fbgemm, torchrec = environment.mend_commands(versions, True, "cu126")

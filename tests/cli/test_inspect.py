@@ -177,8 +177,8 @@ def test_ranks_are_added_up_and_one_ranks_file_is_refused(
     "name, change, cause",
     [
         (".metadata", None, "its save did not finish"),
-        (".metadata", lambda data: data[:-50], "damaged or cut short"),
-        (".metadata", lambda data: pickle.dumps([]), "damaged or cut short"),
+        (".metadata", lambda data: data[:-50], "is damaged: .metadata cannot be read"),
+        (".metadata", lambda data: pickle.dumps([]), "is damaged: .metadata cannot be read"),
         ("__0_0.distcp", lambda data: data[:-1], "__0_0.distcp has"),
         ("__0_0.distcp", lambda data: bytes(len(data)), "cannot be read"),
     ],

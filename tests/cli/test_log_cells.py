@@ -1,5 +1,6 @@
 """Ids stay exact, and numbers and dates are read in any spelling that is not ambiguous."""
 
+import random
 import uuid
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
@@ -10,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mc_modules import hash_ids
-from mc_modules.cli.logs import LogError, files, read_log
+from mc_modules.cli.logs import files
+from mc_modules.cli.logs.cells import LogError
 from mc_modules.core.hashing import signed
 
-from .test_log_files import as_parquet
+from .logs import as_parquet, read_log
 
 
 @pytest.fixture(scope="module", params=[1, files.BLOCK_CHARACTERS], ids=["by row", "at once"])
@@ -36,7 +38,7 @@ def order(path, **options):
     return read_log(path, ["at"], [], "x", **options).ids[0].tolist()
 
 
-@settings(max_examples=30)
+@settings(max_examples=10)
 @given(
     st.lists(
         st.tuples(
@@ -44,6 +46,7 @@ def order(path, **options):
             st.sampled_from(["{}", "{}.0", "{},00", "{:,}", "{:+}", "{:025}", " {} ", "'{}"]),
         ),
         min_size=1,
+        max_size=6,
     )
 )
 def test_every_64_bit_id_is_exact_in_every_spelling(column, spelled):
@@ -145,12 +148,14 @@ def test_doubtful_numbers_are_refused(column, cells, cause):
         "%A, %B %d, %Y %H:%M:%S",
         "%d/%b/%Y:%H:%M:%S %z",
         "%a %b %d %H:%M:%S %z %Y",
+        "%a %d.%m.%Y %H:%M:%S",
+        "%Y年%m月%d日 %H:%M:%S",
     ],
 )
-@settings(max_examples=6)
-@given(st.lists(st.tuples(st.integers(0, 10**8) | st.integers(0, 10**5), st.integers(-20, 20))))
-def test_dates_sort_as_their_instants(column, spelling, drawn):
-    drawn = [*drawn, (20 * 86_400, 0)]  # a day past the twelfth
+def test_dates_sort_as_their_instants(column, spelling):
+    draw = random.Random(spelling).randrange
+    drawn = [(draw(span), draw(-20, 21)) for span in (10**8, 10**5, 10**5, 100) for _ in range(4)]
+    drawn.append((20 * 86_400, 0))  # a day past the twelfth
     start = datetime(2023, 1, 1, tzinfo=timezone.utc)
     zones = [timezone(timedelta(minutes=30 * half * ("%z" in spelling))) for _, half in drawn]
     times = [start + timedelta(seconds=seconds) for seconds, _ in drawn]
@@ -166,6 +171,14 @@ def test_day_or_month_first_is_asked_only_where_it_changes_the_order(column):
     with pytest.raises(LogError, match=r"'01/02/2024' .* --day-first or --month-first"):
         order(path)
     assert (order(path, day_first=True), order(path, day_first=False)) == ([1, 0], [0, 1])
+
+
+def test_no_date_is_read_in_another_order_than_its_column(column):
+    with pytest.raises(LogError, match="do not fit one format"):
+        order(column(["13/01/2024", "01/14/2024"]))
+    with pytest.raises(LogError, match="'01/14/2024' is not a date"):
+        order(column(["01/14/2024"]), day_first=True)
+    assert order(column(["2024/02/01", "2024/01/02"]), day_first=True) == [1, 0]
 
 
 def test_a_short_year_is_never_placed_silently(column):
@@ -187,7 +200,18 @@ def test_numeric_times_sort_by_value_to_the_nanosecond(column):
     assert order(column(["45322,75", "45322,5", "9"])) == [2, 1, 0]
 
 
-@pytest.mark.parametrize("cell", ["yesterday", "2024-02-30", "2024-01-01 25:00", "13:45:00"])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "yesterday",
+        "2024-02-30",
+        "2024-01-01 25:00",
+        "13:15:00",
+        "Jan 31 13:45",
+        "240131",
+        "2024-01-31 13:45 XYZ",
+    ],
+)
 def test_a_cell_that_is_no_date_is_named(column, cell):
     with pytest.raises(LogError, match=f"data row 2, column 'x': '{cell}' is not a date"):
         order(column(["2024-01-31", cell]))

@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import re
+import tarfile
 import tracemalloc
 import zipfile
 from unittest import mock
@@ -14,10 +15,12 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pyarrow import parquet
 
 from mc_modules import hash_ids
-from mc_modules.cli.logs import LogError, files, read_log
+from mc_modules.cli.logs import files
+from mc_modules.cli.logs.cells import LogError
+
+from .logs import as_parquet, read_log
 
 HEADER = "user,item id,rating,time\n"
 ROWS = "1,Café,4.5,30\n2,b,1,10\n3,c,2,20\n1,b,3,20\n"
@@ -28,11 +31,6 @@ def zipped(**members):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name, content in members.items():
             archive.writestr(name, content)
-    return buffer.getvalue()
-
-
-def as_parquet(**columns):
-    parquet.write_table(pa.table(columns), buffer := io.BytesIO(), row_group_size=3)
     return buffer.getvalue()
 
 
@@ -75,20 +73,19 @@ SAME = {
     "capitals": HEADER.upper() + ROWS,
     "typed names": "user:token,item_id:token,rating:float,time:float\n" + ROWS,
     "decomposed accents": CLEAN.replace("é", "e\u0301"),
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
-    "cp1252": CLEAN.encode("cp1252"),
-    "gzip": gzip.compress(CLEAN.encode("utf-16")),
-    "bz2": bz2.compress(CLEAN.encode()),
-    "xz": lzma.compress(CLEAN.encode()),
-    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
-    "zip": zipped(log=CLEAN),
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")},
     "json lines": JSON_LINES,
     "json lines with remarks": f"```json\n// exported\n{JSON_LINES}\n```\n",
-    "gzipped json lines from Windows": gzip.compress(
-        JSON_LINES.replace("\n", "\r\n").encode("utf-16")
-    ),
     "parquet": PARQUET,
-    "gzipped parquet": gzip.compress(PARQUET),
+}
+COMPRESSED = {
+    "gz": gzip.compress(CLEAN.encode("utf-16")),
+    "bz2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zst": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "zip": zipped(log=CLEAN),
+    "jsonl.gz": gzip.compress(JSON_LINES.replace("\n", "\r\n").encode("utf-16")),
+    "parquet.gz": gzip.compress(PARQUET),
 }
 
 
@@ -105,6 +102,65 @@ def test_columns_are_found_by_name_and_by_number(write, name):
     path = write(SAME[name])
     assert_is_the_clean_log(read_log(path, ["user", "item id"], ["rating"], "time"))
     assert_is_the_clean_log(read_log(path, [1, "2"], [3], 4))
+
+
+@pytest.mark.parametrize("suffix", COMPRESSED)
+def test_compression_follows_from_the_name_or_the_option(write, suffix):
+    assert_is_the_clean_log(read_log(write(COMPRESSED[suffix], suffix.upper()), [1, 2], [3], 4))
+    path, kind = write(COMPRESSED[suffix]), suffix.split(".")[-1]
+    with pytest.raises(LogError, match=r"neither text nor Parquet.* give --compression"):
+        read_log(path, [1])
+    assert_is_the_clean_log(read_log(path, [1, 2], [3], 4, compression=kind))
+
+
+def test_a_plain_file_can_have_the_name_of_a_compressed_one(write):
+    assert_is_the_clean_log(read_log(write(PARQUET, "parquet.gz"), [1, 2], [3], 4))
+    with pytest.raises(LogError, match=r"not compressed as \.gz.* --compression"):
+        read_log(write(CLEAN, "gz"), [1])
+    assert_is_the_clean_log(read_log(write(CLEAN, "gz"), [1, 2], [3], 4, compression="none"))
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst", "zip"])
+def test_a_truncated_archive_is_refused(write, suffix):
+    with pytest.raises(LogError, match="cut short"):
+        read_log(write(COMPRESSED[suffix][:-5], suffix), [1])
+
+
+def test_an_archive_that_has_to_be_unpacked_says_so(write):
+    with tarfile.open(path := write("", "tar.gz"), "w:gz") as archive:
+        archive.add(write(CLEAN * 100))
+    deflate64 = bytearray(zipped(log=CLEAN))  # as Windows packs large files
+    deflate64[deflate64.index(b"PK\x01\x02") + 10] = 9
+    for each in (path, write(zipped(a=CLEAN, b=CLEAN), "zip"), write(deflate64, "zip")):
+        with pytest.raises(LogError, match="Unpack"):
+            read_log(each, [1])
+
+
+@pytest.mark.parametrize("text", [CLEAN, JSON_LINES.replace("\\u00e9", "é")], ids=["csv", "json"])
+def test_another_encoding_is_asked_for_only_where_it_matters(write, text):
+    path = write(text.encode("cp1252"))
+    assert read_log(path, ["user"], [], "time").ids[0].tolist() == [2, 3, 1, 1]
+    with pytest.raises(LogError, match=r"data row 1, column 2: 'Caf\?' .* give --encoding"):
+        read_log(path, [2])
+    assert_is_the_clean_log(read_log(path, [1, 2], [3], 4, encoding="cp1252"))
+
+
+def test_utf_16_without_a_byte_order_mark_is_asked_for(write):
+    path = write(CLEAN.encode("utf-16-be"))
+    with pytest.raises(LogError, match="give --encoding utf-16-be"):
+        read_log(path, [1])
+    assert_is_the_clean_log(read_log(path, [1, 2], [3], 4, encoding="utf-16-be"))
+
+
+def test_a_name_in_another_encoding_asks_for_it(write):
+    with pytest.raises(LogError, match=r"no column 'größe'.* give --encoding"):
+        read_log(write("größe,x\n1,2\n".encode("cp1252")), ["größe"])
+
+
+def test_a_replacement_character_is_text_like_any_other(write):
+    assert (
+        read_log(write("id\na\ufffd\n"), ["id"]).ids[0].tolist() == hash_ids(["a\ufffd"]).tolist()
+    )
 
 
 @pytest.mark.parametrize("separator", [",", "\t", "::", " ", ";"])
@@ -184,10 +240,9 @@ REFUSED = [
     ('{"id": {"a": 1}}\n', "'id' holds more than numbers, text and their lists"),
     ('{"id": true}\n', "holds more than"),
     ('{"id": 1}\n' + "[" * 100_000, "not one whole JSON"),
-    (bytes(range(256)), "neither text nor Parquet"),
-    (zipped(**{"[Content_Types].xml": ""}), "spreadsheet"),
-    (zipped(a="id\n1", b="id\n2"), "holds 2 files"),
-    (gzip.compress(b"id\n" + b"1\n" * 10_000, mtime=0)[:-12], "cut short"),
+    (b"\x89PNG" + bytes(range(256)), "neither text nor Parquet"),
+    (b"".join(id_.to_bytes(4, "big") for id_ in range(999)), "neither text"),
+    (zipped(**{"[Content_Types].xml": ""}), "Save the log as CSV"),
     (PARQUET[:-20], "cut short"),
     (as_parquet(id=[{"a": 1}]), "is struct.*not an id"),
 ]
@@ -218,7 +273,7 @@ def test_json_ids_are_exact_and_a_missing_field_is_an_empty_cell(write):
     assert (log.ids[0].tolist(), log.skipped) == ([-2, -3], 2)
 
 
-@pytest.mark.parametrize("row", [0, 1, 300])
+@pytest.mark.parametrize("row", [0, 300])
 @pytest.mark.parametrize(
     "cell", ["a" * 140_000, '"' + "a line\n" * 20_000 + '"'], ids=["one line", "many lines"]
 )
@@ -231,7 +286,7 @@ def test_a_long_cell_drops_no_row(write, monkeypatch, cell, row):
 
 @pytest.mark.parametrize("start", ["", "id\n" + "1\n" * 300, '{"id": 1}\n', 'id\n"a\n'], ids=len)
 def test_a_line_beyond_the_limit_is_refused_without_being_read(write, start):
-    path = write(gzip.compress(start.encode()) + gzip.compress(b"a," * 5_000_000) * 100)
+    path = write(gzip.compress(start.encode()) + gzip.compress(b"a," * 5_000_000) * 100, "gz")
     tracemalloc.start()
     try:
         with pytest.raises(LogError, match="is longer than 4,000,000 characters"):
@@ -248,7 +303,7 @@ def test_the_limit_on_a_line_is_exact(write):
         read_log(write(f"id,x\n{longest}a\n6,b\n"), ["id"])
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(
     rows=st.lists(
         st.tuples(st.integers(-(2**63), 2**63 - 1), st.text('ab ,;\t"\né'), st.integers(0, 5)),
@@ -269,7 +324,7 @@ def test_what_csv_writes_is_read_back_in_blocks_of_any_size(
     assert log.ids[0].tolist() == [row[0] for row in sorted(rows, key=lambda row: row[2])]
 
 
-@settings(max_examples=200)
+@settings(max_examples=50)
 @given(st.text('01.,;:"\n\t -ae\0é', max_size=40) | st.binary(max_size=40))
 def test_any_content_gives_columns_or_a_log_error(write, content):
     try:

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from mc_modules import hash_ids
-from mc_modules.cli.logs import LogError, read_log
+from mc_modules.cli.logs.cells import LogError
 
-from .test_log_files import as_parquet
+from .logs import as_parquet, read_log
 
 LISTS, TIMES = [[7, 2**53 + 1, 7], [], [5], None, [101, 205]], [3, 0, 1, 0, 2]
 IN_TIME_ORDER = [5, 101, 205, 7, 2**53 + 1, 7]

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 
 from mc_modules import hash_ids
-from mc_modules.cli.logs import LogError, read_log
+from mc_modules.cli.logs.cells import LogError
 
-from .test_log_files import as_parquet
+from .logs import as_parquet, read_log
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_a_folder_is_read_in_the_order_of_its_names_without_markers(folder, colu
             "day=1/part-0.csv": "id,x\n",
             "day=10/part-0.csv.gz": gzip.compress(b"id,x\n4,a\n"),
             "day=9/part-0.csv": "id,x\n1,a\n2,a\n,a\n",
-            "day=9/part-1.csv": "",
+            "day=9/part-1.csv.gz": "",
             "day=9/part-2.csv": "ID;x\n3;a",
             "day=9/.part-0.csv.crc": bytes(range(256)),
             "_temporary/part-0.csv": "id,x\n99,a\n",

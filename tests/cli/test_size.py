@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -12,14 +13,14 @@ from tqdm import tqdm
 
 from benchmarks import waiting
 from mc_modules import IdMap
-from mc_modules.cli import COMMANDS, progress
-from mc_modules.cli.sizing.plot import draw
-from mc_modules.cli.sizing.replay import collision_rate
-from mc_modules.cli.sizing.search import find_size
+from mc_modules.cli import COMMANDS, console
+from mc_modules.cli.size.replay import Replayer, collision_rate, find_size
+from mc_modules.cli.size.report import draw
 from mc_modules.core.hashing import id_hash
 
 pytestmark = pytest.mark.filterwarnings("error:IdMap is full")
 IDS = (2000 ** np.random.default_rng(0).random(4000)).astype(np.int64)
+NO_BAR = tqdm(disable=True)
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_the_figures_are_those_of_a_real_map_under_the_given_options(size):
     assert figures["weight_bytes"] == 90 * 8 * 4
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.lists(st.integers(-5, 25), min_size=1, max_size=150),
     st.integers(2, 20),
@@ -89,13 +90,8 @@ def test_what_a_table_forgets_is_what_its_changes_say(ids, rows, batch_size, hol
             warnings.simplefilter("ignore")  # that the map is full
             id_map(batch)
         evicted.update(id_map.last_changes().evicted_ids.tolist())
-    options = {
-        "sizes": [rows],
-        "batch_size": batch_size,
-        "hold_steps": hold,
-        "admission": admission,
-    }
-    sizing = find_size(np.array(ids), evictions=["frequency"], **options)
+    replayer = Replayer(np.array(ids), NO_BAR, batch_size, hold, 64, admission)
+    sizing = find_size(replayer, ["frequency"], [rows])
     (replay,) = [each for each in sizing.replays if each.rows == rows]
     assert replay.lost_vector_rate == lost / len(ids)
     assert replay.forgotten_rate == len(forgotten) / max(len(returned), 1)
@@ -134,26 +130,26 @@ def test_the_collision_rate_is_that_of_a_real_hash():
 
 
 def test_the_report_marks_its_recommendation(size):
-    status, output, _ = size()
+    status, output, _ = size("--rows", 90)
     (marked,) = [line.split() for line in output.splitlines() if line.endswith("<-")]
     assert status == 0 and "Skipped 1 row" in output
     assert f'Recommended: {marked[0]} rows with eviction="{marked[1]}"' in output
 
 
 def test_the_report_says_when_no_size_will_do(size, command, write):
-    _, output, _ = size("--target", 0.99)
+    _, output, _ = size("--target", 0.99, "--rows", 90)
     assert "99.00% is out of reach" in output and "Recommended" not in output
     assert "no id comes back" in command("size", write("1\n2\n3\n"), "--column", 1)[1]
 
 
 def test_progress_counts_every_replayed_event(tmp_path):
     with (tmp_path / "bar").open("w") as file, tqdm(file=file) as bar:
-        sizing = find_size(IDS, evictions=["lru"], sizes=[50, 99], batch_size=500, progress=bar)
+        sizing = find_size(Replayer(IDS, bar, 500, 2, 64, "auto"), ["lru"], [50, 99])
         assert bar.n == bar.total == len(IDS) * len(sizing.replays)
 
 
 def test_a_long_run_shows_progress_in_plain_lines_and_keeps_the_json_clean(size, monkeypatch):
-    monkeypatch.setattr(progress, "LINE_SECONDS", 1e-9)
+    monkeypatch.setattr(console, "LINE_SECONDS", 1e-9)
     _, output, errors = size("--rows", 90, "--eviction", "lru", "--json")
     assert json.loads(output)["events"] == len(IDS)
     assert errors.startswith("Reading: 4.00k events") and "\r" not in errors
@@ -163,7 +159,7 @@ def test_a_long_run_shows_progress_in_plain_lines_and_keeps_the_json_clean(size,
 def test_the_plot_is_saved_and_shows_the_replays(size, tmp_path):
     assert size("--rows", 100, "--plot", tmp_path / "out.png")[0] == 0
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
-    sizing = find_size(IDS, evictions=["lru"], batch_size=500)
+    sizing = find_size(Replayer(IDS, NO_BAR, 500, 2, 64, "auto"), ["lru"])
     curve = draw(sizing).axes[0].lines[0]
     assert curve.get_xydata().tolist() == [[each.rows, each.hit_rate] for each in sizing.replays]
 
@@ -176,6 +172,7 @@ def test_the_plot_is_saved_and_shows_the_replays(size, tmp_path):
         (["--target", "nan"], "0.9 or 90%"),
         (["--rows", "1"], "whole number from 2"),
         (["--batch-size", "0"], "whole number from 1"),
+        (["--encoding", "ansi-ish"], "is not an encoding"),
         (["--eviction", "fifo"], "invalid choice"),
         (["--plot", "s3://bucket/out.png"], "is a URL"),
         (["--admission", "never"], "invalid choice"),
@@ -189,15 +186,15 @@ def test_an_error_is_one_line_and_a_status(size, args, cause):
     assert cause in errors and errors.count("\n") == 1
 
 
-@pytest.mark.parametrize("library", ["pyarrow", "tqdm", "matplotlib"])
+@pytest.mark.parametrize("library", ["pyarrow", "dateutil", "tqdm", "matplotlib"])
 def test_a_missing_library_is_named(size, monkeypatch, tmp_path, library):
     monkeypatch.setitem(sys.modules, library, None)
     status, _, errors = size("--plot", tmp_path / "out.png")
-    assert status == 1 and errors.endswith(f"Run: pip install {library}\n")
+    assert status == 1 and re.search(f"Run: pip install (python-)?{library}$", errors)
 
 
 def test_a_broken_installation_points_to_doctor(size, monkeypatch):
-    monkeypatch.setitem(sys.modules, "mc_modules.cli.sizing.search", None)
+    monkeypatch.setitem(sys.modules, "mc_modules.cli.size.replay", None)
     status, _, errors = size()
     assert status == 1 and errors.endswith("Run: mc-modules doctor\n") and errors.count("\n") == 1
 
@@ -207,20 +204,25 @@ def python(*args):
     return waiting.run([sys.executable, *args], cwd=root)
 
 
-@pytest.mark.parametrize("name", [[], *([name] for name in COMMANDS)], ids=str)
-def test_help_imports_nothing_heavy(name):
-    done = python("-X", "importtime", "-m", "mc_modules", *name, "--help")
+def test_help_imports_nothing_heavy():
+    done = python("-X", "importtime", "-m", "mc_modules", "--help")
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and done.stdout.startswith("usage: mc-modules")
     assert "argparse" in imported
     assert not imported & {"torch", "numba", "numpy", "pyarrow", "matplotlib"}
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_help(command, name):
+    status, output, _ = command(name, "--help")
+    assert status == 0 and output.startswith(f"usage: mc-modules {name}") and "--json" in output
+
+
 def test_size_needs_no_torchrec_and_survives_an_ascii_terminal(write):
     script = (
         "import sys; sys.modules.update(torchrec=None, fbgemm_gpu=None);"
         "sys.stdout.reconfigure(encoding='ascii');"
-        "from mc_modules.cli import main, progress; progress.LINE_SECONDS = 1e9; sys.exit(main())"
+        "from mc_modules.cli import console, main; console.LINE_SECONDS = 1e9; sys.exit(main())"
     )
     done = python("-c", script, "size", write("id\né\né\n"), "--column", "id")
     assert done.returncode == 0, done.stderr

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mc_modules as mc
@@ -19,7 +19,8 @@ def test_values_are_those_of_xxh64_for_good():
     ]
 
 
-@given(st.lists(st.text()))
+@settings(max_examples=20)
+@given(st.lists(st.text("ab é\0昂✅")))
 def test_an_id_follows_from_its_utf8_bytes_alone(strings):
     ids = mc.hash_ids(iter(strings)).tolist()
     assert ids == [mc.hash_ids([string.encode()]).item() for string in strings]

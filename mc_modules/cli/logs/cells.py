@@ -1,21 +1,39 @@
-"""What the parsers of ids, numbers and dates share."""
+"""Cleans cells for the parsers of ids, numbers and dates, and words what is wrong with one."""
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from ..console import CommandError
 
 _SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"}
 # How databases, spreadsheets and data frames write an empty cell.
 NO_TEXT = frozenset({"", "NULL", "null", "\\N", "NaN", "nan", "<NA>"}) | _SPREADSHEET_ERRORS
 # These too, where the column is not text. Where it is, they can be ids: NA is Namibia.
 NO_VALUE = NO_TEXT | {"NA", "N/A", "n/a", "None", "NaT", "-"}
+# Stands for bytes that are not in the encoding. Unicode leaves it to programs, so no log has it.
+UNDECODED = "\ufdd0"
+
+
+class LogError(CommandError, ValueError):
+    """A log cannot be read, or could be read in more than one way."""
 
 
 class CellError(Exception):
-    """Raised with a cell, and what follows "the cell ..." in a message. The reader adds its row."""
+    """A cell that cannot be parsed. The reader adds its row and its column."""
+
+    def __init__(self, cell: object, problem: str) -> None:
+        super().__init__(f"{quoted(cell)} {problem}")
+        self.cell = cell
+
+
+def quoted(cell: object, limit: int = 60) -> str:
+    """A cell or a line, short enough for a message."""
+    text = str(cell).replace(UNDECODED, "?")
+    short = repr(text if len(text) <= limit else text[: limit - 3] + "...")
+    return short + " (not decoded: give --encoding, such as cp1252)" * (UNDECODED in str(cell))
 
 
 def without(cells: pa.Array, markers: Collection[str]) -> pa.Array:
@@ -45,16 +63,10 @@ def cast(cells: pa.Array, *types: pa.DataType) -> np.ndarray | None:
     return None
 
 
-def first_where(cells: pa.Array, mask: pa.Array | np.ndarray) -> Any:
-    """The first cell under `mask`, or None."""
-    at = pc.index(pa.array(mask), True).as_py()
-    return None if at < 0 else cells[at].as_py()
-
-
 def refuse(cells: pa.Array, mask: pa.Array | np.ndarray, problem: str) -> None:
     """Raise a CellError for the first cell under `mask`, if there is one."""
-    if (cell := first_where(cells, mask)) is not None:
-        raise CellError(cell, problem)
+    if (at := pc.index(pa.array(mask), True).as_py()) >= 0:
+        raise CellError(cells[at].as_py(), problem)
 
 
 def plain_digits(cells: pa.Array) -> pa.Array:

@@ -4,20 +4,10 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from ..errors import CommandError
+from .cells import LogError, quoted
 
 Column = str | int
 _MOST_LISTED = 20
-
-
-class LogError(CommandError):
-    """A log cannot be read, or could be read in more than one way."""
-
-
-def quoted(text: object, limit: int = 60) -> str:
-    """A cell or a line, short enough for a message."""
-    text = str(text)
-    return repr(text if len(text) <= limit else text[: limit - 3] + "...")
 
 
 class Columns:
@@ -53,7 +43,10 @@ def _untyped(name: str) -> str:
 
 
 def matches(name: str, header: Sequence[str]) -> list[int]:
-    """The positions of `name`, under the strictest comparison that finds any."""
+    """The positions of `name`, under the strictest comparison that finds any.
+
+    The looser ones ignore stray spaces and letter case, and take `_` for a space.
+    """
     for key in (str, str.strip, _folded, _untyped):
         if found := [at for at, cell in enumerate(header) if key(cell) == key(name)]:
             return found

@@ -1,42 +1,36 @@
-"""Finds a log's files and opens them, whatever their compression and their encoding."""
+"""Finds a log's files, and reads them as bytes or as blocks of lines."""
 
 import bz2
 import codecs
 import glob
 import gzip
 import io
+import json
 import lzma
 import os
 import re
 import zipfile
+import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import IO
 
 import pyarrow as pa
 
-from .columns import LogError, quoted
+from . import LogOptions
+from .cells import UNDECODED, LogError, quoted
 
 LONGEST_LINE = BLOCK_CHARACTERS = 4_000_000
-_DECOMPRESSORS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d1AY&SY": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-    rb"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(path, compression="zstd"),
-}
-# UTF-32 comes first, as its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# A byte that is not UTF-8 is decoded to a lone surrogate, and then read as Windows-1252.
-_WINDOWS_1252 = {
-    0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)
-}
 FORMATS = "Save the log as CSV, TSV, JSON Lines or Parquet."
+NOT_TEXT = (
+    "this is neither text nor Parquet. If it is compressed, and its name does not say how, give "
+    f"--compression, and unpack a tar archive first. {FORMATS}"
+)
+
+# Bytes that do not decode are marked, and refused only in a column that is read.
+codecs.register_error("mc_modules.mark", lambda error: (UNDECODED, error.end))
 
 
 def listed(paths: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -51,6 +45,9 @@ def listed(paths: Sequence[str]) -> tuple[list[str], list[str]]:
         if not parts or not os.path.exists(path):
             raise LogError(f"{path}: {'No such file or folder' if parts else 'it has no files'}.")
         found += parts
+    for path in found:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise LogError(f"{path}: a pipe cannot be read twice. Save the log to a file first.")
     distinct = list({os.path.realpath(path): path for path in found}.values())
     return distinct, list(Counter(found) - Counter(distinct))
 
@@ -60,42 +57,51 @@ def _natural(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
+def _open_only_member(path: str) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]
+        if len(names) != 1:
+            raise LogError(f"this archive holds {len(names)} files. Unpack it first.")
+        try:
+            return archive.open(names[0])
+        except RuntimeError as error:  # a password, or a method that Python lacks
+            raise LogError(f"this archive cannot be opened ({error}). Unpack it first.") from None
+
+
+_OPENERS: dict[str, Callable] = {
+    "gz": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zst": partial(pa.input_stream, compression="zstd"),
+    "zip": _open_only_member,
+}
+
+
 @contextmanager
-def open_bytes(path: str) -> Iterator[IO[bytes]]:
-    """The file's content, decompressed."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise LogError("a pipe cannot be read twice. Save the log to a file first.")
-    with ExitStack() as stack:
-        stream: IO[bytes] = stack.enter_context(open(path, "rb"))
-        magic = stream.read(10)
-        stream.seek(0)
-        if magic.startswith(b"PK\x03\x04"):
-            archive = stack.enter_context(zipfile.ZipFile(stream))
-            stream = stack.enter_context(archive.open(_only_member(archive)))
-        for pattern, decompress in _DECOMPRESSORS.items():
-            if re.match(pattern, magic):
-                stream = stack.enter_context(decompress(path))
-        yield stream
+def open_bytes(path: str, options: LogOptions) -> Iterator[IO[bytes]]:
+    """The file's content, decompressed as the options say, or else as its name does."""
+    kind = options.compression or path.rpartition(".")[2].lower()
+    opener = _OPENERS.get(kind if os.path.getsize(path) else "none", partial(open, mode="rb"))
+    try:
+        with opener(path) as stream:
+            yield stream
+    except (EOFError, OSError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
+        if getattr(error, "errno", None):  # the system's, and not the decompressor's
+            raise
+        raise LogError(
+            f"the file is damaged or cut short ({error}). If it is not compressed as .{kind}, say "
+            "how it is with --compression."
+        ) from error
 
 
-def _only_member(archive: zipfile.ZipFile) -> str:
-    names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]
-    if "[Content_Types].xml" in names or "mimetype" in names:
-        raise LogError(f"this is a spreadsheet or a document. {FORMATS}")
-    if len(names) != 1:
-        raise LogError(f"this archive holds {len(names)} files. Unpack it first.")
-    if archive.getinfo(names[0]).flag_bits & 1:
-        raise LogError("this archive has a password. Unpack it first.")
-    return names[0]
-
-
-def blocks(path: str, size: int | None = None) -> Iterator[str]:
+def blocks(path: str, options: LogOptions, size: int | None = None) -> Iterator[str]:
     """The file's text, in whole lines that end outside a quoted cell, with line feeds for ends."""
-    with open_bytes(path) as stream:
-        encoding = _encoding(stream.read(4096))
-    with open_bytes(path) as stream:
-        errors = "surrogateescape" if encoding == "utf-8" else "strict"
-        text = io.TextIOWrapper(stream, encoding, errors)
+    with open_bytes(path, options) as stream:
+        encoding = options.encoding or json.detect_encoding(stream.read(4))  # UTF-8, 16 or 32
+    if not options.encoding and encoding.endswith(("-le", "-be")):  # no byte-order mark says so
+        raise LogError(f"{NOT_TEXT} If it is {encoding} text, give --encoding {encoding}.")
+    with open_bytes(path, options) as stream:
+        text = io.TextIOWrapper(stream, encoding, "mc_modules.mark")
         while block := text.read(size or BLOCK_CHARACTERS):
             head, end, line = block.rpartition("\n")
             parts, room = [head + end + _whole(line, text)], LONGEST_LINE
@@ -103,7 +109,7 @@ def blocks(path: str, size: int | None = None) -> Iterator[str]:
             while quotes % 2 and room > 0 and (line := _whole("", text)):
                 parts.append(line)
                 quotes, room = quotes + line.count('"'), room - len(line)
-            yield _repaired("".join(parts))
+            yield "".join(parts).replace("\ufeff", "")  # joined files each bring a byte-order mark
 
 
 def _whole(start: str, text: IO[str]) -> str:
@@ -115,26 +121,3 @@ def _whole(start: str, text: IO[str]) -> str:
             "on a line of its own."
         )
     return line
-
-
-def _repaired(text: str) -> str:
-    """`text` without byte-order marks, and with stray bytes read as Windows-1252."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        text = text.translate(_WINDOWS_1252)
-    return text.replace("\ufeff", "")
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: in mostly ASCII text, every other byte is zero.
-    for encoding, low, high in (("utf-16-le", 0, 1), ("utf-16-be", 1, 0)):
-        if start[high::2].count(0) > len(start) // 4 > 8 * start[low::2].count(0):
-            return encoding
-    controls = len(re.findall(rb"[\x00\x02-\x08\x0e-\x1a]", start))
-    if controls > max(len(start) // 16, 1) or start[257:262] == b"ustar":
-        raise LogError(f"this is neither text nor Parquet. {FORMATS}")
-    return "utf-8"

@@ -1,4 +1,7 @@
-"""Parses ids, never through a float. One cell of text makes the whole column text."""
+"""Parses ids and lists of ids, never through a float. One cell of text makes the column text.
+
+17850, 17850.0, 017850, 17,850 and ="17850" are one id. Text is trimmed and put in form NFC.
+"""
 
 import re
 import unicodedata
@@ -9,9 +12,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...string_ids import hash_to_array
-from . import lists
-from .cells import NO_TEXT, NO_VALUE, CellError, cast, plain_digits, refuse
-from .columns import LogError, quoted
+from .cells import (
+    NO_TEXT,
+    NO_VALUE,
+    UNDECODED,
+    CellError,
+    LogError,
+    cast,
+    plain_digits,
+    quoted,
+    refuse,
+    without,
+)
 
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([ ,'])\d{3}(\1\d{3})*(\.00?)?|[1-9]\d{0,2}(\.\d{3}){2,}")
 _NUMBER = re.compile(r"[-+]?\d{1,40}([.,]\d{0,40})?(?P<exponent>[eE][-+]?\d{1,2})?", re.ASCII)
@@ -27,14 +39,21 @@ _ROUNDED = (
     "is an id that a spreadsheet or a float has rounded, so different ids may have merged. "
     "Export the column again as text or as integers."
 )
-_FRACTION = f"and ids are whole numbers or text. Remove any thousands separators. {lists.ADVICE}"
-_THOUSANDS = f"were read as numbers with thousands separators. {lists.ADVICE}"
+_IF_LISTS = "If the cells are lists of ids, give --list-separator."
+_FRACTION = f"and ids are whole numbers or text. Remove any thousands separators. {_IF_LISTS}"
+_THOUSANDS = f"were read as numbers with thousands separators. {_IF_LISTS}"
 _EXPONENT = "may have been rounded, since they have an exponent."
 _ALL_PADDED = "may have been rounded by a spreadsheet: all long ones end in zeros after 15 digits."
+_LIST_SEPARATORS = (",", ";", "|", "^", "\x02", " ")
+_BRACKETS = r"^\[(.*)\]$|^\{(.*)\}$|^\((.*)\)$"
+_CODE = re.compile(r"([A-Za-z_]*)[\w:.-]*\d[\w:.-]*", re.ASCII)  # N12, 17 or B00x9, and its prefix
 
 
 class HoldsText(Exception):
-    """Raised with a column's label and one of its cells: it has to be read again, as text."""
+    """A column has this cell of text, and has to be read again."""
+
+    def __init__(self, label: str, cell: str | bytes) -> None:
+        self.label, self.cell = label, cell
 
 
 class IntegerIds:
@@ -127,11 +146,12 @@ class TextIds:
             distinct = encoded.dictionary.to_pylist()
         else:
             distinct = _spellings(encoded.dictionary.cast(pa.string()))
-            self._sample += lists.sample(distinct) if self._may_be_lists else []
+            if self._may_be_lists:
+                self._sample += [cell[:200] for cell in distinct[:: len(distinct) // 100 + 1]]
         self._chunks.append(hash_to_array(distinct)[encoded.indices.to_numpy()])
 
     def finish(self) -> np.ndarray:
-        self.notes += lists.check(self._sample, self.label)
+        self.notes += _check_for_lists(self._sample, self.label)
         chunks, self._chunks = self._chunks, []
         return np.concatenate(chunks)
 
@@ -154,6 +174,7 @@ def _spellings(cells: pa.Array) -> list[str]:
     strings = pc.replace_substring_regex(cells, r"^(\d+)\.0$", r"\1").to_pylist()
     if not pc.string_is_ascii(cells).false_count:
         return strings
+    refuse(cells, pc.match_substring(cells, UNDECODED), "cannot be told from other ids.")
     return [unicodedata.normalize("NFC", string).replace("\xa0", " ") for string in strings]
 
 
@@ -162,3 +183,44 @@ def _cast_digits(cells: pa.Array) -> np.ndarray | None:
     if pc.ascii_is_decimal(pc.ascii_ltrim(cells, "-")).false_count:
         return None
     return cast(cells, pa.uint64(), pa.int64())
+
+
+def flattened(cells: pa.Array, separator: str | None) -> tuple[pa.Array, np.ndarray]:
+    """The ids in `cells`, and the cell that each came from. Typed lists need no separator."""
+    rows = np.arange(len(cells))
+    if separator and pa.types.is_string((cells := without(cells, NO_TEXT)).type):
+        bare = pc.replace_substring_regex(cells, f"(?s){_BRACKETS}", r"\1\2\3")
+        cells = pc.split_pattern(bare, separator)
+    while re.match(r"\w*list", str(cells.type)):
+        rows = rows.repeat(pc.list_value_length(cells).fill_null(0).to_numpy())
+        cells = cells.flatten()
+    if separator and pa.types.is_string(cells.type):
+        cells = pc.utf8_trim(cells, " '\"")
+    return cells, rows
+
+
+def _check_for_lists(cells: list[str], label: str) -> list[str]:
+    """Refuse cells that are clearly lists of ids. Returns a note if they only might be."""
+    cells = list(dict.fromkeys(cells[:: len(cells) // 1000 + 1]))
+    notes: list[str] = []
+    for separator in _LIST_SEPARATORS:
+        parts = [re.sub(r"""[][(){}'"]""", "", cell).split(separator) for cell in cells]
+        if not (example := next((cell for cell in cells if separator in cell), None)):
+            continue
+        ids, lengths = [id_.strip() for each in parts for id_ in each], set(map(len, parts))
+        prefixes = [code[1] for code in map(_CODE.fullmatch, ids) if code]
+        codes = len(prefixes) >= 0.9 * len(ids)
+        # A key of a few numbers, such as 12|7, always has as many. The words of titles are no ids.
+        if 20 * sum(len(each) > 1 for each in parts) >= len(cells) and (
+            all(re.match(r"""\[([]'"]|[-\d., ]+(]|$))""", cell) for cell in cells)
+            or (codes and (len(lengths) > 1 or min(lengths) > 4))
+            or (codes and len(set(prefixes)) == 1 and prefixes[0])
+            or (separator != " " and len(lengths) > 1 and len(set(ids)) < len(cells))
+        ):
+            raise LogError(
+                f"{label} holds lists of ids, such as {quoted(example)}. Split them with "
+                f"--list-separator {separator!r}, or keep them whole with --list-separator none."
+            )
+        if codes and not notes:
+            notes.append(f"Took {quoted(example)} for one id. {_IF_LISTS}")
+    return notes

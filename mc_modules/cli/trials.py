@@ -1,15 +1,13 @@
-"""Launches our kernels and one of FBGEMM's on a device, and checks what they return."""
+"""For `doctor`: runs our kernels and one of FBGEMM's on a device, and checks their results."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from ...core.backends import BackendName, Pool, RowReset, Uniform, backend_for
-from ...core.id_map import IdMap
-from .probe import Unusable
+from ..core.backends import BackendName, Pool, RowReset, Uniform, backend_for
+from ..core.id_map import IdMap
+from .console import CommandError
 
-_POLICIES: list[dict[str, Any]] = [{"admission": "auto"}, {"eviction": "lru"}]
 _Results = Iterator[tuple[str, torch.Tensor]]
 
 
@@ -18,7 +16,7 @@ def try_numba(device: str) -> str:
     results = dict(_results("numba", torch.device(device), 1))
     owned, rows = results["items"]
     if len(owned.unique()) != len(owned) or not torch.equal(results["find"], rows):
-        raise Unusable("the kernels do not find ids in the rows that they gave them")
+        raise CommandError("the kernels do not find ids in the rows that they gave them")
     return "the id map and the row kernels work on the CPU"
 
 
@@ -29,7 +27,7 @@ def try_triton(device: str) -> str:
     wanted = _results("numba", torch.device("cpu"), scale)
     for (name, result), (_, expected) in zip(ours, wanted, strict=True):
         if not torch.equal(result.cpu(), expected):
-            raise Unusable(f"'{name}' gave other results than on the CPU")
+            raise CommandError(f"'{name}' gave other results than on the CPU")
     return "our kernels give the CPU's results"
 
 
@@ -56,7 +54,7 @@ def try_fbgemm(device: str) -> str:
     torch.optim.SGD(plain.parameters(), lr=0.5).step()
     for result, wanted in ((pooled, expected), (weights, plain.weight)):
         if not torch.allclose(result.cpu(), wanted, atol=1e-6):
-            raise Unusable("its table gave other results than PyTorch's")
+            raise CommandError("its table gave other results than PyTorch's")
     return "a table trains" + " on the CPU" * (where.type == "cpu")
 
 
@@ -66,7 +64,7 @@ def _results(backend: BackendName, device: torch.device, scale: int) -> _Results
     pool = torch.randint(-(2**63), 2**63 - 1, (200 * scale,), generator=random)
     draws = torch.rand(4, 32 * scale, generator=random)
     batches = pool[(draws**2 * len(pool)).long()].to(device)
-    for policy in _POLICIES:
+    for eviction in ("frequency", "lru"):
         # The table fills in the third batch, and has to evict.
         id_map = IdMap(
             64 * scale,
@@ -74,7 +72,7 @@ def _results(backend: BackendName, device: torch.device, scale: int) -> _Results
             hold_steps=1,
             backend=backend,
             device=device,
-            **policy,
+            eviction=eviction,
         )
         for batch in batches:
             yield "remap", id_map(batch)

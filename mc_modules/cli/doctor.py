@@ -1,21 +1,29 @@
-"""Try torch, FBGEMM, TorchRec and our kernels on each device, and say how to mend them."""
+"""Try torch, FBGEMM, TorchRec and our kernels on each device, and say how to repair them.
+
+Each GPU runs our kernels, whose results have to equal the CPU's, and trains one of FBGEMM's tables
+for a step, which has to agree with plain PyTorch. The first run takes longer, as it compiles them.
+"""
 
 import argparse
+import importlib
 import json
 import os
 import platform
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from ... import environment
-from .probe import MARK, gpus, steps
+from .. import environment
+from .console import CommandError
 
-_TIMEOUT_SECONDS = 600
 OK, ABSENT, WARNING, FAILED, SKIPPED = "ok", "absent", "warning", "FAILED", "skipped"
+# Starts each result, since libraries print as they are imported.
+MARK = "mc-modules probe: "
+_TIMEOUT_SECONDS = 600
 _STACK = ("torch", "FBGEMM", "TorchRec")
 _GPU_NEEDS = (
     "Triton needs a GPU of sm_80 or later, a C compiler and Python's headers.\n"
@@ -28,13 +36,18 @@ class Check(NamedTuple):
     detail: str
 
 
+class Probe(NamedTuple):
+    run: Callable[[], str]
+    needs: tuple[str, ...] = ()
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    """It has none but --json."""
 
 
 def run(args: argparse.Namespace) -> int:
     versions, driver = environment.installed_versions(), environment.has_nvidia_driver()
-    checks = judge(probe(), versions, driver)
+    checks = judge(run_probes(), versions, driver)
     commands = remedies(checks, versions, driver, environment.torch_build())
     healthy = all(check.status != FAILED for check in checks.values())
     if args.json:
@@ -45,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     for name, check in checks.items():
         print(f"{name:<{width}}{check.status:<9}{check.detail}")
     if commands:
-        print("\nTo mend this, run:", *commands, sep="\n    ")
+        print("\nTo repair this, run:", *commands, sep="\n    ")
         if environment.mismatch(versions):
             _offer_to_keep_torch(versions, driver, commands)
     elif not healthy:
@@ -62,37 +75,53 @@ def _offer_to_keep_torch(versions: Mapping[str, str], driver: bool, commands: li
         print("\nOr, to keep torch and change TorchRec:", *instead, sep="\n    ")
 
 
-def probe() -> dict[str, Check]:
-    """Try each step in another process: an FBGEMM built for another torch can abort on import."""
-    results = _probe({}, [])
-    return _probe(results, gpus(results["GPU"].detail) if results["GPU"].status == OK else [])
+def probes(devices: Sequence[str]) -> dict[str, Probe]:
+    """One that often fails comes late, as each failure costs a new process."""
+    found = {
+        "torch": Probe(partial(_version, "torch")),
+        "Numba": Probe(lambda: f"{_version('numba')}; {_trial('numba', 'cpu')}", ("torch",)),
+        "FBGEMM": Probe(lambda: f"{_version('fbgemm_gpu')}; {_trial('fbgemm', 'cpu')}", ("torch",)),
+        "TorchRec": Probe(partial(_version, "torchrec"), ("FBGEMM",)),
+        "Triton": Probe(partial(_version, "triton")),
+        "GPU": Probe(_gpu, ("torch",)),
+    }
+    for device in devices:
+        found[f"Triton on {device}"] = Probe(partial(_trial, "triton", device), ("Triton", "Numba"))
+        found[f"FBGEMM on {device}"] = Probe(partial(_trial, "fbgemm", device), ("FBGEMM",))
+    return found
 
 
-def _probe(done: Mapping[str, Check], devices: Sequence[str]) -> dict[str, Check]:
-    results, wanted = dict(done), steps(devices)
+def run_probes() -> dict[str, Check]:
+    """Try each in another process: an FBGEMM built for another torch can abort on import."""
+    results = _complete({}, [])
+    return _complete(results, gpus(results["GPU"].detail) if results["GPU"].status == OK else [])
+
+
+def _complete(done: Mapping[str, Check], devices: Sequence[str]) -> dict[str, Check]:
+    results, wanted = dict(done), probes(devices)
     while pending := [name for name in wanted if name not in results]:
         broken = {name for name, check in results.items() if check.status != OK}
         if blocked := [(name, n) for name in pending for n in wanted[name].needs if n in broken]:
             results[blocked[0][0]] = Check(SKIPPED, f"needs {blocked[0][1]}")
             continue
-        output, ending = _run_steps(pending, devices)
+        output, ending = _run_process(pending, devices)
         for line in output.splitlines():
             if line.startswith(MARK):
                 name, worked, detail = json.loads(line.removeprefix(MARK))
                 results[name] = Check(OK if worked else FAILED, detail)
-        # The process stops at the first failure, so if it reported none, it died in the next step.
+        # The process stops at the first failure, so if it reported none, it died in the next probe.
         left = [name for name in pending if name not in results]
         if left and all(results[name].status == OK for name in pending if name in results):
             results[left[0]] = Check(FAILED, ending)
     return {name: results[name] for name in wanted}
 
 
-def _run_steps(names: list[str], devices: Sequence[str]) -> tuple[str, str]:
-    """The probe's output, and how it ended."""
-    # The probe sees the packages that this process sees, this very copy of ours included.
+def _run_process(names: list[str], devices: Sequence[str]) -> tuple[str, str]:
+    """Its output, and how it ended."""
+    # It sees the packages that this process sees, this very copy of ours included.
     start = (
-        f"import sys; sys.path[:] = {[*sys.path, str(Path(__file__).parents[3])]!r}; "
-        f"from mc_modules.cli.doctor.probe import main; main({names!r}, {devices!r})"
+        f"import sys; sys.path[:] = {[*sys.path, str(Path(__file__).parents[2])]!r}; "
+        f"from mc_modules.cli.doctor import probe_here; probe_here({names!r}, {devices!r})"
     )
     try:
         done = subprocess.run(
@@ -105,10 +134,51 @@ def _run_steps(names: list[str], devices: Sequence[str]) -> tuple[str, str]:
     return os.fsdecode(done.stdout), ending
 
 
+def probe_here(names: list[str], devices: list[str]) -> None:
+    """Print a line for each probe, up to the first that fails: it may leave the process broken."""
+    for name in names:
+        try:
+            worked, detail = True, probes(devices)[name].run()
+        except CommandError as error:
+            worked, detail = False, str(error)
+        except Exception as error:
+            worked, detail = False, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        print(f"\n{MARK}{json.dumps([name, worked, detail])}", flush=True)
+        if not worked:
+            return
+
+
+def _version(module: str) -> str:
+    return str(getattr(importlib.import_module(module), "__version__", "imports"))
+
+
+def _trial(name: str, device: str) -> str:
+    from . import trials  # only here, as it imports torch
+
+    tries = {"numba": trials.try_numba, "triton": trials.try_triton, "fbgemm": trials.try_fbgemm}
+    return tries[name](device)
+
+
+def _gpu() -> str:
+    import torch
+
+    if not torch.backends.cuda.is_built():
+        raise CommandError("this torch is built for the CPU only")
+    torch.ones(1, device="cuda").sum().item()
+    count, name = torch.cuda.device_count(), torch.cuda.get_device_name()
+    major, minor = torch.cuda.get_device_capability()
+    return f"{count} x {name} (sm_{major}{minor}), CUDA {torch.version.cuda}"
+
+
+def gpus(detail: str) -> list[str]:
+    """The devices, from what `_gpu` reported."""
+    return [f"cuda:{index}" for index in range(int(detail.split()[0]))]
+
+
 def judge(
     probed: Mapping[str, Check], versions: Mapping[str, str], driver: bool
 ) -> dict[str, Check]:
-    """The probe's results, in view of what this machine needs."""
+    """The probes' results, in view of what this machine needs."""
     checks = {"Python": Check(OK, f"{platform.python_version()}, {sys.executable}"), **probed}
     if checks["GPU"].status == FAILED and not driver:
         checks["GPU"] = Check(ABSENT, "no NVIDIA driver; tables run on the CPU")
@@ -137,7 +207,7 @@ def _version_check(versions: Mapping[str, str], gpu: bool) -> Check:
 def remedies(
     checks: Mapping[str, Check], versions: Mapping[str, str], driver: bool, build: str | None
 ) -> list[str]:
-    """The commands that mend what `judge` found. `build` is what torch was built for."""
+    """The commands that repair what `judge` found. `build` is what torch was built for."""
     failed = {name for name, check in checks.items() if check.status == FAILED}
     commands = []
     cpu_torch = driver and build == "cpu"

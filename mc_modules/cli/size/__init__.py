@@ -1,12 +1,20 @@
-"""Replay a log of ids through tables of several sizes, and recommend one."""
+"""Replay a log of ids through tables of several sizes, and recommend one.
+
+The log's format is told from its content. Files and folders are read as one log in the order given.
+A folder is read with its subfolders in the order of their names, day=9 before day=10, without names
+that start with . or _. The files can differ in format, and in the order of columns that you give by
+name. A row is skipped and counted if its id or time is empty, NULL, \\N, NaN or #N/A, or, unless
+the ids are text, NA, None or -. A line can have 4,000,000 characters, and a row 100,000 cells.
+"""
 
 import argparse
 import json
 import os
 from collections.abc import Callable
 
-from ..files.locations import FOLDER_HINT, is_url, shown
-from .errors import CommandError, require
+from ...files.locations import FOLDER_HINT, is_url, shown
+from ..console import CommandError, progress_bar, require
+from ..logs import LogOptions, add_log_options
 
 EVICTIONS = ("frequency", "lru", "lfu", "none")
 ADMISSIONS = ("auto", "always", "contested")
@@ -21,19 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_local,
         help="CSV, TSV, JSON Lines or Parquet files, or folders",
     )
-    log = parser.add_argument_group("reading the log").add_argument
-    log("--column", required=True, help="the ids: a name in the header, or a number from 1")
-    log("--time-column", metavar="COLUMN", help="orders the events (default: the file's order)")
-    log("--separator", type=_separator, help="between the cells (default: detected)")
-    log(
-        "--list-separator",
-        type=lambda text: "" if text == "none" else _separator(text),
-        metavar="SEPARATOR",
-        help="between the ids of a cell that holds a list, as space or '|'; none keeps cells whole",
+    parser.add_argument(
+        "--column", required=True, help="the ids: a name in the header, or a number from 1"
     )
-    for flag, day_first, month in (("--day-first", True, "Feb"), ("--month-first", False, "Jan")):
-        meaning = f"01/02/2024 is in {month}; needed only if no date settles it"
-        log(flag, dest="day_first", action="store_const", const=day_first, help=meaning)
+    parser.add_argument(
+        "--time-column", metavar="COLUMN", help="orders the events; ties keep the log's order"
+    )
+    add_log_options(parser)
 
     replay = parser.add_argument_group("the replay").add_argument
     replay(
@@ -46,15 +48,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--batch-size",
         type=_count(1),
         metavar="N",
-        help="ids in one training step, over all ranks (default: 4096, less for a short log)",
+        help="ids in one training step, over all ranks (default: 4096, less under 819,200 events)",
     )
-    replay("--hold-steps", type=_count(1), default=2, metavar="N", help="as in IdMap (default: 2)")
+    replay(
+        "--hold-steps",
+        type=_count(1),
+        default=2,
+        metavar="N",
+        help="the steps for which a row that was used cannot be evicted (default: 2)",
+    )
     replay(
         "--rows",
         type=_count(2),
         nargs="+",
         metavar="N",
-        help="the sizes to try (default: a range that fits the log)",
+        help="sizes to try in place of the search; one that holds every id is always added",
     )
     replay(
         "--eviction",
@@ -76,56 +84,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output(
         "--plot", type=_local, metavar="FILE", help="draw the curves to a .png, .svg or .pdf file"
     )
-    output("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     require("pyarrow", "Reading a log")
+    require("dateutil", "Reading a log", "python-dateutil")
     require("tqdm", "Showing progress")
-    from .logs import read_log
-    from .progress import progress_bar
-    from .sizing import report
+    from ..logs.reader import read_log
 
     if args.day_first is not None and args.time_column is None:
         raise CommandError("--day-first and --month-first need --time-column, which has the dates.")
     if args.plot:
         _check_plot(args.plot)
     with progress_bar("Reading") as bar:
-        log = read_log(
-            args.log,
-            [args.column],
-            time_column=args.time_column,
-            separator=args.separator,
-            list_separator=args.list_separator,
-            day_first=args.day_first,
-            progress=bar.update,
-        )
+        options = LogOptions.from_args(args)
+        log = read_log(args.log, [args.column], [], args.time_column, options, bar.update)
 
     # After the log, whose errors need not wait for torch.
-    from .sizing.replay import compile_kernels
-    from .sizing.search import find_size
+    from . import report
+    from .replay import Replayer, compile_kernels, find_size
 
     compile_kernels()
     with progress_bar("Replaying") as bar:
-        sizing = find_size(
-            log.ids[0],
-            evictions=list(dict.fromkeys(args.eviction)),
-            admission=args.admission,
-            sizes=args.rows,
-            target=args.target,
-            batch_size=args.batch_size,
-            hold_steps=args.hold_steps,
-            dim=args.dim,
-            progress=bar,
+        replayer = Replayer(
+            log.ids[0], bar, args.batch_size, args.hold_steps, args.dim, args.admission
         )
+        sizing = find_size(replayer, list(dict.fromkeys(args.eviction)), args.rows, args.target)
     if args.json:
         print(json.dumps(report.as_dict(sizing, log), indent=2))
     else:
         print(report.as_text(sizing, log))
     if args.plot:
-        from .sizing.plot import draw
-
-        draw(sizing).savefig(args.plot, dpi=150)
+        report.draw(sizing).savefig(args.plot, dpi=150)
     return 0
 
 
@@ -144,12 +134,6 @@ def _local(path: str) -> str:
             f"{shown(path)} is a URL, and not a local path. {FOLDER_HINT}"
         )
     return path
-
-
-def _separator(text: str) -> str:
-    if not text or set(text) & set('"\r\n'):
-        raise argparse.ArgumentTypeError(f"{text!r} cannot separate cells")
-    return {"\\t": "\t", "tab": "\t", "space": " "}.get(text, text)
 
 
 def _hit_rate(text: str) -> float:
