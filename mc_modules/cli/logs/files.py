@@ -26,7 +26,7 @@ LONGEST_LINE = BLOCK_CHARACTERS = 4_000_000
 FORMATS = "Save the log as CSV, TSV, JSON Lines or Parquet."
 NOT_TEXT = (
     "this is neither text nor Parquet. If it is compressed, and its name does not say how, give "
-    f"--compression, and unpack a tar archive first. {FORMATS}"
+    f"--compression. Unpack a tar archive first. Or else: {FORMATS}"
 )
 
 # Bytes that do not decode are marked, and refused only in a column that is read.
