@@ -11,7 +11,6 @@ import movielens
 import ratings
 import torch
 import torchrec
-from pyarrow import ArrowException
 from torch import nn
 from torchmetrics.functional.classification import binary_auroc
 
@@ -72,8 +71,8 @@ def main() -> None:
     args.time = args.time or (None if args.events else "time")
     try:
         ids, labels = ratings.read(Path(args.events or movielens.fetch()), args)
-    except (ArrowException, OSError, ValueError) as error:
-        sys.exit(f"error: {source}: {error}")
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
     batches = [
         (features_of({name: column[part] for name, column in ids.items()}), labels[part])
         for part in torch.arange(len(labels)).split(min(BATCH_SIZE, len(labels) // 2))

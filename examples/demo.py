@@ -20,7 +20,6 @@ import torch
 import torch.distributed as dist
 import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from pyarrow import ArrowException
 from torch import nn
 from torchmetrics.functional.classification import binary_auroc
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
@@ -164,8 +163,8 @@ def read_events(args: argparse.Namespace) -> Events:
         path = Path(args.events or movielens.fetch())
         args.time = args.time or (None if args.events else "time")
         return *ratings.read(path, args), source
-    except (ArrowException, OSError, ValueError) as error:
-        sys.exit(f"error: {source}: {' '.join(str(error).split())[:300]}")
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
 
 
 def main() -> None:

@@ -83,7 +83,7 @@ def torch_build() -> str | None:
     return match[1] if match else None
 
 
-def mend_commands(
+def repair_commands(
     versions: Mapping[str, str], driver: bool, build: str | None = None, reinstall: bool = False
 ) -> list[str]:
     """Commands that complete a supported stack around the installed TorchRec, or else torch.
@@ -116,7 +116,7 @@ def mend_commands(
 
 
 def _refusal(cause: str, versions: Mapping[str, str]) -> ImportError:
-    repairs = mend_commands(versions, has_nvidia_driver(), torch_build())
+    repairs = repair_commands(versions, has_nvidia_driver(), torch_build())
     commands = "".join(f"\n    {line}" for line in repairs)
     return ImportError(f"mc-modules needs a working TorchRec here, but {cause}. Run:{commands}")
 

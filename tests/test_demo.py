@@ -39,8 +39,9 @@ def read(path, options):
 def test_a_text_log_is_read_in_the_order_of_time(tmp_path, text, options):
     (tmp_path / "log").write_text(text)
     (tmp_path / "log.gz").write_bytes(gzip.compress(text.encode()))
+    users = mc.hash_ids(["01", "b"]).tolist()
     for name in ("log", "log.gz"):
-        assert read(tmp_path / name, options) == (mc.hash_ids(["01", "b"]).tolist(), [1, 0])
+        assert read(tmp_path / name, options) == (mc.hash_ids(map(str, users)).tolist(), [1, 0])
 
 
 def test_parquet_is_read(tmp_path):
@@ -55,13 +56,13 @@ def test_parquet_is_read(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "Empty CSV"),
-        ("user,item,rating,at\n", "both sides"),
-        ("uid,item,rating,at\n1,2,3,4\n", "no column 'user', only uid"),
+        ("", "no rows"),
+        ("user,item,rating,at\n1,2,3,4\n", "both sides"),
+        ("uid,item,rating,at\n1,2,3,4\n", "no column 'user'. The names are 'uid'"),
         ("user,item,rating,at\n1,2,good,4\n", "good"),
-        ("user,item,rating,at\n1,2,3\n", "Expected 4 columns"),
+        ("user,item,rating,at\n1,2,3,4\n1,2,3\n", "has 3 cell"),
         ("user,item,rating,at\n1,2,3,noon\n", "noon"),
-        ("user,item,rating,at\n1,2,3,01/02/2020\n", "--day-first"),
+        ("user,item,rating,at\n1,2,3,01/02/2020\n1,2,5,02/01/2020\n", "--day-first"),
     ],
 )
 def test_a_bad_log_is_refused_by_its_cause(tmp_path, text, cause):

@@ -1,4 +1,4 @@
-"""Imports point one way, and a broken stack gets an error that mends it."""
+"""Imports point one way, and a broken stack gets an error that repairs it."""
 
 import ast
 import re
@@ -152,11 +152,11 @@ def test_versions_that_do_not_belong_together_are_named(versions, cause):
     assert (found and found.split(",")[0]) == cause
 
 
-def test_mending_keeps_the_installed_torch_and_picks_fbgemm_by_the_driver():
+def test_a_repair_keeps_the_installed_torch_and_picks_fbgemm_by_the_driver():
     versions = {"torch": "2.14.1", "fbgemm-gpu": "1.8.0"}
-    uninstall, install, torchrec = environment.mend_commands(versions, driver=False)
+    uninstall, install, torchrec = environment.repair_commands(versions, driver=False)
     assert uninstall == "pip uninstall -y fbgemm-gpu"
     assert install.startswith("pip install fbgemm-gpu-cpu==1.9.0 ")
     assert torchrec == "pip install --no-deps torchrec==1.9.2"
-    with_driver = environment.mend_commands(versions, driver=True)
+    with_driver = environment.repair_commands(versions, driver=True)
     assert with_driver == [uninstall, "pip install fbgemm-gpu==1.9.0 torchrec==1.9.2"]

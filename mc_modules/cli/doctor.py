@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _offer_to_keep_torch(versions: Mapping[str, str], driver: bool, commands: list[str]) -> None:
     others = {name: version for name, version in versions.items() if name != "torchrec"}
-    instead = environment.mend_commands(others, driver, environment.torch_build())
+    instead = environment.repair_commands(others, driver, environment.torch_build())
     if " torch==" in commands[0] and " torch==" not in instead[0]:
         print("\nOr, to keep torch and change TorchRec:", *instead, sep="\n    ")
 
@@ -213,7 +213,7 @@ def remedies(
     cpu_torch = driver and build == "cpu"
     if cpu_torch or failed & set(_STACK) or checks["versions"].status != OK:
         reinstall = cpu_torch or "torch" in failed
-        commands += environment.mend_commands(
+        commands += environment.repair_commands(
             versions, driver, None if cpu_torch else build, reinstall
         )
     if "Numba" in failed:

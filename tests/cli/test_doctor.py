@@ -148,12 +148,12 @@ def test_a_fault_comes_with_its_remedy(diagnose, versions, driver, failing, stat
 def test_a_repair_keeps_the_torchrec_release_and_the_cuda_version(minor):
     index = "--index-url https://download.pytorch.org/whl/cu126"
     versions = {"torch": "2.15.0+cu126", "torchrec": f"1.{minor}.7+cu126", "fbgemm-gpu": "1.3.0"}
-    torch_, _, fbgemm, torchrec = environment.mend_commands(versions, True, "cu126")
+    torch_, _, fbgemm, torchrec = environment.repair_commands(versions, True, "cu126")
     assert torch_.startswith(f"pip install torch==2.{minor + 5}.") and torch_.endswith(index)
     assert fbgemm == f"pip install fbgemm-gpu==1.{minor}.0 {index}"
     assert torchrec == f"pip install torchrec==1.{minor}.7"
     versions["torch"] = f"2.{minor + 5}.0+cu126"
-    assert environment.mend_commands(versions, True, "cu126")[1:] == [fbgemm, torchrec]
+    assert environment.repair_commands(versions, True, "cu126")[1:] == [fbgemm, torchrec]
 
 
 def test_the_build_is_read_without_importing_torch():
