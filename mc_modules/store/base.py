@@ -4,7 +4,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
 
 # The built-in stores put this before a table's name, in a database that others may use too.
 NAMESPACE = "mc-modules:"
@@ -60,7 +60,7 @@ def reporting(store: object, action: str) -> Iterator[None]:
         raise StoreError(f"Could not {action} the store {store} ({cause}).") from error
 
 
-def client_library(name: str) -> Any:
+def client_library(name: str) -> ModuleType:
     """The library that the extra of the same name installs."""
     try:
         return importlib.import_module(name)

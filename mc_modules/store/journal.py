@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .keys import distinct
+from .keys import NO_IDS, distinct
 
 _MOST_IDS = 1 << 22
 
@@ -17,7 +17,7 @@ class Journal:
         self._parts: list[np.ndarray] | None = []
         self._count = 0
 
-    def note(self, ids: np.ndarray) -> None:
+    def add(self, ids: np.ndarray) -> None:
         if self._parts is None:
             return
         self._parts.append(ids)
@@ -30,5 +30,5 @@ class Journal:
         """Each once, in ascending order; None if they were too many to keep."""
         if self._parts is None:
             return None
-        ids = distinct(np.concatenate([np.empty(0, np.int64), *self._parts]))
+        ids = distinct(np.concatenate([NO_IDS, *self._parts]))
         return ids if len(ids) <= _MOST_IDS else None

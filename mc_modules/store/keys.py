@@ -1,17 +1,19 @@
 """Ids as a store's keys, and which of them are a rank's.
 
-An id's key is its 8 bytes, big-endian. Keys of any other length are notes about the table.
+An id's key is its 8 bytes, big-endian. Keys of any other length are metadata keys.
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import compress
-from typing import NamedTuple
+from itertools import compress, islice
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 KEY_BYTES = 8
+NO_IDS = np.empty(0, np.int64)
 
-Items = dict[bytes, bytes]
+Items = dict[bytes, bytes]  # keys with their values
+Sliced = TypeVar("Sliced", np.ndarray, list[bytes])
 
 
 def keys_of(ids: np.ndarray) -> list[bytes]:
@@ -32,23 +34,21 @@ def distinct(ids: np.ndarray) -> np.ndarray:
     return ordered[is_first]
 
 
-def next_keys(ids: np.ndarray, last: np.int64, count: int) -> np.ndarray:
-    """Those `count` of `ids` whose keys come next after that of `last`, going round at the end."""
-    distances = (ids - last - 1).view(np.uint64)
-    if len(distances) > count:
-        distances = np.partition(distances, count)[:count]
-    return np.sort(distances).view(np.int64) + last + 1
+def pieces(whole: Sliced, size: int) -> Iterator[Sliced]:
+    return (whole[start : start + size] for start in range(0, len(whole), size))
 
 
-def pieces(ids: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    return (ids[start : start + size] for start in range(0, len(ids), size))
+def chunks_of(scan: Iterable[tuple[bytes, bytes]], size: int) -> Iterator[Items]:
+    rest = iter(scan)
+    while items := dict(islice(rest, size)):
+        yield items
 
 
-def without_notes(rows: Items) -> Items:
-    """Those of `rows` whose keys are ids."""
-    if set(map(len, rows)) <= {KEY_BYTES}:
-        return rows
-    return {key: value for key, value in rows.items() if len(key) == KEY_BYTES}
+def without_metadata(items: Items) -> Items:
+    """Those of `items` whose keys are ids."""
+    if set(map(len, items)) <= {KEY_BYTES}:
+        return items
+    return {key: value for key, value in items.items() if len(key) == KEY_BYTES}
 
 
 def partitions_of(ids: np.ndarray, count: int) -> np.ndarray:
@@ -88,9 +88,9 @@ class Share(NamedTuple):
         partitions = partitions_of(ids, self.total)
         return (partitions >= self.start) & (partitions < self.stop)
 
-    def pick(self, rows: Items) -> Items:
-        """Those of `rows` whose keys are ids in this share."""
-        rows = without_notes(rows)
+    def pick(self, items: Items) -> Items:
+        """Those of `items` whose keys are ids in this share."""
+        items = without_metadata(items)
         if self.is_whole:
-            return rows
-        return dict(compress(rows.items(), self.has(ids_of(rows)).tolist()))
+            return items
+        return dict(compress(items.items(), self.has(ids_of(items)).tolist()))

@@ -1,4 +1,4 @@
-"""The notes that say who holds a table's store, and which moment of the table it goes with.
+"""The metadata keys that say who owns a table's store, and which moment of the table it fits.
 
     owner            the token of the latest claim, when that was made, and by which program
     ledger           that token, and each rank's `Part` as it was then
@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..legacy.old_stores import PROGRESS_KEYS, steps_in_version_2
+from ..legacy.old_stores import PROGRESS_KEYS, STEP_KEYS, steps_in_version_2
 from .base import RESTORE, StoreError
 from .drivers import Driver
 from .header import (
@@ -26,8 +26,8 @@ from .header import (
     Header,
     decode_note,
     encode_note,
-    parse_header,
-    reading_notes,
+    header_in,
+    parsing_metadata,
 )
 from .keys import Share
 
@@ -92,7 +92,7 @@ class Part(NamedTuple):
     since: Moment | None  # the first flush after the last write; None until there has been one
     until: Moment  # the last flush
     writes: int = 0
-    beats: int = 0  # of this note, which is written again and again while its process lives
+    updates: int = 0  # of its key, heartbeats included
 
     @classmethod
     def parse(cls, fields: list[Any]) -> "Part":
@@ -124,7 +124,7 @@ class Part(NamedTuple):
 
 
 class Ledger(NamedTuple):
-    owner: bytes | None  # that note
+    owner: bytes | None  # the value of that key
     parts: list[Part]
 
     @property
@@ -136,36 +136,41 @@ class Ledger(NamedTuple):
         return self.owner != earlier.owner or ours != theirs
 
 
-def read_ledger(driver: Driver, table: str) -> tuple[Header | None, Ledger]:
-    """The ledger has no parts if the table is unwritten, or has no steps in its notes."""
-    notes, label = driver.read(table, FIXED_KEYS), driver.label(table)
-    header = parse_header(*map(notes.get, HEADER_KEYS), label)
-    if LEDGER_KEY not in notes and (header is None or header.version < FORMAT_VERSION):
-        rows = driver.count_of_version_2(table) if notes else 0
-        with reading_notes(label):
-            steps = steps_in_version_2(notes)
+def part_key(index: int) -> bytes:
+    return PART_PREFIX + b"%d" % index
+
+
+def read_ledger(driver: Driver) -> tuple[Header | None, Ledger]:
+    """The ledger has no parts if the table is unwritten, or has no steps in its metadata."""
+    metadata = driver.read(FIXED_KEYS)
+    header = header_in(metadata, driver.label)
+    if LEDGER_KEY not in metadata and (header is None or header.version < FORMAT_VERSION):
+        rows = driver.count_of_version_2() if metadata else 0
+        with parsing_metadata(driver.label):
+            decoded = {key: decode_note(metadata[key]) for key in STEP_KEYS if key in metadata}
+            steps = steps_in_version_2(decoded)
         parts = [Part(Share(), None, rows, Moment(steps[0]), Moment(steps[1]))] if steps else []
-        return header, Ledger(notes.get(OWNER_KEY), parts)
-    with reading_notes(label):
-        first, owner = decode_note(notes[LEDGER_KEY]), notes[OWNER_KEY]
+        return header, Ledger(metadata.get(OWNER_KEY), parts)
+    with parsing_metadata(driver.label):
+        first, owner = decode_note(metadata[LEDGER_KEY]), metadata[OWNER_KEY]
         parts = list(map(Part.parse, first["parts"]))
         decode_note(owner)
-    later = driver.read(table, [PART_PREFIX + b"%d" % number for number in range(len(parts))])
-    with reading_notes(label):
-        for key, note in later.items():
-            if (latest := decode_note(note))["token"] == first["token"]:
+    later = driver.read(list(map(part_key, range(len(parts)))))
+    with parsing_metadata(driver.label):
+        for key, value in later.items():
+            if (latest := decode_note(value))["token"] == first["token"]:
                 parts[int(key.removeprefix(PART_PREFIX))] = Part.parse(latest["part"])
     return header, Ledger(owner, parts)
 
 
 def new_owner() -> bytes:
-    """The note of a claim by this program. Its arguments stay out, as they can hold a password."""
+    """A value of `owner` for this program. Its arguments stay out, as they can hold a password."""
     program = os.path.basename(sys.argv[0]) if sys.argv else ""
     return encode_note(token=uuid.uuid4().hex, time=time.time(), program=program)
 
 
 def in_words(owner: bytes | None, processes: Sequence[Process]) -> str:
-    """Who a holder is."""
+    """Who a store's owner is."""
     words = "another job" + "".join(f", process {p.pid} on {p.host}" for p in processes[:1])
     if Process.current() in processes:
         words = "another collection of this process"

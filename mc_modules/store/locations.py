@@ -1,13 +1,14 @@
-"""Turns the `store` option into a store for each table."""
+"""Turns the `store` option into a store for each table, and finds each store's driver."""
 
 import os
 from collections.abc import Collection, Mapping
 
 from ..files.locations import is_address, is_url, shown
 from .base import Store
-from .lmdb_store import LmdbStore
-from .memory_store import MemoryStore
-from .redis_store import RedisStore
+from .drivers import Driver
+from .lmdb_store import LmdbDriver, LmdbStore
+from .memory_store import MemoryDriver, MemoryStore
+from .redis_store import RedisDriver, RedisStore
 
 AnyStore = Store | MemoryStore
 Location = str | os.PathLike[str] | AnyStore
@@ -36,3 +37,13 @@ def stores_by_table(option: StoreOption, managed: Collection[str]) -> dict[str, 
     if unknown := [shown(str(name)) for name in option if name not in managed]:
         raise ValueError(f"store names {unknown}, but the managed tables are {list(managed)}.")
     return {name: store_at(place) for name, place in option.items() if place is not None}
+
+
+def driver_of(store: AnyStore, table: str) -> Driver:
+    if isinstance(store, MemoryStore):
+        return MemoryDriver(store.metadata, table)
+    if isinstance(store, LmdbStore):
+        return LmdbDriver(store, table)
+    if isinstance(store, RedisStore):
+        return RedisDriver(store, table)
+    return Driver(store, table)

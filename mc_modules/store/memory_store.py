@@ -3,16 +3,27 @@
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol, TypedDict
 
 from . import worker
 from .base import Store, StoreError
-from .drivers import Driver, driver_of
+from .drivers import Driver
+from .keys import Items
 
 if TYPE_CHECKING:
     from .records import RowSet
 
 _PICKLE_VERSION = 1
+
+
+class _User(Protocol):
+    def flush(self) -> None: ...
+
+
+class _Pickled(TypedDict):
+    version: int
+    notes: dict[str, Items]  # each table's metadata
+    rows: dict[str, list[tuple]]  # each table's `Records`, as plain tuples
 
 
 class MemoryStore:
@@ -22,68 +33,63 @@ class MemoryStore:
     """
 
     def __init__(self) -> None:
-        self.contents = Contents()
-
-    def __str__(self) -> str:
-        return str(self.contents)
-
-    def __getstate__(self) -> dict[str, Any]:
-        for user in list(self.contents.users):  # which may come later in the same pickle
-            user.flush()
-        return worker.call(self.contents.state)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != _PICKLE_VERSION:
-            raise StoreError("This MemoryStore is of a later release. Upgrade mc-modules.")
-        self.contents = Contents()
-        self.contents.load(state)
-
-
-class Contents(Store):
-    """Those of a `MemoryStore`. As a `Store` it has the notes alone, for rows are never bytes."""
-
-    def __init__(self) -> None:
-        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._notes: dict[str, dict[bytes, bytes]] = {}
+        self.metadata = _Metadata()
+        self.users: weakref.WeakSet[_User] = weakref.WeakSet()
         self._rows: dict[str, RowSet] = {}
 
     def __str__(self) -> str:
-        return "MemoryStore()"
-
-    def read(self, table: str, keys: Sequence[bytes]) -> list[bytes | None]:
-        return list(map(self._notes.get(table, {}).get, keys))
-
-    def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
-        self._notes.setdefault(table, {}).update(values)
-
-    def scan(self, table: str) -> Iterable[tuple[bytes, bytes]]:
-        return list(self._notes.get(table, {}).items())
+        return str(self.metadata)
 
     def rows(self, table: str) -> "RowSet":
         from .records import RowSet  # which needs PyTorch
 
         return self._rows.setdefault(table, RowSet())
 
-    def state(self) -> dict[str, Any]:
-        """In plain values and tensors."""
-        rows = {name: list(map(tuple, own.get(own.ids())[0])) for name, own in self._rows.items()}
-        notes = {name: dict(own) for name, own in self._notes.items()}
-        return {"version": _PICKLE_VERSION, "notes": notes, "rows": rows}
+    def __getstate__(self) -> _Pickled:
+        def copy() -> _Pickled:
+            metadata = {name: dict(items) for name, items in self.metadata.tables.items()}
+            rows = {name: [*map(tuple, own.get(own.ids())[0])] for name, own in self._rows.items()}
+            return {"version": _PICKLE_VERSION, "notes": metadata, "rows": rows}
 
-    def load(self, state: dict[str, Any]) -> None:
+        for user in list(self.users):  # which may come later in the same pickle
+            user.flush()
+        return worker.call(copy)
+
+    def __setstate__(self, state: _Pickled) -> None:
         from .records import Records
 
-        self._notes = state["notes"]
+        if state["version"] != _PICKLE_VERSION:
+            raise StoreError("This MemoryStore is of a later release. Upgrade mc-modules.")
+        MemoryStore.__init__(self)
+        self.metadata.tables = state["notes"]
         for name, parts in state["rows"].items():
             for columns in parts:
                 self.rows(name).put(Records(*columns).cpu())
 
 
-@driver_of.register(Contents)
-class _MemoryDriver(Driver):
+class _Metadata(Store):
+    """The only part of a `MemoryStore` that is bytes."""
+
+    def __init__(self) -> None:
+        self.tables: dict[str, Items] = {}
+
+    def __str__(self) -> str:
+        return "MemoryStore()"
+
+    def read(self, table: str, keys: Sequence[bytes]) -> list[bytes | None]:
+        return list(map(self.tables.get(table, {}).get, keys))
+
+    def write(self, table: str, values: Mapping[bytes, bytes]) -> None:
+        self.tables.setdefault(table, {}).update(values)
+
+    def scan(self, table: str) -> Iterable[tuple[bytes, bytes]]:
+        return list(self.tables.get(table, {}).items())
+
+
+class MemoryDriver(Driver):
     has_locks = True  # which are always free, since no other process can reach these rows
 
-    def count(self, table: str) -> int:
+    def count(self) -> int:
         return sys.maxsize  # nothing else can take a row away, so there is no need to count
 
     def can_delete(self) -> bool:

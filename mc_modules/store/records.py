@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .header import Header
-from .values import SEAL_BYTES, damaged_among, sealed
+from .header import TOMBSTONE_BYTES, Header, with_checksums
+from .keys import NO_IDS
 
 
 class Records(NamedTuple):
@@ -65,7 +65,7 @@ class RowSet:
         return sum(len(slab) * slab.width for slab in self._slabs.values())
 
     def ids(self) -> np.ndarray:
-        return np.concatenate([np.empty(0, np.int64), *(s.ids() for s in self._slabs.values())])
+        return np.concatenate([NO_IDS, *(s.ids() for s in self._slabs.values())])
 
     def get(self, ids: np.ndarray) -> tuple[list[Records], np.ndarray]:
         """Copies of the records of `ids`, and those ids that have none."""
@@ -102,25 +102,15 @@ def state_dtype(vectors: torch.dtype) -> torch.dtype:
 
 
 def encode(records: Records) -> np.ndarray:
-    """uint8[n, bytes]: the values that `values.py` describes, of records on the CPU."""
+    """uint8[n, bytes]: the values that `header.py` describes, of records on the CPU."""
     flat = (own.contiguous().view(-1).view(torch.uint8).numpy() for own in records.columns()[1:])
     bodies = np.concatenate([own.reshape(len(records.ids), -1) for own in flat], axis=1)
-    return sealed(records.ids.numpy(), bodies)
-
-
-def decode(ids: np.ndarray, values: np.ndarray, header: Header) -> tuple[Records, np.ndarray]:
-    """The records of those `ids` whose uint8 `values` are sound, and the other ids."""
-    if values.shape[1] not in (SEAL_BYTES, *header.value_bytes()):
-        return Records.gone(ids[:0]), ids
-    damaged = ids[is_damaged := damaged_among(ids, values)]
-    if len(damaged):
-        ids, values = ids[~is_damaged], values[~is_damaged]
-    return decode_sound(ids, values, header), damaged
+    return with_checksums(records.ids.numpy(), bodies)
 
 
 def decode_sound(ids: np.ndarray, values: np.ndarray, header: Header) -> Records:
-    """`decode`, for values that have been checked."""
-    if values.shape[1] == SEAL_BYTES:
+    """The records of `ids`, from uint8 `values` that have been checked."""
+    if values.shape[1] == TOMBSTONE_BYTES:
         return Records.gone(ids)
     dtype, start = getattr(torch, header.dtype), 0
 

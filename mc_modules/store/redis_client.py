@@ -48,13 +48,15 @@ class Client:
             socket_connect_timeout=_SOCKET_SECONDS,
             retry=redis.retry.Retry(redis.backoff.NoBackoff(), 0),
         )
-        pool.connection_kwargs["decode_responses"] = False
-        self.options, self.connection = pool.connection_kwargs, pool.make_connection()
+        options = pool.connection_kwargs
+        options["decode_responses"] = False
+        self.address = options.get("path") or (options.get("host"), options.get("port", 6379))
+        self.database, self.connection = int(options.get("db", 0)), pool.make_connection()
         self.process, self._retry_seconds = os.getpid(), retry_seconds
         self._turn, self._is_retrying = threading.RLock(), False
 
     def run(self, commands: Sequence[Command]) -> list[Any]:
-        """The answers to `commands`, in one round trip. They must be safe to repeat."""
+        """The replies to `commands`, in one round trip. They must be safe to repeat."""
         return self.retrying(lambda: self._run_once(commands)) if commands else []
 
     def run_if_allowed(self, commands: Sequence[Command]) -> list[Any] | None:
@@ -69,6 +71,10 @@ class Client:
             lines = self.run([(b"INFO", section)])[0].decode(errors="replace").splitlines()
             return dict(line.split(":", 1) for line in lines if ":" in line)
         return {}
+
+    def run_id(self) -> str:
+        """It changes when the server restarts."""
+        return self.info(b"server").get("run_id", "?")
 
     def retrying(self, call: Callable[[], T], patient: bool = True) -> T:
         """Repeat all of the outermost `call` for a time, on new connections."""
@@ -99,20 +105,20 @@ class Client:
             time.sleep(backoff(_LONGEST_PAUSE, _FIRST_PAUSE).compute(min(attempt, 16)))
 
     def _run_once(self, commands: Sequence[Command]) -> list[Any]:
-        refusal, answers, errors = client_library("redis").ResponseError, [], []
+        refusal, replies, errors = client_library("redis").ResponseError, [], []
         try:
             self.connection.send_packed_command([_packed(commands)], check_health=False)
             for _ in commands:
                 try:
-                    answers.append(self.connection.read_response())
+                    replies.append(self.connection.read_response())
                 except refusal as error:
                     errors.append(error)
         except BaseException as error:
-            self.connection.disconnect()  # other answers may be on their way
+            self.connection.disconnect()  # other replies may be on their way
             if isinstance(error, refusal):
                 # A server that lacks HELLO or AUTH quotes their arguments, which are the password.
                 error.args = (str(error).partition(", with args")[0],)
             raise
         if errors:
             raise errors[0]
-        return answers
+        return replies

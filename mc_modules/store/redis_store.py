@@ -1,15 +1,15 @@
-"""A store in Redis. A table is one hash for its notes, and up to 64 for its ids.
+"""A store in Redis. A table is one hash for its metadata, and up to 64 for its ids.
 
 Ids are spread over those by their partition in a map of 64, so a rank scans only the hashes that
-its own partitions meet. Format version 1 kept the ids beside the notes. While the header says that
-there may be such ids they are found there too, and each moves when it is next written.
+its own partitions meet. Format version 1 kept the ids beside the metadata. While the header says
+that there may be such ids they are found there too, and each moves when it is next written.
 """
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import chain, islice, pairwise
-from typing import Any, TypeVar
+from itertools import chain, pairwise
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,10 +23,10 @@ from ..files.locations import (
     shown,
     with_secrets,
 )
-from .base import NAMESPACE, Store, StoreError, client_library
-from .drivers import Driver, driver_of
+from .base import NAMESPACE, Store, StoreError, client_library, reporting
+from .drivers import Driver
 from .header import FORMAT_KEY, may_have_version_1
-from .keys import KEY_BYTES, Items, Share, ids_of, partitions_of, without_notes
+from .keys import KEY_BYTES, Items, Share, ids_of, partitions_of, pieces, without_metadata
 from .redis_client import Client, Command
 
 T = TypeVar("T")
@@ -61,40 +61,43 @@ class RedisStore(Store):
         self._url, self._retry_seconds = remember(url), retry_seconds
         self._client: Client | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_url": for_pickle(self._url), "_client": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _url=remember(state["_url"].strip("\r\n")))
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._url = remember(self._url.strip("\r\n"))
 
     def __str__(self) -> str:
         return shown(self._url).replace("***@", "").partition("?")[0]
 
     def read(self, table: str, keys: Sequence[bytes]) -> list[bytes | None]:
-        parts = (_read(_client(self), _names(table), own) for own in _batched(keys, _KEYS_PER_TRIP))
-        return list(chain.from_iterable(parts))
+        client, hashes = _client(self), _hashes(table)
+        trips = (_read(client, hashes, some) for some in pieces(list(keys), _KEYS_PER_TRIP))
+        return list(chain.from_iterable(trips))
 
     def write(self, table: str, values: Mapping[bytes, bytes]) -> int:
-        client, names, added = _client(self), _names(table), 0
-        for keys in _batched(values, _KEYS_PER_TRIP):
+        client, hashes, added = _client(self), _hashes(table), 0
+        for keys in pieces(list(values), _KEYS_PER_TRIP):
             commands: list[Command] = [
                 [b"HSET", name, *[word for key in own for word in (key, values[key])]]
-                for name, own in reversed(names.groups(keys))  # a note vouches for what came before
+                for name, own in reversed(hashes.groups(keys))  # metadata vouches for earlier rows
             ]
-            (format_,), *counts = client.run([names.get_format, *commands])
+            (format_,), *counts = client.run([hashes.get_format, *commands])
             added += sum(counts)
             if may_have_version_1(format_):  # if they must stay, the new ones hide them
-                moved = names.beside_notes(key for key in keys if len(key) == KEY_BYTES)
+                moved = hashes.beside_metadata([key for key in keys if len(key) == KEY_BYTES])
                 client.run_if_allowed(_commands(b"HDEL", moved))
         return added
 
     def delete(self, table: str, keys: Sequence[bytes]) -> None:
-        names = _names(table)
-        for part in _batched(keys, _KEYS_PER_TRIP):
-            _client(self).run(_commands(b"HDEL", names.beside_notes(part) + names.groups(part)))
+        hashes = _hashes(table)
+        for some in pieces(list(keys), _KEYS_PER_TRIP):
+            groups = hashes.beside_metadata(some) + hashes.groups(some)
+            _client(self).run(_commands(b"HDEL", groups))
 
     def scan(self, table: str) -> Iterator[tuple[bytes, bytes]]:
-        return _scan(self, _names(table), range(_HASHES))
+        return _scan(self, _hashes(table), range(_HASHES))
 
     def close(self) -> None:
         client, self._client = self._client, None
@@ -108,79 +111,70 @@ def _client(store: RedisStore) -> Client:
     return store._client
 
 
-def _batched(keys: Iterable[bytes], size: int) -> Iterator[list[bytes]]:
-    rest = iter(keys)
-    while part := list(islice(rest, size)):
-        yield part
-
-
-class _Names:
-    """Those of a table's hashes. No table has a dot in its own."""
+class _Hashes:
+    """The names of a table's hashes. No table has a dot in its own."""
 
     def __init__(self, table: str) -> None:
-        self.notes = (NAMESPACE + table).encode()
-        self.ids = [b"%b.%02x" % (self.notes, number) for number in range(_HASHES)]
-        self.get_format: Command = b"HMGET", self.notes, FORMAT_KEY
+        self.metadata = (NAMESPACE + table).encode()
+        self.ids = [b"%b.%02x" % (self.metadata, number) for number in range(_HASHES)]
+        self.get_format: Command = b"HMGET", self.metadata, FORMAT_KEY
 
-    def beside_notes(self, keys: Iterable[bytes]) -> list[Group]:
-        return [(self.notes, part) for part in _batched(keys, _FIELDS_PER_COMMAND)]
+    def beside_metadata(self, keys: list[bytes]) -> list[Group]:
+        return [(self.metadata, some) for some in pieces(keys, _FIELDS_PER_COMMAND)]
 
     def groups(self, keys: Sequence[bytes]) -> list[Group]:
-        """`keys` by the hash that they belong in, the notes first."""
-        groups = self.beside_notes(key for key in keys if len(key) != KEY_BYTES)
+        """`keys` by the hash that they belong in, the metadata keys first."""
+        groups = self.beside_metadata([key for key in keys if len(key) != KEY_BYTES])
         if id_keys := [key for key in keys if len(key) == KEY_BYTES]:
             numbers = partitions_of(ids_of(id_keys), _HASHES).astype(np.uint8)
             ordered = list(map(id_keys.__getitem__, numbers.argsort(kind="stable").tolist()))
             ends = np.bincount(numbers).cumsum().tolist()
-            groups += [
-                (name, ordered[at : min(at + _FIELDS_PER_COMMAND, stop)])
-                for name, (start, stop) in zip(self.ids, pairwise([0, *ends]), strict=False)
-                for at in range(start, stop, _FIELDS_PER_COMMAND)
-            ]
+            for name, (start, stop) in zip(self.ids, pairwise([0, *ends]), strict=False):
+                groups += [(name, own) for own in pieces(ordered[start:stop], _FIELDS_PER_COMMAND)]
         return groups
 
 
-_names = lru_cache(maxsize=1024)(_Names)
+_hashes = lru_cache(maxsize=1024)(_Hashes)
 
 
 def _commands(verb: bytes, groups: Iterable[Group]) -> list[Command]:
     return [(verb, name, *keys) for name, keys in groups]
 
 
-def _paired(groups: Iterable[Group], answers: Iterable[list[Any]]) -> Iterator[tuple[bytes, Any]]:
+def _found(groups: Iterable[Group], replies: Iterable[list[bytes | None]]) -> Items:
     keys = chain.from_iterable(keys for _, keys in groups)
-    return zip(keys, chain.from_iterable(answers), strict=True)
+    pairs = zip(keys, chain.from_iterable(replies), strict=True)
+    return {key: value for key, value in pairs if value is not None}
 
 
-def _read(client: Client, names: _Names, keys: Sequence[bytes]) -> list[bytes | None]:
-    groups = names.groups(keys)
-    (format_,), *answers = client.run([names.get_format, *_commands(b"HMGET", groups)])
-    found = dict(_paired(groups, answers))
+def _read(client: Client, hashes: _Hashes, keys: Sequence[bytes]) -> list[bytes | None]:
+    groups = hashes.groups(keys)
+    (format_,), *replies = client.run([hashes.get_format, *_commands(b"HMGET", groups)])
+    found = _found(groups, replies)
     if may_have_version_1(format_):
-        missing = [key for key, value in found.items() if value is None and len(key) == KEY_BYTES]
+        missing = [key for key in keys if key not in found and len(key) == KEY_BYTES]
         # The new place is asked again, and last, since an id may be moving there.
-        groups = names.beside_notes(missing) + names.groups(missing)
-        pairs = _paired(groups, client.run(_commands(b"HMGET", groups)))
-        found.update((key, value) for key, value in pairs if value is not None)
+        groups = hashes.beside_metadata(missing) + hashes.groups(missing)
+        found |= _found(groups, client.run(_commands(b"HMGET", groups)))
     return list(map(found.get, keys))
 
 
-def _scan(store: RedisStore, names: _Names, numbers: range) -> Iterator[tuple[bytes, bytes]]:
-    """The items beside a table's notes, and then those of the hashes with these `numbers`."""
+def _scan(store: RedisStore, hashes: _Hashes, numbers: range) -> Iterator[tuple[bytes, bytes]]:
+    """The items beside a table's metadata, and then those of the hashes with these `numbers`."""
     client, first = _client(store), set[bytes]()
-    run, is_old = _run_id(client), may_have_version_1(*client.run([names.get_format])[0])
-    for items in _scan_hash(store, names.notes, run, first):
-        old = list(without_notes(items))
-        latest = _read(client, names, old) if is_old else [None] * len(old)
-        items |= zip(old, latest, strict=True)  # type: ignore[arg-type]
-        yield from (item for item in items.items() if item[1] is not None)
+    run_id, is_old = client.run_id(), may_have_version_1(*client.run([hashes.get_format])[0])
+    for items in _scan_hash(store, hashes.metadata, run_id, first):
+        yield from ((key, value) for key, value in items.items() if len(key) != KEY_BYTES)
+        if is_old and (old := list(without_metadata(items))):  # which may have moved since
+            latest = zip(old, _read(client, hashes, old), strict=True)
+            yield from ((key, value) for key, value in latest if value is not None)
     for number in numbers:
-        for items in _scan_hash(store, names.ids[number], run, first if is_old else set()):
+        for items in _scan_hash(store, hashes.ids[number], run_id, first if is_old else set()):
             yield from items.items()
-    _refuse_if_restarted(store, run)
+    _refuse_if_restarted(store, run_id)
 
 
-def _scan_hash(store: RedisStore, name: bytes, run: str, seen: set[bytes]) -> Iterator[Items]:
+def _scan_hash(store: RedisStore, name: bytes, run_id: str, seen: set[bytes]) -> Iterator[Items]:
     """HSCAN may repeat a key, so this leaves out those that have been `seen`."""
     cursor, size = b"0", b"%d" % _FIELDS_PER_COMMAND
     while True:
@@ -192,43 +186,40 @@ def _scan_hash(store: RedisStore, name: bytes, run: str, seen: set[bytes]) -> It
         yield items
         if cursor == b"0":
             return
-        _refuse_if_restarted(store, run)
+        _refuse_if_restarted(store, run_id)
 
 
-def _run_id(client: Client) -> str:
-    return client.info(b"server").get("run_id", "?")
-
-
-def _refuse_if_restarted(store: RedisStore, run: str) -> None:
-    if _run_id(_client(store)) != run:  # a cursor means nothing to a new server
+def _refuse_if_restarted(store: RedisStore, run_id: str) -> None:
+    if _client(store).run_id() != run_id:  # a cursor means nothing to a new server
         raise StoreError(f"The store {store} restarted during a scan. Try again.")
 
 
-@driver_of.register(RedisStore)
+def tables_in(store: RedisStore) -> list[str]:
+    """The names of the tables that a database holds."""
+    options = b"MATCH", f"{NAMESPACE}*".encode(), b"COUNT", b"1000", b"TYPE", b"hash"
+    cursor, names = None, set()
+    while cursor != b"0":
+        ((cursor, found),) = _client(store).run([(b"SCAN", cursor or b"0", *options)])
+        names |= {name.decode().removeprefix(NAMESPACE).partition(".")[0] for name in found}
+    return sorted(names)
+
+
 class RedisDriver(Driver):
     store: RedisStore
-    settling_seconds = 0.05
-
-    def __init__(self, store: RedisStore) -> None:
-        super().__init__(store)
-        self.is_plain = type(store) is RedisStore
-
-    @property
-    def client(self) -> Client:
-        return _client(self.store)
+    settling_seconds, built_in = 0.05, RedisStore
 
     def place(self) -> str:
         """The same for all clients of one database, by whatever name they reach its server."""
-        database = int(self.client.options.get("db", 0))
-        return f"Redis database {database} of server {_run_id(self.client)[:8]}"
+        client = _client(self.store)
+        return f"Redis database {client.database} of server {client.run_id()[:8]}"
 
     def identity(self) -> Hashable:
-        options = self.client.options
-        place = options.get("path") or (options["host"], options.get("port", 6379))
-        return place, int(options.get("db", 0))
+        client = _client(self.store)
+        return client.address, client.database
 
-    def check(self) -> None:
-        settings, errors = self.client.info(b"default"), client_library("redis").exceptions
+    def open(self) -> None:
+        client, errors = _client(self.store), client_library("redis").exceptions
+        settings = client.info(b"default")
         policy = settings.get("maxmemory_policy", "")
         if int(settings.get("maxmemory", 0)) and policy.startswith("allkeys"):
             raise StoreError(
@@ -236,7 +227,7 @@ class RedisDriver(Driver):
                 "when it is full. Configure it with maxmemory-policy noeviction."
             )
         try:  # for a user who may not ask, a node sends some of these elsewhere
-            self.client.run_if_allowed([(b"HMGET", name, b"") for name in _names("").ids])
+            client.run_if_allowed([(b"HMGET", name, b"") for name in _hashes("").ids])
         except errors.ResponseError as error:
             kinds = errors.AskError, errors.ClusterDownError  # which redis-py 5 leaves as text
             if not (isinstance(error, kinds) or str(error).startswith(("MOVED", "CLUSTERDOWN"))):
@@ -248,43 +239,37 @@ class RedisDriver(Driver):
                 "Use a server with cluster-enabled no."
             )
 
-    def retrying(self, call: Callable[[], T], patient: bool = True) -> T:
-        return self.client.retrying(call, patient)
+    def attempt(self, action: str, work: Callable[[], T], patient: bool = True) -> T:
+        with reporting(self.store, action):
+            return _client(self.store).retrying(work, patient)
+
+    def scan(self, share: Share) -> Iterable[tuple[bytes, bytes]]:
+        if type(self.store).scan is not RedisStore.scan:
+            return super().scan(share)
+        return _scan(self.store, _hashes(self.table), share.among(_HASHES))
 
     def can_delete(self) -> bool:
         harmless = b"HDEL", NAMESPACE.encode(), b"nothing"
-        return super().can_delete() and self.client.run_if_allowed([harmless]) is not None
+        return super().can_delete() and _client(self.store).run_if_allowed([harmless]) is not None
 
-    def count(self, table: str) -> int | None:
-        names = _names(table)
-        answers = self.client.run_if_allowed([names.get_format, *((b"HLEN", n) for n in names.ids)])
-        if answers is None or not self.is_plain or may_have_version_1(*answers[0]):
+    def clear(self, share: Share) -> None:
+        if self._is_built_in:
+            hashes, client = _hashes(self.table), _client(self.store)
+            client.run_if_allowed([(b"UNLINK", name) for name in hashes.ids])
+            for items in _scan_hash(self.store, hashes.metadata, client.run_id(), set()):
+                old = hashes.beside_metadata(list(without_metadata(items)))
+                client.run_if_allowed(_commands(b"HDEL", old))
+        super().clear(share)
+
+    def count(self) -> int | None:
+        hashes = _hashes(self.table)
+        commands = [hashes.get_format, *((b"HLEN", name) for name in hashes.ids)]
+        replies = _client(self.store).run_if_allowed(commands)
+        if replies is None or not self._is_built_in or may_have_version_1(*replies[0]):
             return None
-        return sum(answers[1:])
+        return sum(replies[1:])
 
-    def count_of_version_2(self, table: str) -> int:
-        ((count,),) = self.client.run([(b"HMGET", _names(table).notes + b".count", b"ids")])
-        return max(int(count or 0), 0) if self.is_plain else 0
-
-    def items(self, table: str, share: Share) -> Iterator[tuple[bytes, bytes]]:
-        if type(self.store).scan is not RedisStore.scan:
-            return super().items(table, share)
-        return _scan(self.store, _names(table), share.among(_HASHES))
-
-    def clear(self, table: str, share: Share) -> None:
-        if self.is_plain:
-            names, client = _names(table), self.client
-            client.run_if_allowed([(b"UNLINK", name) for name in names.ids])
-            for items in _scan_hash(self.store, names.notes, _run_id(client), set()):
-                if old := names.beside_notes(without_notes(items)):
-                    client.run_if_allowed(_commands(b"HDEL", old))
-        super().clear(table, share)
-
-    def tables(self) -> list[str]:
-        """The names of the tables that the database holds."""
-        options = b"MATCH", f"{NAMESPACE}*".encode(), b"COUNT", b"1000", b"TYPE", b"hash"
-        cursor, names = None, set()
-        while cursor != b"0":
-            ((cursor, found),) = self.client.run([(b"SCAN", cursor or b"0", *options)])
-            names |= {name.decode().removeprefix(NAMESPACE).partition(".")[0] for name in found}
-        return sorted(names)
+    def count_of_version_2(self) -> int:
+        command = b"HMGET", _hashes(self.table).metadata + b".count", b"ids"
+        ((count,),) = _client(self.store).run([command])
+        return max(int(count or 0), 0) if self._is_built_in else 0

@@ -1,4 +1,4 @@
-"""One module's table in a store, as the thread that trains sees it. The worker does the work."""
+"""One module's table in a store, as the training thread sees it. The I/O thread does the work."""
 
 import warnings
 from collections import deque
@@ -13,15 +13,15 @@ from ..core.id_map import IdMap
 from ..core.lifecycle import digest_of
 from . import worker
 from .base import RESTORE, StoreError, reporting
-from .drivers import CHUNK_ROWS, driver_of
+from .drivers import CHUNK_ROWS
 from .header import DTYPE_BYTES, Header, check_fit, states_in_words
 from .journal import Journal
-from .keys import Share
+from .keys import NO_IDS, Share
 from .ledger import NOTHING_STORED, WAY_ON, Ledger, Moment, emptied
-from .locations import AnyStore
+from .locations import AnyStore, driver_of
 from .memory_store import MemoryStore
 from .records import Records, state_dtype
-from .stored_table import NO_IDS, Answer, StoredTable, close_table, open_table
+from .stored_table import ReadResult, StoredTable, close_table, open_table
 
 
 class Resident(Protocol):
@@ -54,25 +54,24 @@ class TableStore:
         self.is_closed = self.is_set_aside = False
         self.header: Header | None = None  # the latest that the store has shown
         self.journal: Journal | None = None  # if a checkpoint may build on an earlier one
-        self._backend = store.contents if isinstance(store, MemoryStore) else store
-        self.label = driver_of(self._backend).label(name)
+        self.label = driver_of(store, name).label
         if isinstance(store, MemoryStore):
-            store.contents.users.add(self)
+            store.users.add(self)
         self._table: StoredTable | None = None
         # The map's version when it was last found to fit the store, and its steps less its calls.
         self._settled: tuple[tuple[int, int], int] | None = None
         self._flushed_calls = -1
         self._compared: object = None  # its version when a reader last looked
         self._copied_resets: int | None = None
-        self._warnings: set[str] = set()
+        self._has_warned = False
 
     @property
     def table(self) -> StoredTable:
-        """For the worker."""
+        """For the I/O thread."""
         if self.is_closed:
             raise StoreError(f"{self.label} was closed. Build a new collection to use it again.")
         if self._table is None:
-            self._table = worker.call(open_table, self._backend, self.name, self)
+            self._table = worker.call(open_table, self.store, self.name, self)
         return self._table
 
     @property
@@ -114,7 +113,7 @@ class TableStore:
     def place(self) -> str | None:
         """See `Driver.place`."""
         with reporting(self.store, "open"):
-            return worker.call(driver_of(self._backend).place)
+            return worker.call(driver_of(self.store, self.name).place)
 
     def wanted(self, states: Mapping[str, int] | None = None) -> Header:
         """The header of a store that fits the table."""
@@ -134,39 +133,37 @@ class TableStore:
         return header is not None and header.is_restoring
 
     def ledger(self, to_write: bool = False) -> Ledger:
-        """The notes of a store that fits the table, and its optimizer too if it is `to_write`."""
+        """The ledger of a store that fits the table, and its optimizer too if it is `to_write`."""
         header, ledger = worker.call(self.table.ledger)
         self._accept(header, self._weights.state_widths() if to_write else None)
         return ledger
 
     def has(self, ids: np.ndarray) -> np.ndarray:
         """A mask of the distinct `ids` that are stored, whole or damaged."""
-        answer = worker.call(self.table.read, ids, self.is_owner)
-        self._accept(answer.header)
-        return np.isin(ids, answer.ids())
+        return np.isin(ids, self._read(ids).ids())
 
     def read_ahead(self, ids: np.ndarray) -> None:
-        """Have the worker fetch distinct `ids` meanwhile. It changes no result."""
+        """Have the I/O thread fetch distinct `ids` meanwhile. It changes no result."""
         if self._table is not None and len(ids):
             worker.start(self._table.read_ahead, ids, self.is_owner)
 
-    def scan(self, chunk_rows: int = CHUNK_ROWS) -> Iterator[Answer]:
+    def scan(self, chunk_rows: int = CHUNK_ROWS) -> Iterator[ReadResult]:
         """Each stored id of this rank once, those that also have a row included.
 
         Ids may be stored and deleted meanwhile. New ones may be missed, and the others are current.
         """
         if self.id_map.partitions:
-            answers = self.table.scan(self.share, chunk_rows, self.is_owner)
-            while (answer := worker.call(next, answers, None)) is not None:
-                self._accept(answer.header)
-                self._refuse_damage(answer.damaged[self._lack_rows(answer.damaged)])
-                yield answer
+            results = self.table.scan(self.share, chunk_rows, self.is_owner)
+            while (result := worker.call(next, results, None)) is not None:
+                self._accept(result.header)
+                self._refuse_damage(result.damaged[self._lack_rows(result.damaged)])
+                yield result
 
     def records(self, chunk_rows: int = CHUNK_ROWS, whole: bool = True) -> Iterator[Records]:
         """Those of `scan` whose ids have no row. If `whole`, all have optimizer state."""
         self._refuse_another_moment()
-        for answer in self.scan(chunk_rows):
-            for records in answer.parts:
+        for result in self.scan(chunk_rows):
+            for records in result.parts:
                 if not (rowless := self._lack_rows(records.ids.numpy())).all():
                     records = records.pick(torch.from_numpy(rowless))
                 if len(records.ids):
@@ -174,17 +171,22 @@ class TableStore:
 
     def count_unless_flushes_do(self) -> None:
         """Raise if rows are lost, in a store that can be counted only by a scan."""
-        if not worker.call(self.table.can_count):
+        if worker.call(self.table.count) is None:
             deque(self.scan(), maxlen=0)
 
     def changed(self, ids: np.ndarray) -> Iterator[Records]:
         """The `records` of distinct `ids` that were stored, as they are, in chunks."""
         ids = ids[self._lack_rows(ids)]
-        answer = worker.call(self.table.read, ids, self.is_owner)
-        self._refuse_damage(answer.damaged)
-        if sum(len(records.ids) for records in answer.parts) < len(ids):
+        result = self._read(ids)
+        self._refuse_damage(result.damaged)
+        if sum(len(records.ids) for records in result.parts) < len(ids):
             raise StoreError(f"{self.label} has lost rows that were written to it. {RESTORE}")
-        return iter(answer.parts)
+        return iter(result.parts)
+
+    def _read(self, ids: np.ndarray) -> ReadResult:
+        result = worker.call(self.table.read, ids, self.is_owner)
+        self._accept(result.header)
+        return result
 
     def _lack_rows(self, ids: np.ndarray) -> np.ndarray:
         """A mask of the `ids` whose stored copies count, since a row in the table outranks one."""
@@ -209,10 +211,14 @@ class TableStore:
                 f"{holds}, which would be lost. Build the table's optimizer before training, and "
                 "if it is built already, pass it to attach_optimizer()."
             )
-        self._warn_once(
-            f"{holds}, and the table has none yet, so the ids that enter or leave it now start "
-            "theirs afresh. Build the optimizer and load its state first."
-        )
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{holds}, and the table has none yet, so the ids that enter or leave it now start "
+                "theirs afresh. Build the optimizer and load its state first.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def make_room(self) -> None:
         """Wait while too many changes are unwritten, and repeat a write that failed."""
@@ -241,7 +247,7 @@ class TableStore:
         kept = {name: state.to("cpu", state_dtype(dtype)) for name, state in states}
         ids, vectors = records.ids.cpu(), records.vectors.detach().to("cpu", dtype)
         if self.journal is not None:
-            self.journal.note(ids.numpy())
+            self.journal.add(ids.numpy())
         worker.start(self.table.put, Records(ids, records.uses.cpu(), vectors, kept))
 
     def put_moved(self, records: Records) -> None:
@@ -281,12 +287,12 @@ class TableStore:
         """This belongs to a deep copy, which is known to read whatever the original writes."""
         self._copied_resets = None if self.is_in_memory else self.id_map.resets
 
-    def take(self, answer: Answer) -> Records | None:
-        """The records in an answer of the worker, with all of their optimizer state."""
-        self._accept(answer.header)
+    def take(self, result: ReadResult) -> Records | None:
+        """The records that were read, with all of their optimizer state."""
+        self._accept(result.header)
         self._refuse_another_moment()
-        self._refuse_damage(answer.damaged)
-        parts = list(map(self._whole, answer.parts))
+        self._refuse_damage(result.damaged)
+        parts = list(map(self._whole, result.parts))
         return None if not parts else parts[0] if len(parts) == 1 else Records.joined(parts)
 
     def _accept(self, header: Header | None, states: Mapping[str, int] | None = None) -> None:
@@ -330,30 +336,25 @@ class TableStore:
                 raise StoreError(f"{self.label} {objection}. {WAY_ON}")
         self._compared = self._version()
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-
 
 def start_reading(
     requests: Sequence[tuple[TableStore, np.ndarray, bool]],
 ) -> Callable[[], list[Records | None]]:
-    """The result waits for each store's records of some distinct ids. Called again, it asks again.
+    """Returns a wait for each store's records of some distinct ids. Called again, it reads again.
 
     Where a request says so, its owner is about to write, so this also makes room.
     """
     jobs = [(store.table, ids, store.is_owner, writes) for store, ids, writes in requests]
 
-    def work() -> list[Answer]:
+    def work() -> list[ReadResult]:
         for table, _, _, writes in jobs:
             if writes:
                 table.make_room()
         return [table.read(ids, is_owner) for table, ids, is_owner, _ in jobs]
 
     def wait() -> list[Records | None]:
-        answers = started.pop()() if started else worker.call(work)
-        return [store.take(answer) for (store, *_), answer in zip(requests, answers, strict=True)]
+        results = started.pop()() if started else worker.call(work)
+        return [store.take(result) for (store, *_), result in zip(requests, results, strict=True)]
 
     started = [worker.start(work) if jobs else work]
     return wait

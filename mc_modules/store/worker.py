@@ -1,4 +1,4 @@
-"""The one thread that does the work of all stores, first in and first out.
+"""The I/O thread, which does the work of all stores, first in and first out.
 
 A signal's handler can raise, or use a store, between any two bytecodes of the main thread. So that
 thread takes no lock: it queues a job in one atomic operation. A job whose caller is interrupted
@@ -24,11 +24,11 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.1  # a signal that another thread received does not end a wait
 
 
-class Chore(Protocol):
-    """Has work to do between jobs. Its failures are logged."""
+class Writer(Protocol):
+    """Has changes to write between jobs. Its failures are logged."""
 
-    def tend(self) -> bool:
-        """Do a little of it. Says whether there was any."""
+    def write_behind(self) -> bool:
+        """Write a batch, if one is due. Says whether it was."""
 
     def before_fork(self) -> None: ...
 
@@ -37,9 +37,9 @@ class Chore(Protocol):
     def at_exit(self) -> None: ...
 
 
-chores: list[Chore] = []
+writers: list[Writer] = []
 # No fork happens while this is held. A child that closed an LMDB folder in mid-call would hang.
-unforked = threading.RLock()
+fork_lock = threading.RLock()
 
 
 class _Job(Generic[T]):
@@ -65,55 +65,58 @@ class _Job(Generic[T]):
         return self._results.pop()
 
 
-class _Worker:
+class _IoThread:
     def __init__(self) -> None:
         self.jobs: SimpleQueue[_Job] = SimpleQueue()
         self.turn, self._started = threading.RLock(), threading.Lock()
-        self.thread: int | None = None
+        self.ident: int | None = None
 
     def submit(self, job: _Job[T]) -> _Job[T]:
-        is_inline = self.thread == threading.get_ident() or sys.is_finalizing()
-        if self.thread is None and not is_inline:
+        is_inline = self.ident == threading.get_ident() or sys.is_finalizing()
+        if self.ident is None and not is_inline:
             try:
                 _thread.start_new_thread(self._serve, ())  # `Thread.start` takes locks
             except RuntimeError:  # Python is exiting, and starts no more threads
                 is_inline = True
-        job.run() if is_inline else self.jobs.put(job)
+        if is_inline:
+            job.run()
+        else:
+            self.jobs.put(job)
         return job
 
     def _serve(self) -> None:
         if not self._started.acquire(blocking=False):
             return
-        self.thread, tend_at = threading.get_ident(), 0.0
+        self.ident, write_at = threading.get_ident(), 0.0
         # Unlike `atexit`, this also runs in the children of `multiprocessing`.
         multiprocessing.util.Finalize(None, call, (_each, "at_exit"), exitpriority=0)
         while True:
             with suppress(Empty):
-                wait = max(tend_at - time.monotonic(), 0.0) if chores else None
+                wait = max(write_at - time.monotonic(), 0.0) if writers else None
                 job = self.jobs.get(timeout=wait)
                 with self.turn:
                     job.run()
                 del job  # its error would keep its caller's frames
-            # Jobs come first, but cannot keep the chores waiting for long.
-            if time.monotonic() >= tend_at + (0 if self.jobs.empty() else _POLL_SECONDS):
+            # Jobs come first, but cannot keep the writers waiting for long.
+            if time.monotonic() >= write_at + (0 if self.jobs.empty() else _POLL_SECONDS):
                 with self.turn:
-                    has_more = self._tend()
-                tend_at = time.monotonic() + (0 if has_more else _POLL_SECONDS)
+                    has_more = self._write_behind()
+                write_at = time.monotonic() + (0 if has_more else _POLL_SECONDS)
 
-    def _tend(self) -> bool:
-        for chore in list(chores):
-            chores.append(chores.pop(0))  # so that all get their turn
-            if _logging_failure(chore.tend) or not self.jobs.empty():
+    def _write_behind(self) -> bool:
+        for writer in list(writers):
+            writers.append(writers.pop(0))  # so that all get their turn
+            if _logging_failure(writer.write_behind) or not self.jobs.empty():
                 return True
         return False
 
 
-_worker = _Worker()
+_io = _IoThread()
 
 
 def start(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Callable[[], T]:
     """Run `function` after all that was queued before. The result waits for what it gives."""
-    return _worker.submit(_Job(partial(function, *args, **kwargs))).result
+    return _io.submit(_Job(partial(function, *args, **kwargs))).result
 
 
 def call(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -133,34 +136,34 @@ def off_main_thread(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _each(method: str) -> None:
-    for chore in list(chores):
-        _logging_failure(getattr(chore, method))
+    for writer in list(writers):
+        _logging_failure(getattr(writer, method))
 
 
 def _logging_failure(function: Callable[[], object]) -> object:
     try:
         return function()
-    except BaseException as error:  # the worker must go on
+    except BaseException as error:  # the thread must go on
         logging.getLogger("mc_modules.store").warning("%s", error)
         return None
 
 
 def _before_fork() -> None:
-    if _worker.thread is not None:
+    if _io.ident is not None:
         call(_each, "before_fork")
-    _worker.turn.acquire()
-    unforked.acquire()
+    _io.turn.acquire()
+    fork_lock.acquire()
 
 
 def _after_fork_in_parent() -> None:
-    unforked.release()
-    _worker.turn.release()
+    fork_lock.release()
+    _io.turn.release()
 
 
 def _after_fork_in_child() -> None:
-    global _worker
+    global _io
     _after_fork_in_parent()
-    _worker = _Worker()
+    _io = _IoThread()
     _each("after_fork_in_child")
 
 

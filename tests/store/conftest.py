@@ -40,8 +40,8 @@ class RedisServer:
 
 
 def forget_owners():
-    """Or the worker would go on with a server that has ended, and keep other tests waiting."""
-    for table in list(worker.chores):
+    """Or the I/O thread would go on with a server that has ended, and keep other tests waiting."""
+    for table in list(worker.writers):
         table._drop_changes()
         table._let_go()
 

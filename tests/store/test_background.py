@@ -1,4 +1,4 @@
-"""One worker serves reads and writes in order, also for a slow store and for many threads."""
+"""The I/O thread serves reads and writes in order, also for a slow store and for many threads."""
 
 import gc
 import random
@@ -100,5 +100,5 @@ def test_many_threads_evaluate_one_module(location, busy_switching):
 def test_a_dropped_module_still_writes_its_rows_and_lets_go():
     Pair(store := DictStore()).train(*range(8))
     gc.collect()
-    waiting.until(lambda: all(own.driver.store is not store for own in worker.chores[:]), "that")
+    waiting.until(lambda: all(own.driver.store is not store for own in worker.writers[:]), "that")
     assert len(store.ids()) == 48

@@ -257,7 +257,7 @@ def test_a_scan_does_not_go_on_across_a_redis_restart(start_redis):
         list(items)
 
 
-def test_the_worker_outlives_any_exception_of_a_store(eager_writer, caplog):
+def test_the_io_thread_outlives_any_exception_of_a_store(eager_writer, caplog):
     pair = Pair(store := DictStore()).train(0, 1, 2)
     store.write = mock.Mock(side_effect=asyncio.CancelledError("cancelled"))
     pair.train(3)

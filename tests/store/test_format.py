@@ -26,14 +26,14 @@ def header(dim, dtype, **states):
     return {b"format": json.dumps(fields).encode(), b"optimizer": json.dumps(states).encode()}
 
 
-def note(**fields):
+def checksummed(**fields):
     checksum = xxhash.xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())
     return json.dumps(fields | {"checksum": checksum}, sort_keys=True).encode()
 
 
 def header_2(table, dim, dtype, version=2, **states):
-    format_ = note(format_version=version, table=table, embedding_dim=dim, dtype=dtype)
-    return {b"format": format_, b"optimizer": note(states=states)}
+    format_ = checksummed(format_version=version, table=table, embedding_dim=dim, dtype=dtype)
+    return {b"format": format_, b"optimizer": checksummed(states=states)}
 
 
 def row_2(id_, step, count, values):
@@ -64,9 +64,9 @@ VERSION_1 = {
     "b": header(2, "float16", sum=1) | {struct.pack(">q", -1): struct.pack("<q2ef", 7, 1.5, -2, 9)},
 }
 PROGRESS = {
-    b"written": note(step=0),
-    b"flushed": note(step=0, is_edited=False),
-    b"writer": note(token="0" * 32),
+    b"written": checksummed(step=0),
+    b"flushed": checksummed(step=0, is_edited=False),
+    b"writer": checksummed(token="0" * 32),
 }
 VERSION_2 = {
     "a": header_2("a", 4, "float32", sum=4) | PROGRESS | migrated(VERSION_1["a"]),
@@ -102,7 +102,7 @@ def test_a_store_of_either_version_gives_back_its_vectors_and_state(folder, vers
     assert trainer.contents()["b"][-1][2].tolist() == [1.5, -2, 9]
 
 
-def test_rows_and_notes_are_written_in_version_3():
+def test_rows_and_metadata_are_written_in_version_3():
     store = DictStore()
     trainer = Trainer(with_store(ONE, store, eviction="lru"))
     step(trainer, torch.tensor([-2]))
@@ -112,11 +112,11 @@ def test_rows_and_notes_are_written_in_version_3():
     trainer.sparse.flush()
     wanted = header_2("a", 4, "float32", 3, sum=4) | row_2(-2, 1, 1, struct.pack("<8f", *row))
     assert store.tables["a"].items() >= wanted.items()
-    notes = {k: json.loads(v) for k, v in store.tables["a"].items() if len(k) != 8}
-    assert len({notes[name]["token"] for name in (b"owner", b"ledger", b"ledger part 0")}) == 1
+    metadata = {k: json.loads(v) for k, v in store.tables["a"].items() if len(k) != 8}
+    assert len({metadata[name]["token"] for name in (b"owner", b"ledger", b"ledger part 0")}) == 1
     held = trainer.contents()["a"]
     digest = (sum(held) * 0x9E3779B97F4A7C15 + sum(uses for _, uses, _ in held.values())) % 2**64
-    share, process, rows, since, until, *_ = notes[b"ledger part 0"]["part"]
+    share, process, rows, since, until, *_ = metadata[b"ledger part 0"]["part"]
     assert (share, process[1], rows) == ([0, 1, 1], os.getpid(), len(store.ids()))
     assert since == until == [5, digest]
 

@@ -124,8 +124,8 @@ def test_a_copy_has_rows_of_its_own(clone):
 
 
 def test_its_memory_is_freed_with_its_model():
-    contents = weakref.ref(Pair(MemoryStore()).train(*range(6)).case.options["store"].contents)
-    waiting.until(lambda: gc.collect() < 0 or contents() is None, "the rows to be freed")
+    rows = weakref.ref(Pair(MemoryStore()).train(*range(6)).case.options["store"].rows("a"))
+    waiting.until(lambda: gc.collect() < 0 or rows() is None, "the rows to be freed")
 
 
 def test_the_fixture_of_its_pickle_opens():

@@ -125,6 +125,16 @@ def test_a_store_is_closed_with_its_last_collection():
     assert pair.sparse.state_dict()
 
 
+def test_a_closed_store_does_not_stand_in_for_a_folder_that_now_has_its_file(tmp_path):
+    Pair(tmp_path / "old").train(*range(6)).sparse.close()
+    earlier = managed(with_store(ONE, store := LmdbStore(tmp_path / "old")))
+    found = earlier.read_vectors("a", torch.arange(60))
+    store.close()
+    moved = managed(with_store(ONE, (tmp_path / "old").rename(tmp_path / "new")))
+    torch.testing.assert_close(moved.read_vectors("a", torch.arange(60)), found, rtol=0, atol=0)
+    assert found[1].sum() == 28 and not (tmp_path / "old").exists()
+
+
 def test_closing_lets_go_of_the_folder(tmp_path):
     import lmdb
 

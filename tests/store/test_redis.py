@@ -11,8 +11,8 @@ import pytest
 
 from benchmarks import waiting
 from mc_modules.store import RedisStore, StoreError
-from mc_modules.store.drivers import driver_of
 from mc_modules.store.keys import Share, ids_of, keys_of
+from mc_modules.store.locations import driver_of
 from mc_modules.store.redis_client import Client
 
 from .support import Pair
@@ -29,12 +29,13 @@ def store(start_redis):
 
 @pytest.mark.parametrize("edges", [[0, 1024], [0, 341, 682, 1024], [0, 1, 1, 4, 7]])
 def test_ranks_of_any_world_find_their_rows_and_fetch_few_others(store, edges):
-    driver, found = driver_of(store), []
+    driver, found = driver_of(store, "a"), []
     for start, stop in pairwise(edges):
         share = Share(start, stop, edges[-1])
-        own = [id_ for rows in driver.scan("a", share) for id_ in ids_of(rows)]
+        fetched = dict(driver.scan(share))
+        own = ids_of(share.pick(fetched)).tolist()
         assert sorted(own) == IDS[share.has(IDS)].tolist()
-        assert len(list(driver.items("a", share))) < len(own) + len(IDS) / 20
+        assert len(fetched) < len(own) + len(IDS) / 20
         found += own
     assert sorted(found) == IDS.tolist()
 
