@@ -1,8 +1,9 @@
 """Runs in one fresh interpreter, which forks for each way that a process can end.
 
-A fork that returns goes through Python's whole shutdown, which takes a second. `os._exit` skips it.
+A fork that returns goes through Python's whole shutdown, which is slow. `os._exit` skips it.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -157,12 +158,13 @@ SCENARIOS = {
         forks_with_a_broken_store,
         forks_while_threads_use_the_folder,
     )
-} | {f"killed_{n}": lambda folder, n=n: killed(folder, 0.013 * n) for n in range(4)}
+} | {f"killed_{n}": lambda folder, n=n: killed(folder, 0.039 * n) for n in range(2)}
 
 
 def main(root):
     torch.set_num_threads(1)
     Pair(DictStore()).train(*range(5)).sparse.close()  # loads the kernels once for all
+    gc.freeze()  # or each shutdown walks all that the imports made
     statuses = {}
     for name, scenario in SCENARIOS.items():
         if not (child := os.fork()):

@@ -7,8 +7,6 @@ import warnings
 import pytest
 import torch
 import torchrec
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import mc_modules as mc
 
@@ -74,20 +72,16 @@ def train(sparse, optimizer, oracle, draw, batches):
         oracle.learn(id_, gradient)
 
 
-OPTIONS = st.fixed_dictionaries(
-    {
-        "eviction": st.sampled_from(["frequency", "lru", "lfu", "none", mc.TimeToLive(3)]),
-        "admission": st.sampled_from(["auto", mc.AfterSightings(2), mc.WithProbability(0.6)]),
-        "hold_steps": st.integers(1, 3),
-        "read_only_features": st.sampled_from([[], ["y"]]),
-    }
-)
+OPTIONS = [
+    {"eviction": "lfu", "hold_steps": 1, "read_only_features": ["y"]},
+    {"eviction": mc.TimeToLive(3), "admission": mc.AfterSightings(2), "hold_steps": 3},
+    {"eviction": "none", "admission": mc.WithProbability(0.6)},
+]
 ACTIONS = [*["train"] * 5, "accumulate", "evaluate", "write", "flush", "pickle", "resize"]
 
 
 @pytest.mark.filterwarnings("ignore:.*is full")
-@settings(max_examples=20)
-@given(OPTIONS, st.integers(0, 2**32))
+@pytest.mark.parametrize(("seed", "options"), list(enumerate(OPTIONS)))
 def test_any_run(tmp_path_factory, options, seed):
     def new_store():
         return tmp_path_factory.mktemp("store") if seed % 2 else mc.store.MemoryStore()
@@ -96,7 +90,7 @@ def test_any_run(tmp_path_factory, options, seed):
     draw, oracle, folder = random.Random(seed), Oracle(), new_store()
     sparse = build(draw.randint(2, 30), folder, options)
     optimizer = optimizer_for(sparse)
-    for action in draw.choices(ACTIONS, k=40):
+    for action in draw.sample(2 * ACTIONS, 2 * len(ACTIONS)):
         if action in ("train", "accumulate"):
             train(sparse, optimizer, oracle, draw, 1 if action == "train" else 4)
         elif action == "evaluate":

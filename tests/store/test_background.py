@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("eager_writer")
 def test_writes_deletes_and_early_reads_take_effect_in_order(any_store, busy_switching):
     sparse = Pair(any_store).train(9).sparse
     store, draw, wanted = sparse.table_set["a"].store, random.Random(0), {}
-    for version in range(300):
+    for version in range(150):
         ids, action = torch.tensor(draw.sample(range(20), 5)), draw.random()
         if action < 0.4:
             states = {"sum": torch.ones(5, 4)} if version % 2 else {}

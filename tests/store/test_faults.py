@@ -14,6 +14,7 @@ from benchmarks import waiting
 from mc_modules import checkpoint, serving
 from mc_modules.store import LmdbStore, RedisStore, StoreError
 from mc_modules.store.describe import describe
+from mc_modules.store.locations import store_at
 
 from ..models import Case, Spec, Trainer, ids_only
 from .support import ONE, DictStore, Pair, block, step, with_store
@@ -98,7 +99,7 @@ def test_a_folder_that_was_moved_away_is_noticed_and_can_be_put_back(tmp_path):
 
 def test_an_address_without_its_scheme_makes_no_folder():
     with pytest.raises(ValueError, match="redis://"):
-        Pair("127.0.0.1:6379/0")
+        store_at("127.0.0.1:6379/0")
 
 
 def shard_with_a_database_each(url):
@@ -141,7 +142,7 @@ def test_a_store_error_in_a_step_flush_or_close_raises_on_all_ranks_until_it_is_
 @pytest.mark.parametrize("url", ["s3://key:s3cret@bucket/x?token=s3cret", Path("s3://bucket/x")])
 def test_a_url_that_is_no_redis_is_refused_and_makes_no_folder(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for make in (Pair, LmdbStore):
+    for make in (store_at, LmdbStore):
         with pytest.raises(ValueError, match="local") as error:
             make(url)
         assert "s3cret" not in all_of(error)
@@ -200,7 +201,7 @@ def test_a_wrong_password_is_not_retried_or_shown(start_redis):
 )
 def test_a_malformed_url_is_refused_without_its_password(url):
     with pytest.raises(ValueError, match="is not of the form redis://") as error:
-        Pair(url)
+        store_at(url)
     assert "s3" not in all_of(error) and "cret" not in all_of(error)
 
 

@@ -19,10 +19,12 @@ pytestmark = [pytest.mark.usefixtures("eager_writer"), pytest.mark.timeout(60, m
 
 
 def interrupted_at(number, handler, call):
-    """Run `handler` before the main thread's bytecode of that `number`. Says if there was one."""
+    """Run `handler` before the store's bytecode of that `number`. Says if there was one."""
     left = [number]
 
     def trace(frame, event, _):
+        if not frame.f_globals["__name__"].startswith("mc_modules.store"):
+            return None
         frame.f_trace_opcodes = True
         if event == "opcode":
             left[0] -= 1

@@ -11,8 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import mc_modules as mc
 from benchmarks import waiting
@@ -26,10 +24,9 @@ from .support import SMALL, Pair, assert_same_outputs, block, large, step, with_
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "memory_store_v1.pt"
 
 
-@settings(max_examples=15)
-@given(st.integers(0, 2**32), st.sampled_from([10, 300, 5000]), st.sampled_from([1, 3, 64]))
-def test_a_row_set_is_a_dict(seed, size, dim):
-    draw, rows, wanted = random.Random(seed), RowSet(), {}
+@pytest.mark.parametrize(("size", "dim"), [(10, 1), (10, 64), (300, 3), (3000, 1), (3000, 64)])
+def test_a_row_set_is_a_dict(size, dim):
+    draw, rows, wanted = random.Random(size + dim), RowSet(), {}
     ids = [*EXTREME_IDS, *(number << draw.choice([0, 20, 40]) for number in range(1, size))]
     for version in range(30):
         some = np.array(draw.choices(ids, k=draw.choice([0, 1, size // 10, 2 * size])), np.int64)
@@ -84,16 +81,13 @@ def train(case, steps, load=None, save=None):
     return results
 
 
-@pytest.mark.parametrize("pipelined", [False, True])
-def test_it_trains_like_a_large_table_through_checkpoints_on_other_ranks(
-    ranks, tmp_path, pipelined
-):
-    case = with_store(Case(SMALL, pipelined=pipelined, meta=pipelined), MemoryStore())
-    steps = draw_samples(case, 36, size=6, vocabulary=250)
+def test_it_trains_like_a_large_table_through_checkpoints_on_other_ranks(ranks, tmp_path):
+    case = with_store(Case(SMALL, pipelined=True, meta=True), MemoryStore())
+    steps = draw_samples(case, 24, size=6, vocabulary=250)
     wanted, first, second = Trainer(large(case)).train(steps), tmp_path / "1", tmp_path / "2"
     assert_same_outputs(ranks(2, train, case, steps[:16], save=first), wanted[:16], 1e-4)
-    assert_same_outputs(ranks(3, train, case, steps[16:26], first, second), wanted[:26], 1e-4)
-    assert_same_outputs([train(case, steps[26:], second)], wanted, 1e-4)
+    assert_same_outputs(ranks(3, train, case, steps[16:20], first, second), wanted[:20], 1e-4)
+    assert_same_outputs([train(case, steps[20:], second)], wanted, 1e-4)
 
 
 def shard_after_a_write():

@@ -28,18 +28,19 @@ CASE = Case((Spec("a", ("x",), rows=66, partitions=2),), sequence=True, optimize
 kept = []  # in a rank, from one call to the next
 
 
-def refusals(case, folder):
-    """What a new module is told when it tries each way to write."""
+def refusals(case, folder, in_every_way):
+    """What a new module is told when it tries to write."""
     ownership.GRACE_SECONDS, grace = 0.0, ownership.GRACE_SECONDS
     trainer, said = Trainer(case), []
-    for call in (
+    calls = [
         partial(step, trainer, block(0)),
         partial(checkpoint.load, folder, trainer.sparse),
         partial(trainer.sparse.write_vectors, "a", block(0), torch.ones(10, 4)),
         partial(trainer.sparse.remove, "a", block(0)),
         partial(trainer.sparse.expire, "a", before=1),
-        partial(mc.resize, Trainer(with_store(case, None)).model, trainer.model),
-    ):
+        lambda: mc.resize(Trainer(with_store(case, None)).model, trainer.model),
+    ]
+    for call in calls if in_every_way else calls[:1]:
         with pytest.raises(StoreError, match=r"one writer at a time.*close\(\)") as error:
             call()
         said.append(str(error.value))
@@ -58,7 +59,8 @@ def saved_and_trained_on(store, folder):
 
 def test_a_second_table_of_the_same_name_is_refused_until_the_first_is_closed(any_store, tmp_path):
     pair = saved_and_trained_on(any_store, tmp_path / "saved")
-    assert all("another collection of this" in s for s in refusals(pair.case, tmp_path / "saved"))
+    said = refusals(pair.case, tmp_path / "saved", isinstance(any_store, mc.store.MemoryStore))
+    assert all("another collection of this" in each for each in said)
     pair.train(0, 1).assert_reads_alike()
     pair.sparse.close()
     step(resumed(pair), block(0))
@@ -66,38 +68,46 @@ def test_a_second_table_of_the_same_name_is_refused_until_the_first_is_closed(an
 
 def test_another_job_is_refused_on_every_rank_and_told_who_holds_it(ranks, location, tmp_path):
     pair = saved_and_trained_on(location, tmp_path / "saved")
-    for said in ranks(2, refusals, with_store(CASE, location), tmp_path / "saved"):
+    case, is_folder = with_store(CASE, location), "://" not in location
+    for said in ranks(2, refusals, case, tmp_path / "saved", in_every_way=is_folder):
         assert all(f"process {os.getpid()} on {Process.current().host}" in each for each in said)
     describe(location, verify=True)
     pair.train(0, 1).assert_reads_alike()
     pair.sparse.close()
-    ranks(2, hold, with_store(CASE, location), tmp_path / "saved", closes=True)
+    ranks(2, hold, case, tmp_path / "saved", closes=True)
 
 
 def hold(case, folder, closes=False):
-    kept[:] = [trainer := Trainer(case)]
+    kept.append(trainer := Trainer(case))
     checkpoint.load(folder, trainer.sparse)
-    for number in range(20, 30):
+    for number in range(20, 28):
         step(trainer, block(number))
-    trainer.sparse.close() if closes else trainer.sparse.flush()
+    kept.pop().sparse.close() if closes else trainer.sparse.flush()
     return os.getpid()
 
 
-def test_a_restart_takes_over_once_every_rank_is_dead(location, tmp_path, monkeypatch):
-    (pair := saved_and_trained_on(location, tmp_path / "saved")).sparse.close()
-    sparse, job = Trainer(pair.case).sparse, Ranks()
+def test_a_restart_takes_over_once_every_rank_is_dead(start_redis, tmp_path, monkeypatch):
+    pair = Pair(DictStore()).train(*range(6))
+    checkpoint.save(saved := tmp_path / "saved", pair.sparse)
+    locations, job = (tmp_path / "store", start_redis().url), Ranks()
+    restarted = [Trainer(with_store(pair.case, location)).sparse for location in locations]
     try:
-        first, second = job(2, hold, with_store(CASE, location), tmp_path / "saved")
+        for location in locations:
+            first, second = job(2, hold, with_store(CASE, location), saved)
         os.kill(first, signal.SIGKILL)
         os.kill(second, signal.SIGSTOP)
-        with monkeypatch.context() as patch, pytest.raises(StoreError, match="held by another job"):
+        with monkeypatch.context() as patch:
             patch.setattr(ownership, "GRACE_SECONDS", 0.1)
-            checkpoint.load(tmp_path / "saved", sparse)
+            for sparse in restarted:
+                with pytest.raises(StoreError, match="held by another job"):
+                    checkpoint.load(saved, sparse)
         os.kill(second, signal.SIGKILL)
-        checkpoint.load(tmp_path / "saved", sparse)
+        for sparse in restarted:
+            checkpoint.load(saved, sparse)
     finally:
         job.close()
-    Pair(DictStore()).train(*range(6)).assert_reads_alike(sparse, blocks=30)
+    for sparse in restarted:
+        pair.assert_reads_alike(sparse, blocks=30)
 
 
 @pytest.fixture

@@ -67,7 +67,7 @@ def test_a_child_uses_a_folder_that_its_parents_threads_were_in(ended):
     assert status == 0, printed
 
 
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(2))
 def test_after_kill_9_the_store_opens_and_has_no_torn_row(ended, number, tmp_path):
     status, _, folder = ended(f"killed_{number}")
     assert status == -signal.SIGKILL

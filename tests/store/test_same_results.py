@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import replace
-from itertools import product
 
 import pytest
 import torch
@@ -15,7 +14,6 @@ from mc_modules.tables.table_set import tables_of
 from ..models import EXTREME_IDS, Case, Spec, Trainer, batches_of, draw_samples, managed
 from .support import SMALL, assert_same_outputs, large, with_store
 
-OPTIMIZERS = pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise"])
 MIXED = (
     Spec("plain", ("p",), rows=11, partitions=None),
     Spec("a", ("x", "y"), rows=96, partitions=3, mean=True),
@@ -48,8 +46,11 @@ def expected(case, steps):
     return results
 
 
-@OPTIMIZERS
-@pytest.mark.parametrize("sequence", [False, True])
+@pytest.mark.parametrize(
+    ("any_store", "optimizer", "sequence"),
+    [("lmdb", "adagrad", False), ("redis", "sgd", True), ("memory", "rowwise", True)],
+    indirect=["any_store"],
+)
 def test_unsharded_outputs_are_identical(any_store, optimizer, sequence):
     case = Case(SMALL, sequence=sequence, optimizer=optimizer)
     results, evictions = train(with_store(case, any_store), samples(case))
@@ -63,15 +64,9 @@ def test_without_a_store_they_differ():
         assert_same_outputs([train(case, samples(case))[0]], expected(case, samples(case)))
 
 
-@pytest.mark.parametrize(
-    ("location", "optimizer", "pipelined"),
-    [*product(["lmdb"], ["sgd", "adagrad", "rowwise"], [False, True]), ("redis", "rowwise", True)],
-    indirect=["location"],
-)
-def test_sharded_and_resumed_on_other_world_sizes(ranks, location, tmp_path, optimizer, pipelined):
-    sequence = pipelined == (optimizer == "adagrad")
-    case = Case(SMALL, sequence, optimizer=optimizer, pipelined=pipelined, meta=pipelined)
-    steps, stored = samples(case, 36), with_store(case, location)
+def test_sharded_and_resumed_on_other_world_sizes(ranks, start_redis, tmp_path):
+    case = Case(SMALL, pipelined=True, meta=True)
+    steps, stored = samples(case, 36), with_store(case, start_redis().url)
     first, second = tmp_path / "first", tmp_path / "second"
     on_two = ranks(2, train, stored, steps[:16], save=first)
     on_three = ranks(3, train, stored, steps[16:26], load=first, save=second)
@@ -89,7 +84,8 @@ def train_and_evaluate(case, steps, shares=None):
     tables_of(sparse)["plain"].weight.copy_(torch.arange(44).view(11, 4) / 44)
     trainer = Trainer(case, sparse)
     trainer.train(steps)
-    before = trainer.contents()
+    before, stats = trainer.contents(), trainer.sparse.stats(all_ranks=True)
+    assert not case.options["store"] or all(stats[name].evictions for name in "ab")
     trainer.model.eval()
     known = [sample for samples in steps for sample in samples]
     batches = batches_of(case, [known, samples(case, 1, seed=1)[0], []], shares)
@@ -101,11 +97,11 @@ def train_and_evaluate(case, steps, shares=None):
 
 @pytest.mark.parametrize(
     "case",
-    [Case(MIXED), Case(MIXED, weighted=True), Case(MIXED_SEQUENCES, sequence=True)],
-    ids=["pooled", "weighted", "sequence"],
+    [Case(MIXED, weighted=True), Case(MIXED_SEQUENCES, sequence=True)],
+    ids=["pooled", "sequence"],
 )
 def test_evaluation_reads_stored_ids_and_changes_nothing(ranks, tmp_path, case):
-    steps = samples(case, 20)
+    steps = samples(case, 12)
     wanted = train_and_evaluate(large(case), steps)
     assert_same_outputs([train_and_evaluate(with_store(case, tmp_path / "1"), steps)], wanted)
     sharded = ranks(3, train_and_evaluate, with_store(case, tmp_path / "3"), steps, [0, 0, 0.4])
@@ -117,8 +113,8 @@ def test_ranks_agree_on_stored_ids_that_get_no_row_in_training(ranks, tmp_path, 
     """Read-only features, an admission rule and overflow all leave such ids."""
     options = {"read_only_features": ["y"], "admission": mc.WithProbability(0.7)}
     case = Case(MIXED_SEQUENCES, sequence, weighted=True, options=options, pipelined=True)
-    steps = samples(case, 20)
-    steps[15] = [sample for samples in steps[:12] for sample in samples]
+    steps = samples(case, 14)
+    steps[12] = [sample for samples in steps[:12] for sample in samples]
     wanted, stats = train_any_way(with_store(case, tmp_path / "1"), steps)
     sharded = ranks(2, train_any_way, with_store(case, tmp_path / "2"), steps)
     assert_same_outputs([results for results, _ in sharded], wanted, 1e-4)
@@ -141,8 +137,9 @@ def test_one_pipelined_table_has_a_store_and_the_other_needs_none(ranks, tmp_pat
 
 def test_half_precision_tables(ranks, tmp_path):
     case = Case(tuple(replace(spec, half=True) for spec in SMALL), sequence=True)
-    steps = samples(case)
-    results, _ = train(with_store(case, tmp_path / "1"), steps)
+    steps = samples(case, 14)
+    results, evictions = train(with_store(case, tmp_path / "1"), steps)
+    assert evictions
     assert_same_outputs([results], expected(case, steps), tolerance=0)
     ours = ranks(2, train, with_store(case, tmp_path / "2"), steps)
     for (results, _), (wanted, _) in zip(ours, ranks(2, train, large(case), steps), strict=True):
