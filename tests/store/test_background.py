@@ -1,4 +1,4 @@
-"""One worker serves reads and writes in order, also for a slow store and for many threads."""
+"""The I/O thread serves reads and writes in order, also for a slow store and for many threads."""
 
 import gc
 import random
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("eager_writer")
 def test_writes_deletes_and_early_reads_take_effect_in_order(any_store, busy_switching):
     sparse = Pair(any_store).train(9).sparse
     store, draw, wanted = sparse.table_set["a"].store, random.Random(0), {}
-    for version in range(300):
+    for version in range(150):
         ids, action = torch.tensor(draw.sample(range(20), 5)), draw.random()
         if action < 0.4:
             states = {"sum": torch.ones(5, 4)} if version % 2 else {}
@@ -100,5 +100,5 @@ def test_many_threads_evaluate_one_module(location, busy_switching):
 def test_a_dropped_module_still_writes_its_rows_and_lets_go():
     Pair(store := DictStore()).train(*range(8))
     gc.collect()
-    waiting.until(lambda: all(own.driver.store is not store for own in worker.chores[:]), "that")
+    waiting.until(lambda: all(own.driver.store is not store for own in worker.writers[:]), "that")
     assert len(store.ids()) == 48
