@@ -1,7 +1,6 @@
 """The interface of TorchRec's embedding collections, around tables that can only be read."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,10 +13,12 @@ from torchrec.modules.embedding_modules import (
     EmbeddingBagCollectionInterface,
     EmbeddingCollectionInterface,
 )
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from ..batch.features import Outline
 from ..settings import refuse_torchrecs_own
+
+Output = KeyedTensor | dict[str, JaggedTensor]
 
 
 def _traced(module: nn.Module, replaced: nn.Module) -> nn.Module:
@@ -26,7 +27,7 @@ def _traced(module: nn.Module, replaced: nn.Module) -> nn.Module:
     return graph
 
 
-class Tables(nn.Module):
+class ReadOnlyTables(nn.Module):
     """Takes features, and returns a collection's output."""
 
     def __init__(
@@ -35,7 +36,7 @@ class Tables(nn.Module):
         super().__init__()
         self.configs, self.outline, self.returns_pair = list(configs), outline, returns_pair
 
-    def scriptable(self) -> "Tables":
+    def scriptable(self) -> "ReadOnlyTables":
         """Tables with the same outputs, whose fx graph TorchScript can compile."""
         raise NotImplementedError
 
@@ -44,7 +45,7 @@ class Tables(nn.Module):
 
 
 class ReadOnlyCollection(nn.Module):
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: ReadOnlyTables) -> None:
         super().__init__()
         self.tables = tables
 
@@ -56,7 +57,7 @@ class ReadOnlyCollection(nn.Module):
         output = self.tables(features)
         return (output, None) if self.tables.returns_pair else output
 
-    def __prepare_scriptable__(self) -> Any:
+    def __prepare_scriptable__(self) -> nn.Module:
         return _traced(ReadOnlyCollection(self.tables.scriptable()), self)
 
 

@@ -7,8 +7,7 @@ it looks at what became of that one, and has the same done to one that holds all
 
 import sys
 import traceback
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection
 
 import torch
 from torch import nn
@@ -18,7 +17,7 @@ from ..tables.ownership import reading_whole
 from ..tables.ranks import Ranks
 from ..tables.table import Columns, Table
 from ..tables.table_set import TableSet
-from .collections import Tables
+from .collections import ReadOnlyTables
 from .id_index import IdIndex, TableIds
 from .scriptable import Conversion, ScriptableTables, in_float
 
@@ -41,11 +40,11 @@ def conversion_of(original: nn.Module, swapped: nn.Module) -> Conversion:
     return in_float if swapped is original else convert
 
 
-def keep_from_pytorch(collection: nn.Module, holders: Iterable[Any]) -> None:
+def keep_from_pytorch(collection: nn.Module, holders: Collection[nn.Module]) -> None:
     """Unmark the `holders` of a collection's tables, which PyTorch would swap or observe."""
-    observers = [own.qconfig.weight() for own in holders if vars(own).get("qconfig")]
+    observers = [qconfig.weight() for own in holders if (qconfig := vars(own).get("qconfig"))]
     for holder in holders:
-        holder.qconfig = None
+        vars(holder)["qconfig"] = None
     schemes = [getattr(observer, "qscheme", None) for observer in observers]
     if torch.per_channel_affine_float_qparams in schemes:  # which is meant for such tables
         unmark(collection)
@@ -90,7 +89,7 @@ def tables_from(tables: TableSet, returns_pair: bool, convert: Conversion) -> Sc
         ids, vectors = zip(*map(_contents_of, own), strict=True)
     names = list(tables.tables)
     index = IdIndex(ids, [names.index(lookup.table) for lookup in tables.outline.lookups])
-    like = Tables([table.config for table in own], tables.outline, returns_pair)
+    like = ReadOnlyTables([table.config for table in own], tables.outline, returns_pair)
     return ScriptableTables(like, index.to(vectors[0].device), vectors, convert)
 
 

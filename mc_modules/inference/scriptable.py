@@ -4,7 +4,6 @@ The functions here are the leaves of its fx graph, and are written in TorchScrip
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,14 +14,14 @@ from torchrec.quant import embedding_modules as quant
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 from ..core.guards import refuse_recording
-from .collections import Tables
+from .collections import ReadOnlyTables
 from .id_index import NO_ROW, IdIndex, split_by
 
 _META = torch.device("meta")
 Conversion = Callable[[nn.Module], nn.Module]
 
 
-def in_float(collection: Any) -> nn.Module:
+def in_float(collection: EmbeddingBagCollection | EmbeddingCollection) -> nn.Module:
     """TorchRec's collection for inference, with the rows as they are."""
     is_pooled = isinstance(collection, EmbeddingBagCollection)
     as_float = PlaceholderObserver.with_args(dtype=torch.float32)
@@ -31,7 +30,7 @@ def in_float(collection: Any) -> nn.Module:
     return kind.from_float(collection)
 
 
-class ScriptableTables(Tables):
+class ScriptableTables(ReadOnlyTables):
     """Has the outputs of `like`, whose configs and outline it takes.
 
     Inside, each lookup has a feature of its own and every bag is a sum. TorchRec would otherwise
@@ -43,12 +42,12 @@ class ScriptableTables(Tables):
         convert: Takes a collection of these rows, and returns the quantized one.
     """
 
-    collection: Any
+    collection: quant.EmbeddingBagCollection | quant.EmbeddingCollection
     divisors: torch.Tensor
 
     def __init__(
         self,
-        like: Tables,
+        like: ReadOnlyTables,
         ids: IdIndex,
         vectors: Sequence[torch.Tensor],
         convert: Conversion = in_float,
@@ -85,7 +84,7 @@ class ScriptableTables(Tables):
             return sequences_of(names, output, ids if outline.need_indices else None, sizes)
         return means_of(output, lengths, self.divisors) if outline.means else output
 
-    def scriptable(self) -> Tables:
+    def scriptable(self) -> ReadOnlyTables:
         return self
 
     def _collection_of(self, vectors: Sequence[torch.Tensor]) -> nn.Module:

@@ -3,13 +3,13 @@
 from typing import Any
 
 from ..batch.features import Outline
-from ..inference.collections import Tables
+from ..inference.collections import ReadOnlyTables
 from ..inference.id_index import TableIds
 from ..inference.quantizing import become
 from ..serving.frozen import FrozenTables, TableCopy
 
 
-class TableByTable(Tables):
+class TableByTable(ReadOnlyTables):
     """Each table had buffers of its own, and keys that were hashes with the sign flipped."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:

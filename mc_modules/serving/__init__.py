@@ -2,7 +2,7 @@
 
 from .errors import SnapshotError
 from .snapshot import Snapshot, load
-from .writing.compaction import compact
 from .writing.exporter import export
+from .writing.publishing import compact
 
 __all__ = ["Snapshot", "SnapshotError", "compact", "export", "load"]

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from ..files import Folder, LocalFolder, folder_at
+from ..files import LocalFolder, folder_at
 from .errors import SnapshotError
 from .manifest import FORMAT_VERSION, MANIFEST, Manifest, history_if_any
-from .reading.contents import Contents
-from .reading.version import open_version
-from .snapshot import load
+from .mapped_table import MappedTable
+from .version import open_version
 
 
 def describe(path: str, verify: bool = False) -> dict[str, Any] | None:
@@ -19,15 +18,17 @@ def describe(path: str, verify: bool = False) -> dict[str, Any] | None:
     folder = folder_at(path)
     if (history := history_if_any(folder)) is None:
         return None
-    if verify:
-        load(path).verify()
     manifest, sizes = history.latest, {}
-    if isinstance(folder, LocalFolder):
+    if verify or isinstance(folder, LocalFolder):
         version = open_version(folder, manifest)
+        if verify:
+            version.verify()
         manifest = version.manifest
         sizes = {name: _bytes_of(table) for name, table in version.tables.items()}
-    else:
-        _check_sizes(folder, manifest)
+    elif absent := folder.first_absent({file.name: file.size for file in manifest.files}):
+        raise SnapshotError(
+            f"{folder.path_of(absent)} is missing, or has not the size that {MANIFEST} says."
+        )
     return {
         "kind": "snapshot",
         "format_version": FORMAT_VERSION,
@@ -54,7 +55,7 @@ def describe(path: str, verify: bool = False) -> dict[str, Any] | None:
     }
 
 
-def _table(manifest: Manifest, name: str) -> dict[str, Any]:
+def _table(manifest: Manifest, name: str) -> dict[str, object]:
     spec = manifest.tables[name]
     return {
         "managed": spec.managed,
@@ -68,17 +69,7 @@ def _table(manifest: Manifest, name: str) -> dict[str, Any]:
     }
 
 
-def _bytes_of(table: Contents) -> int:
-    parts = [part for layer in table.layers for part in layer]
-    arrays = [array for part in parts for array in (part.ids, part.directory, part.vectors)]
+def _bytes_of(table: MappedTable) -> int:
+    segments = [segment for layer in table.layers for segment in layer]
+    arrays = [array for own in segments for array in (own.ids, own.directory, own.vectors)]
     return sum(array.nbytes for array in arrays if array is not None)
-
-
-def _check_sizes(folder: Folder, manifest: Manifest) -> None:
-    sizes = folder.files()
-    for file in manifest.files:
-        if sizes.get(file.name) != file.size:
-            raise SnapshotError(
-                f"{folder.path_of(file.name)} is missing, or has not the {file.size:,} bytes that "
-                f"{MANIFEST} says."
-            )

@@ -1,7 +1,7 @@
 """One version of a collection's tables in buffers, looked up with PyTorch's own ops."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,13 +15,13 @@ from ..batch.outputs import assemble
 from ..batch.pooling import sum_bags
 from ..batch.select import select
 from ..core.memory import upload
-from ..inference.collections import Tables
+from ..inference.collections import Output, ReadOnlyTables
 from ..inference.id_index import IdIndex, TableIds
 from ..inference.quantizing import become, conversion_of
 from ..inference.scriptable import ScriptableTables
 from ..legacy.names import old_names_of
-from .served import Served
-from .storage import order
+from . import order
+from .mapped_table import MappedTable
 
 
 class TableCopy(NamedTuple):
@@ -30,28 +30,27 @@ class TableCopy(NamedTuple):
     terms: torch.Tensor | None  # float32[rows, 2]: an int8 row's scale and offset
 
 
-def copy_of(served: Served, name: str) -> TableCopy:
-    contents = served.version.table(name)
-    spec, encoding, chunks = contents.spec, contents.encoding, list(contents.chunks())
-    ids = np.concatenate([np.empty(0, np.int64), *(ids for ids, _ in chunks)])
-    rows, terms = np.concatenate([*(rows for _, rows in chunks), contents.fallback_rows()]), None
+def copy_table(table: MappedTable) -> TableCopy:
+    spec, encoding, chunks = table.spec, table.encoding, list(table.chunks())
+    ids = np.concatenate([order.NO_IDS, *(chunk.ids for chunk in chunks)])
+    rows, terms = np.concatenate([*(chunk.rows for chunk in chunks), table.fallback_rows()]), None
     del chunks
     if encoding.dtype == "int8":
         terms = torch.from_numpy(rows[:, spec.dim :].copy().view("<f4"))
         rows = rows[:, : spec.dim].copy()
     hashes = order.keys_of(ids if spec.managed else ids[:0], True).view(np.int64)
-    function = (served.origin.functions[name], spec.input_hash.size) if spec.input_hash else ()
+    function = (table.input_hash_func, spec.input_hash.size) if spec.input_hash else ()
     own = TableIds(torch.from_numpy(hashes), len(ids), spec.num_partitions, *function)
     return TableCopy(own, torch.from_numpy(rows.view(encoding.element)), terms)
 
 
-class FrozenTables(Tables):
+class FrozenTables(ReadOnlyTables):
     """The tables of one width share a buffer, so the number of ops follows the number of widths."""
 
     first_rows: torch.Tensor  # where each lookup's table starts in its buffer
     _decoy: nn.Module  # as it was before quantization
 
-    def __init__(self, like: Tables, copies: Sequence[TableCopy]) -> None:
+    def __init__(self, like: ReadOnlyTables, copies: Sequence[TableCopy]) -> None:
         super().__init__(like.configs, like.outline, like.returns_pair)
         names = [config.name for config in self.configs]
         table_of = [names.index(lookup.table) for lookup in self.outline.lookups]
@@ -71,9 +70,9 @@ class FrozenTables(Tables):
         self._add_decoy()
         self.to(copies[0].rows.device)
 
-    def forward(self, features: KeyedJaggedTensor) -> Any:
+    def forward(self, features: KeyedJaggedTensor) -> Output:
         if isinstance(features, torch.fx.Proxy):  # a leaf, which TorchScript can replace
-            tracer: Any = features.tracer
+            tracer = cast(torch.fx.Tracer, features.tracer)
             return tracer.create_proxy("call_module", tracer.path_of_module(self), (features,), {})
         batch = select(features, self.outline)
         sizes = _sizes_of(batch)
@@ -92,7 +91,7 @@ class FrozenTables(Tables):
             by_lookup.update(zip(positions, vectors.split(picked(counts, positions)), strict=True))
         return assemble(self.outline, batch, [by_lookup[at] for at in range(len(by_lookup))])
 
-    def scriptable(self) -> Tables:
+    def scriptable(self) -> ReadOnlyTables:
         return ScriptableTables(self, self.ids, self._vectors())
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
@@ -107,12 +106,12 @@ class FrozenTables(Tables):
             convert = conversion_of(decoy, swapped)
             become(self, ScriptableTables(self, self.ids, self._vectors(), convert))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         state = super().__getstate__() | {"_modules": {"ids": self.ids}}
         del state["_decoy"]
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._add_decoy()
 

@@ -6,8 +6,9 @@ import re
 import typing
 from dataclasses import asdict, dataclass, is_dataclass, replace
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, SupportsIndex
 
+import torch
 import xxhash
 
 from ..core.layout import MAX_PARTITIONS
@@ -29,7 +30,12 @@ class InputHash:
     """What is known of an `input_hash_func`, which as code cannot be stored."""
 
     size: int
-    samples: list[int]  # its results for `input_hash.sample_ids(size)`
+    samples: list[int]  # its results for `sample_ids(size)`
+
+
+def sample_ids(size: int) -> torch.Tensor:
+    """The ids whose hashes tell one `input_hash_func` from another."""
+    return torch.tensor([(7**power - 1) % size for power in range(0, 23, 2)], device="cpu")
 
 
 @dataclass(frozen=True)
@@ -160,7 +166,7 @@ def pick_version(history: History, version: int | None, folder: Folder) -> Manif
     raise SnapshotError(f"{folder} has no version {version}, only {kept}.{hint}")
 
 
-def as_version(value: Any) -> int:
+def as_version(value: SupportsIndex) -> int:
     try:
         return operator.index(value)
     except TypeError:
@@ -196,12 +202,12 @@ def parse_history(text: bytes | str, folder: Folder) -> History:
         ) from None
 
 
-def _checksum(content: dict[str, Any]) -> str:
+def _checksum(content: dict[str, object]) -> str:
     canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
     return xxhash.xxh3_64_hexdigest(canonical.encode())
 
 
-def _parse_history(content: Any, path: str) -> History:
+def _parse_history(content: object, path: str) -> History:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ValueError(f"its format is not '{FORMAT}'")
     if content.get("format_version") != FORMAT_VERSION:
@@ -232,7 +238,7 @@ def _checked(manifest: Manifest) -> Manifest:
     return manifest
 
 
-def _parse(kind: Any, value: Any, where: str) -> Any:
+def _parse(kind: object, value: object, where: str) -> Any:
     """A JSON value as the annotated type `kind`."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):

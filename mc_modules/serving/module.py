@@ -1,13 +1,17 @@
 """Modules that answer as a trained collection did. They and `frozen` alone need TorchRec."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
-from torchrec.modules.embedding_configs import EmbeddingBagConfig, EmbeddingConfig, PoolingType
+from torchrec.modules.embedding_configs import (
+    BaseEmbeddingConfig,
+    EmbeddingBagConfig,
+    EmbeddingConfig,
+    PoolingType,
+)
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from ..batch.features import Lookup, Outline
@@ -15,33 +19,37 @@ from ..batch.outputs import assemble, keyed, sequences
 from ..batch.pooling import read_bags, sum_bags
 from ..batch.select import select
 from ..core.guards import is_exporting
-from ..inference.collections import ReadOnlyBags, ReadOnlyCollection, ReadOnlySequences, Tables
+from ..inference.collections import (
+    Output,
+    ReadOnlyBags,
+    ReadOnlyCollection,
+    ReadOnlySequences,
+    ReadOnlyTables,
+)
 from ..legacy.names import old_names_of
 from .errors import SnapshotError
-from .frozen import FrozenTables, copy_of
+from .following import SnapshotBase, misfit_of
+from .frozen import FrozenTables, copy_table
 from .manifest import CollectionSpec, Manifest, own_name
-from .served import Served, misfit_of
-
-if TYPE_CHECKING:
-    from .snapshot import Snapshot
+from .version import Version
 
 # Of each of a module's tables: its width, features and pooling, and whether it is managed.
 _Forms = list[tuple[int, list[str], str, bool]]
 
 
-def module_of(snapshot: "Snapshot", table: str | None, frozen: bool) -> nn.Module:
+def module_of(snapshot: SnapshotBase, table: str | None, frozen: bool) -> nn.Module:
     """See `Snapshot.module`."""
-    served = snapshot.served()
-    manifest = served.version.manifest
+    version = snapshot.served()
+    manifest = version.manifest
     if table is None and len(manifest.collections) > 1:
         raise ValueError(
             f"The snapshot has several collections, {[c.tables for c in manifest.collections]}. "
             "Pass the name of any table of the one that you want."
         )
     if table is not None:
-        served.version.table(table)
+        version.table(table)
     spec = next(c for c in manifest.collections if table is None or table in c.tables)
-    mapped = _MappedTables(snapshot, served, spec, _forms_in(manifest, spec))
+    mapped = _MappedTables(snapshot, version, spec, _forms_in(manifest, spec))
     kind = ServedEmbeddingBagCollection if spec.pooled else ServedEmbeddingCollection
     return kind(mapped.frozen() if frozen else mapped).eval()
 
@@ -65,20 +73,22 @@ def _misfit(spec: CollectionSpec, forms: _Forms, manifest: Manifest) -> str | No
     return None
 
 
-def _config(name: str, rows: int, dim: int, features: list[str], pooling: str) -> Any:
+def _config(
+    name: str, rows: int, dim: int, features: list[str], pooling: str
+) -> BaseEmbeddingConfig:
     if pooling == "none":
         return EmbeddingConfig(rows, dim, name, feature_names=list(features))
     kind = PoolingType[pooling.upper()]
     return EmbeddingBagConfig(rows, dim, name, feature_names=list(features), pooling=kind)
 
 
-class _MappedTables(Tables):
+class _MappedTables(ReadOnlyTables):
     """Reads the files of the latest version of its snapshot that fits it."""
 
     def __init__(
-        self, snapshot: "Snapshot", served: Served, spec: CollectionSpec, forms: _Forms
+        self, snapshot: SnapshotBase, version: Version, spec: CollectionSpec, forms: _Forms
     ) -> None:
-        if misfit := _misfit(spec, forms, manifest := served.version.manifest):
+        if misfit := _misfit(spec, forms, manifest := version.manifest):
             raise _replaced(snapshot, f"in the latest {misfit}")
         configs = [
             _config(own_name(name), manifest.tables[name].num_rows, *form[:3])
@@ -87,55 +97,59 @@ class _MappedTables(Tables):
         outline = Outline.of(configs, spec.pooled, spec.is_weighted, spec.need_indices)
         super().__init__(configs, outline, spec.returns_pair)
         self.snapshot, self.spec, self.forms = snapshot, spec, forms
-        self._follower = snapshot.follower(served, partial(_misfit, spec, forms))
+        self._follower = snapshot.follower(version, partial(_misfit, spec, forms))
         self._published = dict(zip([own.name for own in configs], spec.tables, strict=True))
         self._read = tuple(self._published[lookup.table] for lookup in outline.lookups)
         self._of_sums = outline._replace(means=())
 
-    def forward(self, features: KeyedJaggedTensor) -> Any:
+    def forward(self, features: KeyedJaggedTensor) -> Output:
         return _serve(self, features)
 
-    def scriptable(self) -> Tables:
+    def scriptable(self) -> ReadOnlyTables:
         raise RuntimeError(
             "TorchScript cannot hold a module that reads a snapshot's files. Build the model on "
             "snapshot.module(frozen=True)."
         )
 
     def frozen(self) -> FrozenTables:
-        served = self._follower.served
-        return FrozenTables(self, [copy_of(served, name) for name in self.spec.tables])
+        tables = self._follower.version.tables
+        return FrozenTables(self, [copy_table(tables[name]) for name in self.spec.tables])
 
     @torch.compiler.disable
-    def answer(self, features: KeyedJaggedTensor) -> Any:
-        served, outline = self._follower.served, self.outline
-        reads = batch = select(features, outline, wait=True)
+    def answer(self, features: KeyedJaggedTensor) -> Output:
+        version, outline = self._follower.version, self.outline
+        batch = select(features, outline, wait=True)
         if batch.scales is not None and batch.scales.requires_grad and torch.is_grad_enabled():
-            return assemble(outline, batch, read_bags(batch, partial(self._sums, served), True))
-        stack = served.version.stack(self._read)
-        if stack.has_input_hashes:
-            pieces = map(served.hashed, self._read, batch.ids.split(batch.sizes))
-            reads = replace(batch, ids=torch.cat(list(pieces)))
-        vectors = stack.read(reads, outline.pooled)
+            return assemble(outline, batch, read_bags(batch, partial(self._sums, version), True))
+        lookup = version.batched(self._read)
+        vectors = lookup.read(batch, outline.pooled)
         if outline.pooled:
-            return keyed(self._of_sums, batch, list(stack.dims), vectors)
+            return keyed(self._of_sums, batch, list(lookup.dims), vectors)
         return sequences(outline, batch, vectors)
 
-    def _sums(self, served: Served, lookup: Lookup, ids: torch.Tensor, *bags: Any) -> torch.Tensor:
+    def _sums(
+        self,
+        version: Version,
+        lookup: Lookup,
+        ids: torch.Tensor,
+        offsets: torch.Tensor,
+        scales: torch.Tensor | None,
+    ) -> torch.Tensor:
         """In PyTorch's ops, through which the ids' weights get their gradient."""
-        vectors = served.lookup(self._published[lookup.table], ids)[0]
-        return sum_bags(vectors, torch.arange(len(ids), device=ids.device), *bags)
+        vectors = version.tables[self._published[lookup.table]].lookup(ids)[0]
+        return sum_bags(vectors, torch.arange(len(ids), device=ids.device), offsets, scales)
 
     def is_as_new(self) -> bool:
         """Whether `Snapshot.module` would build it now."""
-        manifest = self.snapshot.served().version.manifest
+        manifest = self.snapshot.served().manifest
         return self.spec in manifest.collections and _forms_in(manifest, self.spec) == self.forms
 
     def dense_checksum(self) -> str | None:
-        file = self._follower.served.version.manifest.extra
+        file = self._follower.version.manifest.extra
         return file.checksum if file else None
 
-    def __getstate__(self) -> dict[str, Any]:
-        own = self.snapshot.at(self._follower.served)
+    def __getstate__(self) -> dict[str, object]:
+        own = self.snapshot.at(self._follower.version)
         return {"snapshot": own, "spec": self.spec, "_outline": self.forms}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -144,7 +158,7 @@ class _MappedTables(Tables):
 
 
 @torch.fx.wrap
-def _serve(tables: Tables, features: KeyedJaggedTensor) -> Any:
+def _serve(tables: ReadOnlyTables, features: KeyedJaggedTensor) -> Output:
     """An fx leaf, so that a traced module still follows `refresh`."""
     if not isinstance(tables, _MappedTables):  # a frozen one's graph, in a pickle of version 2
         return tables(features)
@@ -157,7 +171,7 @@ def _serve(tables: Tables, features: KeyedJaggedTensor) -> Any:
         return pool.submit(tables.frozen).result().forward(features)
 
 
-def _replaced(snapshot: "Snapshot", how: str) -> SnapshotError:
+def _replaced(snapshot: SnapshotBase, how: str) -> SnapshotError:
     return SnapshotError(
         f"{snapshot!r} no longer has the version that this module was pickled at, and {how}. Pass "
         "the snapshot instead, and build the model from its module() and its extra."
@@ -165,7 +179,7 @@ def _replaced(snapshot: "Snapshot", how: str) -> SnapshotError:
 
 
 class _ServedCollection(ReadOnlyCollection):
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         """Where it can be, its pickle is just a call of `Snapshot.module`."""
         tables = self.tables
         if not isinstance(tables, _MappedTables) or not tables.is_as_new():
@@ -173,7 +187,7 @@ class _ServedCollection(ReadOnlyCollection):
         state = {name: value for name, value in self.__getstate__().items() if name != "_modules"}
         return type(tables.snapshot).module, (tables.snapshot, tables.spec.tables[0]), state
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         tables = self.tables
         dense = tables.dense_checksum() if isinstance(tables, _MappedTables) else None
         return super().__getstate__() | {"_dense": dense}

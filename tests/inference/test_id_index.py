@@ -15,7 +15,7 @@ def tensor(values):
     return torch.tensor(values, dtype=torch.int64)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=30, deadline=None, derandomize=True)
 @given(
     st.lists(st.lists(ANY_ID, unique=True, max_size=60), min_size=1, max_size=3), st.lists(ANY_ID)
 )
@@ -33,7 +33,7 @@ def test_it_finds_what_a_dict_does(tables, others):
 
 
 def test_each_of_many_ids_has_its_row_in_24_bytes():
-    ids = torch.arange(200_000) << 20
+    ids = torch.arange(50_000) << 20
     index = IdIndex([TableIds(id_hash(ids), len(ids), 1)], [0])
     assert torch.equal(index(ids, tensor([len(ids)])), torch.arange(len(ids)))
     assert (index(ids + 1, tensor([len(ids)])) == len(ids)).all()

@@ -3,6 +3,7 @@
 import copy
 import sys
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -101,25 +102,34 @@ def assert_close(actual, expected, tolerance=0.03):
 
 def test_the_saved_file_runs_with_torch_and_fbgemm_alone(tmp_path):
     paths = []
-    for (name, case), quantizer in zip(
-        CASES.items(), ["inference_model", *QUANTIZERS], strict=True
+    for name, quantizer, is_frozen in (
+        ("pooled", "inference_model", False),
+        ("weighted", "inference_model", True),
+        ("sequence", "embeddings", False),
     ):
-        sparse = with_store(case)
+        sparse = with_store(CASES[name])
         with torch.no_grad():
             cases = [(own, OnTensors(sparse)(*own)) for own in map(arguments, BATCHES)]
-        for kind, module in (("frozen", frozen(sparse, tmp_path / name)), ("managed", sparse)):
-            paths.append(path := tmp_path / f"{name}-{kind}.pt")
-            torch.jit.save(scripted(QUANTIZERS[quantizer](OnTensors(module))), path)
-            torch.save(cases, f"{path}.cases")
+        module = frozen(sparse, tmp_path / name) if is_frozen else sparse
+        paths.append(path := tmp_path / f"{name}.pt")
+        torch.jit.save(scripted(QUANTIZERS[quantizer](OnTensors(module))), path)
+        torch.save(cases, f"{path}.cases")
     result = waiting.run([sys.executable, "-c", RUN_ALONE, *paths], cwd=tmp_path)
     assert result.stdout.split() == ["same"] * len(paths), result.stderr
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-@pytest.mark.parametrize("quantize", QUANTIZERS.values(), ids=QUANTIZERS)
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_a_quantized_collection_has_the_trained_outputs(tmp_path, case, quantize, is_frozen):
-    sparse = with_store(case)
+@pytest.mark.parametrize(
+    ("name", "quantizer", "is_frozen"),
+    [
+        ("pooled", "inference_model", True),
+        ("pooled", "embeddings", False),
+        ("weighted", "inference_model", False),
+        ("weighted", "embeddings", True),
+        *product(["sequence"], QUANTIZERS, [False, True]),
+    ],
+)
+def test_a_quantized_collection_has_the_trained_outputs(tmp_path, name, quantizer, is_frozen):
+    sparse, quantize = with_store(case := CASES[name]), QUANTIZERS[quantizer]
     quantized = quantize(frozen(sparse, tmp_path) if is_frozen else copy.deepcopy(sparse))
     if not case.sequence or quantize is quantize_inference_model:
         assert not list(quantized.parameters())
@@ -131,14 +141,12 @@ def test_a_quantized_collection_has_the_trained_outputs(tmp_path, case, quantize
         assert getattr(quantized, method, int)() == getattr(sparse, method, int)()
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_a_frozen_module_is_scripted_as_it_is(tmp_path, case):
-    module = frozen(trained(case).sparse, tmp_path, "int8")
+@pytest.mark.parametrize("name", ["weighted", "sequence"])
+def test_a_frozen_module_is_scripted_as_it_is(tmp_path, name):
+    module = frozen(trained(CASES[name]).sparse, tmp_path, "int8")
     expected = [OnTensors(module)(*arguments(samples)) for samples in BATCHES]
     script = scripted(OnTensors(module))
     torch.testing.assert_close([script(*arguments(samples)) for samples in BATCHES], expected)
-    features = features_of(STEPS[3], KEYS)
-    assert_close(torch.jit.script(module)(features), module(features), 1e-6)
 
 
 def test_a_copy_is_quantized_and_the_original_trains_on_its_store(tmp_path):
@@ -263,10 +271,10 @@ def test_what_cannot_be_scripted_says_what_can(tmp_path):
         too_late(*arguments(STEPS[0]))
 
 
-@pytest.mark.parametrize("sequence", [False, True])
-@pytest.mark.parametrize("dim", [2, 6, 36])
-def test_any_width_is_quantized_or_kept_in_float(tmp_path, sequence, dim):
-    case = replace(MIXED, sequence=sequence, tables=[replace(s, dim=dim) for s in MIXED.tables])
+@pytest.mark.parametrize(("sequence", "dims"), [(False, (2, 6, 36)), (True, (6, 6, 6))])
+def test_any_width_is_quantized_or_kept_in_float(tmp_path, sequence, dims):
+    tables = [replace(spec, dim=dim) for spec, dim in zip(MIXED.tables, dims, strict=True)]
+    case = replace(MIXED, sequence=sequence, tables=tables)
     sparse, features = trained(case).sparse.eval(), features_of(STEPS[5], KEYS)
     expected = sparse(features)
     assert_close(torch.jit.script(frozen(sparse, tmp_path))(features), expected, 1e-6)

@@ -1,9 +1,11 @@
+import copy
+import shutil
+
 import pytest
 import torch
 
 from mc_modules import serving
-from mc_modules.serving.reading import overlay
-from mc_modules.serving.storage import encoding, order
+from mc_modules.serving import encoding, order, segments
 
 from .helpers import STEPS, trained
 
@@ -22,15 +24,22 @@ def folder(tmp_path):
     return tmp_path / "snapshot"
 
 
-@pytest.fixture
-def published(folder):
-    """A trainer whose state is in `folder` as a base and two deltas."""
-    trainer = trained()
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    trainer, folder = trained(), tmp_path_factory.mktemp("original")
     serving.export(trainer.model, folder)
     for steps in (STEPS[6:8], STEPS[8:10]):
         trainer.train(steps)
         serving.export(trainer.model, folder, delta=True)
-    return trainer
+    return trainer, folder
+
+
+@pytest.fixture
+def published(original, folder):
+    """A trainer whose state is in `folder` as a base and two deltas. Both are the test's own."""
+    trainer, files = original
+    shutil.copytree(files, folder)
+    return copy.deepcopy(trainer)
 
 
 @pytest.fixture
@@ -38,4 +47,4 @@ def tiny_chunks(monkeypatch):
     """Makes small tables take the paths of large ones."""
     monkeypatch.setattr(order, "IDS_PER_SLICE", 16)
     monkeypatch.setattr(encoding, "CHUNK_BYTES", 300)
-    monkeypatch.setattr(overlay, "_IDS_AT_A_TIME", 8)
+    monkeypatch.setattr(segments, "_IDS_AT_A_TIME", 8)

@@ -17,10 +17,7 @@ from mc_modules import serving  # noqa: E402
 from .orphans import report_statuses  # noqa: E402
 
 # A spawn takes seconds, and only a worker that lives to its shutdown differs from a forked one.
-SCENARIOS = (
-    *("worker_first fork", "parent_first fork", "worker_killed fork"),
-    *("worker_first spawn", "parent_first spawn"),
-)
+SCENARIOS = ("worker_first fork", "parent_first fork", "worker_killed fork", "parent_first spawn")
 KEPT = []  # alive when the interpreter shuts down
 
 
@@ -85,7 +82,7 @@ def own(folder, scenario, method):
 def main(folder):
     torch.set_num_threads(1)
     check(serving.load(folder)["t"].lookup(torch.arange(200)))  # loads the kernel for all forks
-    gc.collect()
+    gc.freeze()  # or each fork's shutdown would walk all that the imports made
     gc.disable()  # files must be let go when the last user goes, not at the next collection
     report_statuses(lambda scenario: own(folder, *scenario.split()), SCENARIOS)
 

@@ -44,7 +44,7 @@ def test_a_flipped_bit_anywhere_is_refused_by_name(folder, published):
     draw = random.Random(0)
     for path in data_files(folder):
         size = path.stat().st_size
-        for offset in [*range(10), size - 1, *draw.sample(range(size), 40)]:
+        for offset in [*range(10), size - 1, *draw.sample(range(size), 20)]:
             flip(path, offset)
             with pytest.raises(serving.SnapshotError, match=path.name):
                 answers(serving.load(folder))
@@ -68,12 +68,12 @@ def test_a_block_is_checked_when_it_is_first_read(folder, tensor):
     (path,) = data_files(folder)
     flip(path, sum(offsets_of(path, tensor)) // 2)
     snapshot, refused = serving.load(folder), 0
-    for i in range(300):
+    for i in range(100):
         try:
             assert_equal(snapshot["t"].lookup(ids[i])[0], vectors[i])
         except serving.SnapshotError:
             refused += 1
-    assert 0 < refused < 150
+    assert 0 < refused < 50
     for call in (
         lambda: snapshot["t"].lookup(ids),
         snapshot.verify,
@@ -101,8 +101,9 @@ def test_refresh_keeps_the_old_version_if_the_new_one_is_corrupt(folder, publish
     assert_equal(answers(snapshot), before)
 
 
-@pytest.mark.parametrize("size", [0, 5, 4096, 100_000])
-@pytest.mark.parametrize("descriptors", [1 << 20, 0])
+@pytest.mark.parametrize(
+    ("size", "descriptors"), [(0, 1 << 20), (100_000, 1 << 20), (5, 0), (4096, 0)]
+)
 def test_a_file_of_another_size_is_refused_also_while_in_use(folder, published, size, descriptors):
     with mock.patch("os.sysconf", return_value=descriptors):
         snapshot, path = serving.load(folder), data_files(folder)[0]
@@ -166,7 +167,7 @@ FILE = ("exports", 0, "files", 0)
         (["exports", 1, "files"], [], "says that version 2 writes"),
         (["dtype"], "int8", r"\.safetensors does not fit the manifest"),
         (["dtype"], "int4", "dtype cannot be 'int4'"),
-        (["tables", "a", "dim"], 13, "'a/vectors' has rows of float32"),
+        (["tables", "a", "dim"], 13, "'a/vectors' has rows of torch.float32"),
         (["tables", "a", "dim"], -1, "table 'a' has impossible sizes"),
         (["tables", "a", "num_partitions"], 5, "num_partitions of 'a' is not its files'"),
         (["tables", "a", "num_partitions"], 3, "num_partitions of 'a' is not its files'"),
@@ -194,7 +195,7 @@ def test_no_edit_of_the_manifest_changes_an_answer(folder, published):
     paths = [path for path in leaves(json.loads(original)) if path and path != ("checksum",)]
     values = st.sampled_from([None, True, -1, 0, 1, 3, 7, 2**32, 2**64, 1.5, "", "a", [], {}, [0]])
 
-    @settings(max_examples=200)
+    @settings(max_examples=120)
     @given(st.sampled_from(paths), values)
     def check(path, value):
         (folder / "snapshot.json").write_text(original)

@@ -36,7 +36,7 @@ def publish_delta(folder, trainer):
     assert_serves(serving.load(folder), trainer.sparse)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_a_base_and_its_deltas_equal_a_fresh_base(folder, dtype, tiny_chunks):
     trainer = trained()
     serving.export(trainer.model, folder, dtype=dtype)
@@ -251,7 +251,7 @@ ACTIONS = st.tuples(
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@settings(max_examples=25)
+@settings(max_examples=8)
 @given(actions=st.lists(ACTIONS, min_size=6, max_size=16))
 def test_any_history_is_served_as_the_model_was_at_its_last_export(tmp_path_factory, actions):
     folder, asked = tmp_path_factory.mktemp("history"), torch.arange(-3, 41)

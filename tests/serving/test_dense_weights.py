@@ -21,7 +21,7 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 import mc_modules as mc
 import sharding
 from mc_modules import serving
-from mc_modules.serving.storage import encoding, tensor_files
+from mc_modules.serving import encoding, tensor_files
 
 from .helpers import assert_equal, filled, manifest_of
 

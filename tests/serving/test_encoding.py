@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mc_modules.serving.storage.encoding import Encoding
+from mc_modules.serving.encoding import Encoding
 
 GENERATOR = torch.Generator().manual_seed(0)
 SIZES = 10.0 ** torch.linspace(-42, 3, 4000)[:, None]  # down to subnormal numbers

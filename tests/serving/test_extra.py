@@ -24,7 +24,7 @@ TENSORS = {name: torch.arange(6).view(2, 3).to(getattr(torch, name)) for name in
 
 
 def test_tensors_of_any_name_shape_and_dtype_come_back(folder, monkeypatch):
-    monkeypatch.setattr("mc_modules.serving.storage.extra.CHUNK_BYTES", 64)
+    monkeypatch.setattr("mc_modules.serving.extra.CHUNK_BYTES", 64)
     serving.export(filled(5)[0], folder, dtype="int8", extra=TENSORS)
     extra = serving.load(folder).extra
     assert list(extra) == list(TENSORS)

@@ -1,10 +1,12 @@
 """A refresh never changes what a module or a table takes and returns."""
 
 import copy
+import gc
 import os
 import pickle
 import resource
 import shutil
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -109,15 +111,17 @@ def test_the_plain_loop_works_from_its_first_turn_and_never_runs_out_of_descript
     sparse, limits = model(0), resource.getrlimit(resource.RLIMIT_NOFILE)
     assert serving.export(sparse, folder, delta=True) == 1
     snapshot = serving.load(folder)
-    most = max(map(int, os.listdir("/proc/self/fd"))) + 12
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, limits[1]))
-    try:
-        for turn in range(2, 2 + most):
+    gc.collect()  # or earlier tests' files would free their descriptors meanwhile
+    highest, spare = max(map(int, os.listdir("/proc/self/fd"))), 12
+    with ExitStack() as stack:
+        while stack.enter_context(open(os.devnull)).fileno() < highest:
+            pass  # takes the free ones in between
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (highest + spare, limits[1]))
+        for turn in range(2, 2 + 2 * spare):
             sparse.write_vectors("t", IDS, torch.full((2, 4), float(turn)))
             assert serving.export(sparse, folder, delta=True) == turn
         assert snapshot.refresh() and serving.compact(folder) == turn + 1
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert snapshot["t"].lookup(IDS)[0].mean() == turn
 
 

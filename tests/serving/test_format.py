@@ -16,9 +16,9 @@ import torch
 from safetensors import safe_open
 
 from mc_modules import serving
+from mc_modules.serving import kernels
 from mc_modules.serving.describe import describe
-from mc_modules.serving.reading import kernels
-from mc_modules.serving.reading.kernels import _FLOAT16
+from mc_modules.serving.kernels import _FLOAT16
 
 from ..models import EXTREME_IDS, ids_only
 from .helpers import data_files, filled, scanned

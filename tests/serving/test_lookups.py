@@ -10,12 +10,13 @@ import torch
 import torchrec
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mc_modules as mc
 from mc_modules import serving
 from mc_modules.core.hashing import id_hash
+from mc_modules.serving import encoding, order, tensor_files
 from mc_modules.serving.describe import describe
-from mc_modules.serving.storage import encoding, order
 
 from ..models import EXTREME_IDS, Spec, ids_only, managed
 from .helpers import (
@@ -219,6 +220,7 @@ def test_an_input_hash_func_must_be_passed_to_load(folder):
     batch = ids_only(f=[1, 2001, 7, 5003])
     sparse(batch)
     serving.export(sparse, folder)
+    assert describe(str(folder), verify=True)["version"] == 1  # which looks up no id
     with pytest.raises(ValueError, match="'t' was trained with an input_hash_func"):
         serving.load(folder)
     with pytest.raises(ValueError, match="gives other ids"):
@@ -243,13 +245,26 @@ def test_the_files_do_not_depend_on_the_chunk_sizes(tmp_path, partitions, reques
     assert whole == chunked
 
 
+class NewTensors(TorchDispatchMode):
+    """Notes the bytes of the largest tensor that an op makes, which tracemalloc does not see."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not (op.is_view or op._schema.is_mutable):
+            self.largest = max(self.largest, result.nbytes)
+        return result
+
+
 def test_exporting_and_compacting_take_memory_by_the_chunk(folder, monkeypatch):
-    sparse, ids, vectors = filled(100_000, dim=128)
+    sparse, ids, vectors = filled(25_000, dim=128)
     serving.export(sparse, folder)
     serving.export(sparse, folder, delta=True)  # loads the kernels
-    monkeypatch.setattr(order, "IDS_PER_SLICE", 4096)
-    monkeypatch.setattr(encoding, "CHUNK_BYTES", 1 << 18)
-    with torch.profiler.profile(profile_memory=True) as profile:
+    monkeypatch.setattr(order, "IDS_PER_SLICE", 2048)
+    monkeypatch.setattr(encoding, "CHUNK_BYTES", 1 << 17)
+    monkeypatch.setattr(tensor_files, "_HUGE_PAGE", 1 << 16)
+    with NewTensors() as tensors:
         tracemalloc.start()
         try:
             serving.export(sparse, folder)
@@ -258,8 +273,7 @@ def test_exporting_and_compacting_take_memory_by_the_chunk(folder, monkeypatch):
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-    largest_tensor = max(event.cpu_memory_usage for event in profile.events())
-    assert peak + largest_tensor < vectors.nbytes / 8
+    assert tensors.largest > 0 and peak + tensors.largest < vectors.nbytes / 8
     assert_equal(serving.load(folder)["t"].lookup(ids)[0], vectors)
 
 

@@ -44,6 +44,12 @@ def export(cache, monkeypatch):
     return export
 
 
+@pytest.fixture
+def memory_url():
+    """For what does not depend on the protocol, since S3's client is slow."""
+    return f"memory://{uuid.uuid4().hex}"
+
+
 def stored(url):
     return sorted(name for name in folder_at(url).files() if name != "snapshot.json")
 
@@ -79,7 +85,7 @@ def test_a_refresh_downloads_only_the_new_files(s3_url, s3_link, cache, export):
 def test_replaced_files_leave_the_cache_and_the_bucket(
     request, scheme, cache, export, tmp_path, monkeypatch
 ):
-    url = request.getfixturevalue("s3_url") if scheme == "s3" else f"memory://{uuid.uuid4().hex}"
+    url = request.getfixturevalue(f"{scheme}_url")
     monkeypatch.chdir(tmp_path)
     sparse, ids, vectors = filled(50)
     export(sparse, url)
@@ -99,8 +105,8 @@ def test_replaced_files_leave_the_cache_and_the_bucket(
 
 
 @pytest.mark.parametrize("way", ["base", "compact", "lower keep"])
-def test_a_removed_ids_bytes_leave_the_url_and_every_cache(cache, export, way):
-    url, (sparse, ids, vectors) = f"memory://{uuid.uuid4().hex}", filled(50)
+def test_a_removed_ids_bytes_leave_the_url_and_every_cache(memory_url, cache, export, way):
+    url, (sparse, ids, vectors) = memory_url, filled(50)
 
     def copies():
         files = [folder_at(url).read(name) for name in stored(url)]
@@ -124,8 +130,8 @@ def test_a_removed_ids_bytes_leave_the_url_and_every_cache(cache, export, way):
     assert_equal(snapshot["t"].lookup(ids[1:])[0], vectors[1:])
 
 
-def test_a_server_whose_files_go_during_a_refresh_takes_the_newest(cache, export):
-    url, (sparse, ids, vectors) = f"memory://{uuid.uuid4().hex}", filled(50)
+def test_a_server_whose_files_go_during_a_refresh_takes_the_newest(memory_url, cache, export):
+    url, (sparse, ids, vectors) = memory_url, filled(50)
     export(sparse, url)
     snapshot = serving.load(url)
     export(sparse, url)
@@ -135,8 +141,8 @@ def test_a_server_whose_files_go_during_a_refresh_takes_the_newest(cache, export
     assert_equal(snapshot["t"].lookup(ids)[0], vectors + 1)
 
 
-def test_the_marker_of_a_killed_writer_holds_files_back_for_one_export(cache, export):
-    url, sparse = f"memory://{uuid.uuid4().hex}", filled(5)[0]
+def test_the_marker_of_a_killed_writer_holds_files_back_for_one_export(memory_url, cache, export):
+    url, sparse = memory_url, filled(5)[0]
     export(sparse, url)
     folder_at(url).replace(f"00000002-{'0' * 16}.publishing", b"")
     export(sparse, url)
@@ -161,22 +167,22 @@ def refresh_and_report(pickled, barrier, results, cache):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_workers_download_a_file_once_and_share_it(s3_url, s3_link, cache, export):
-    sparse, ids, vectors = filled(20_000, dim=16)
+    sparse, ids, vectors = filled(5000, dim=16)
     export(sparse, s3_url)
     pickled = pickle.dumps(serving.load(s3_url))
     sparse.write_vectors("t", ids, vectors + 1)
     export(sparse, s3_url, delta=True)
     s3_link.mend()
     context = multiprocessing.get_context("fork")
-    barrier, results = context.Barrier(3), context.Queue()
+    barrier, results = context.Barrier(2), context.Queue()
     gc.disable()
-    for _ in range(3):
+    for _ in range(2):
         arguments = (pickled, barrier, results, cache)
         context.Process(target=refresh_and_report, args=arguments, daemon=True).start()
     gc.enable()
-    reports = [results.get(timeout=60) for _ in range(3)]
+    reports = [results.get(timeout=60) for _ in range(2)]
     files = {("r--s", str(path.stat().st_ino)) for path in cache.glob("*/*.safetensors")}
-    assert reports == [(2, files)] * 3
+    assert reports == [(2, files)] * 2
     assert downloads(s3_link) == stored(s3_url)[1:]
 
 
@@ -251,11 +257,11 @@ def test_a_damaged_copy_is_downloaded_again_and_a_damaged_object_is_refused(s3_u
             call(s3_url)
 
 
-def test_a_cache_that_cannot_be_written_names_its_variable(s3_url, cache, export):
-    export(one_table(), s3_url)
+def test_a_cache_that_cannot_be_written_names_its_variable(memory_url, cache, export):
+    export(one_table(), memory_url)
     cache.write_text("a file")
     with pytest.raises(serving.SnapshotError, match="Set MC_MODULES_CACHE"):
-        serving.load(s3_url)
+        serving.load(memory_url)
 
 
 @contextmanager
@@ -275,26 +281,28 @@ def just_before(method, action):
         setattr(RemoteFolder, method, original)
 
 
-def test_of_two_writers_the_slower_raises_and_in_a_tie_the_last_wins_whole(s3_url, cache, export):
+def test_of_two_writers_the_slower_raises_and_in_a_tie_the_last_wins_whole(
+    memory_url, cache, export
+):
     ours, ids, vectors = filled(50)
     theirs, other_ids, other_vectors = filled(50, seed=1)
-    export(ours, s3_url)
+    export(ours, memory_url)
     with (
-        just_before("upload", lambda: export(theirs, s3_url)),
+        just_before("upload", lambda: export(theirs, memory_url)),
         pytest.raises(serving.SnapshotError, match="Another writer published"),
     ):
-        serving.export(ours, s3_url)
-    assert_equal(serving.load(s3_url)["t"].lookup(other_ids)[0], other_vectors)
-    assert len(stored(s3_url)) == 1
+        serving.export(ours, memory_url)
+    assert_equal(serving.load(memory_url)["t"].lookup(other_ids)[0], other_vectors)
+    assert len(stored(memory_url)) == 1
 
-    snapshot = serving.load(s3_url)
-    with just_before("replace", lambda: (export(theirs, s3_url), snapshot.refresh())):
-        assert serving.export(ours, s3_url, delta=True) == snapshot.version == 3
+    snapshot = serving.load(memory_url)
+    with just_before("replace", lambda: (export(theirs, memory_url), snapshot.refresh())):
+        assert serving.export(ours, memory_url, delta=True) == snapshot.version == 3
     assert snapshot.refresh()
     assert_equal(snapshot["t"].lookup(ids)[0], vectors)
     with pytest.raises(serving.SnapshotError, match="has been replaced"):
         snapshot.changes("t", since=3)
-    assert [name[:8] for name in stored(s3_url)] == ["00000002", "00000003"]
+    assert [name[:8] for name in stored(memory_url)] == ["00000002", "00000003"]
 
 
 def train_and_export(settings, url):

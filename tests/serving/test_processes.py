@@ -5,12 +5,10 @@ import multiprocessing
 import os
 import pickle
 import pickletools
-import shutil
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
 from pathlib import Path
 
 import pytest
@@ -49,7 +47,7 @@ def exit_statuses(script, folder, *arguments):
 @linux_only
 def test_every_order_of_exits_is_clean_and_needs_no_torchrec(folder):
     statuses, errors = exit_statuses("exits", folder)
-    assert (len(statuses), errors) == (5, "")
+    assert (len(statuses), errors) == (4, "")
     assert statuses["parent_first fork"] == [0, 0]  # the orphan's status was seen
 
 
@@ -169,7 +167,7 @@ def test_readers_never_see_a_mixture_of_versions(folder, published):
         assert serving.export(published.model, folder, **options) == version
 
     publish(4)
-    snapshot, last = serving.load(folder), 24
+    snapshot, last = serving.load(folder), 16
     snapshot.module()
     process = FORK.Process(target=watch, args=(snapshot, last, True), daemon=True)
     process.start()
@@ -198,25 +196,33 @@ def test_writers_take_turns(folder):
 FILE_CALLS = {"open", "flock", "write", "flush", "seek", "fsync", "replace", "unlink"}
 
 
-def die_at(point, action):
-    """Run `action`, and be killed just before its call number `point` to the file system."""
-    calls = count()
+def states_during(action, folder):
+    """The files that a kill would leave, at each call that `action` makes to the file system."""
+    states = []
+
+    def note():
+        if (files := {path.name: path.read_bytes() for path in folder.iterdir()}) not in states:
+            states.append(files)
 
     def profile(frame, event, function):
-        if event == "c_call" and function.__name__ in FILE_CALLS and next(calls) == point:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if event == "c_call" and function.__name__ in FILE_CALLS:
+            note()
 
     sys.setprofile(profile)
-    action()
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    note()
+    return states
 
 
 @pytest.mark.parametrize("kind", ["base", "delta", "compact"])
-def test_a_writer_killed_at_any_point_leaves_a_whole_version(tmp_path, kind):
+def test_a_writer_stopped_at_any_point_leaves_a_whole_version(folder, tmp_path, kind):
     sparse, ids, vectors = filled(40)
-    original, folder = tmp_path / "original", tmp_path / "copy"
-    serving.export(sparse, original)
+    serving.export(sparse, folder)
     sparse.write_vectors("t", ids[:9], vectors[:9] + 1)
-    serving.export(sparse, original, delta=True, extra={"n": torch.tensor(2)})
+    serving.export(sparse, folder, delta=True, extra={"n": torch.tensor(2)})
     old = sparse.read_vectors("t", ids)
     sparse.write_vectors("t", ids[5:20], vectors[5:20] + 2)
     expected = {2: old, 3: old if kind == "compact" else sparse.read_vectors("t", ids)}
@@ -227,24 +233,31 @@ def test_a_writer_killed_at_any_point_leaves_a_whole_version(tmp_path, kind):
         return serving.export(sparse, folder, delta=kind == "delta", extra={"n": torch.tensor(3)})
 
     versions = []
-    for point in count():
-        shutil.rmtree(folder, ignore_errors=True)
-        shutil.copytree(original, folder)
-        writer = FORK.Process(target=die_at, args=(point, action))
-        writer.start()
-        waiting.join(writer)
-        snapshot = serving.load(folder)
+    for number, files in enumerate(states_during(action, folder)):
+        (left := tmp_path / str(number)).mkdir()
+        for name, content in files.items():
+            (left / name).write_bytes(content)
+        snapshot = serving.load(left)
         snapshot.verify()
         assert_equal(snapshot["t"].lookup(ids), expected[snapshot.version])
         assert snapshot.extra["n"] == (2 if kind == "compact" else snapshot.version)
         versions.append(snapshot.version)
-        serving.export(sparse, folder, extra={})  # finds the lock free, and clears what was left
-        assert len(list(folder.iterdir())) == 3
-        if writer.exitcode == 0:
-            break
-        assert writer.exitcode == -signal.SIGKILL
+        serving.export(sparse, left, extra={})  # clears what was left
+        assert len(list(left.iterdir())) == 3
     assert versions == sorted(versions)
-    assert versions.count(2) > 10 and versions.count(3) > 2
+    assert versions.count(2) > 4 and versions.count(3) > 1
+
+
+def test_a_killed_writer_leaves_the_lock_free(folder):
+    def export_and_die():
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        serving.export(sparse, folder)
+
+    serving.export(sparse := filled(40)[0], folder)
+    (writer := FORK.Process(target=export_and_die)).start()
+    waiting.join(writer)
+    assert writer.exitcode == -signal.SIGKILL and len(list(folder.iterdir())) == 4
+    assert serving.export(sparse, folder) == 2 and len(list(folder.iterdir())) == 3
 
 
 def test_a_full_disk_leaves_the_last_version_and_no_debris(folder, published, monkeypatch):

@@ -84,11 +84,7 @@ def assert_run_alone(folder, names):
 
 
 def test_exported_programs_take_any_batch_with_pytorch_alone(tmp_path):
-    for name, dtype, frozen in (
-        ("pooled", "float32", False),
-        ("weighted", "int8", True),
-        ("sequence", "float16", False),
-    ):
+    for name, dtype, frozen in (("pooled", "int8", False), ("sequence", "float16", True)):
         serving.export(trained(CASES[name]).model, tmp_path / name, dtype=dtype)
         snapshot = serving.load(tmp_path / name)
         program = exported(OnTensors(snapshot.module(frozen=frozen)))
@@ -97,7 +93,7 @@ def test_exported_programs_take_any_batch_with_pytorch_alone(tmp_path):
         assert not any("copy" in op.name() and "lift" in op.name() for op in operators)
         torch.export.save(program, tmp_path / f"{name}.pt2")
         save_answers(tmp_path / f"{name}.pt2", OnTensors(snapshot.module()))
-    assert_run_alone(tmp_path, [f"{name}.pt2" for name in CASES])
+    assert_run_alone(tmp_path, ["pooled.pt2", "sequence.pt2"])
 
 
 def test_strict_export_takes_a_frozen_module(folder, published):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.ao.quantization import MinMaxObserver
 
 from mc_modules import serving
-from mc_modules.serving.storage.encoding import Encoding
+from mc_modules.serving.encoding import Encoding
 from mc_modules.tables.table_set import tables_of
 
 from ..models import Trainer, ids_only

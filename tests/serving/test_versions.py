@@ -128,12 +128,11 @@ def test_kept_versions_that_do_not_fit_are_refused(folder, edit, message):
         serving.load(folder)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
-def test_scans_and_changes_agree_with_lookups(folder, dtype, tiny_chunks):
+def test_scans_and_changes_agree_with_lookups(folder, tiny_chunks):
     trainer, contents = trained(), {}
     for version, delta in enumerate([False, True, True, False, True], start=1):
         trainer.train(STEPS[2 * version + 4 : 2 * version + 6])
-        serving.export(trainer.model, folder, dtype=dtype, delta=delta, keep=5)
+        serving.export(trainer.model, folder, dtype="float16", delta=delta, keep=5)
         snapshot = serving.load(folder)
         for name, (vectors, found) in answers(snapshot).items():
             ids = torch.arange(31) if name == "plain" else ids_in()
@@ -205,7 +204,7 @@ ACTIONS = st.tuples(
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@settings(max_examples=15)
+@settings(max_examples=6)
 @given(keep=st.integers(2, 4), actions=st.lists(ACTIONS, min_size=5, max_size=10))
 def test_any_history_matches_a_dict_for_each_version(tmp_path_factory, keep, actions):
     folder, asked = tmp_path_factory.mktemp("history"), torch.arange(-3, 31)

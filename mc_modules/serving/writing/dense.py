@@ -1,16 +1,19 @@
 """A model's state outside its managed collections, which every version has in `extra`."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ...core.shards import is_sharded, shards_of
+from ...tables.ranks import Ranks
 from ...tables.wrappers import wrapped_by
+from .. import encoding
 from ..errors import SnapshotError
+from ..extra import Stream, fault_of
 from ..manifest import Manifest
-from ..storage.extra import fault_of
 
 
 def dense_state(model: nn.Module) -> dict[str, Any]:
@@ -26,15 +29,16 @@ def dense_state(model: nn.Module) -> dict[str, Any]:
     # A model can have a table under a second name, such as that of the collection that it managed.
     parts |= {inner for part in parts for inner in part.modules()}
 
-    def without_tables(module: Any) -> Any:
+    def without_tables(module: nn.Module) -> nn.Module:
         """`module`, or a shallow copy with other children. Its hooks on the state dict stay."""
         if module in parts:
             return nn.Module()
-        if module is None:
-            return None
         if (inner := wrapped_by(module)) is not None:
             return without_tables(inner)
-        children = {name: without_tables(child) for name, child in module._modules.items()}
+        children = {
+            name: None if child is None else without_tables(child)
+            for name, child in module._modules.items()
+        }
         if all(child is module._modules[name] for name, child in children.items()):
             return module
         twin = object.__new__(type(module))
@@ -44,7 +48,7 @@ def dense_state(model: nn.Module) -> dict[str, Any]:
     return dict(without_tables(model).state_dict(keep_vars=True))
 
 
-def check_dense(dense: Mapping[str, Any]) -> None:
+def check_dense(dense: Mapping[str, object]) -> None:
     """Refuse what this rank holds of the state, unless it can be published."""
     for name, value in dense.items():
         for own in shards_of(value).local.values() if is_sharded(value) else [value]:
@@ -55,7 +59,7 @@ def check_dense(dense: Mapping[str, Any]) -> None:
                 )
 
 
-def with_extra(dense: Mapping[str, Any], extra: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+def with_extra(dense: Mapping[str, object], extra: Mapping[str, torch.Tensor]) -> dict[str, object]:
     """Both. A module whose state dict is in `extra` is published under those names alone."""
     for name, given in extra.items():
         if name in dense and not is_sharded(dense[name]) and not _is_copy(given, dense[name]):
@@ -91,7 +95,7 @@ def _module_in(extra: Mapping[str, torch.Tensor], dense: Mapping[str, Any]) -> C
     return max(found, key=fit, default={})
 
 
-def _is_copy(given: torch.Tensor, own: Any) -> bool:
+def _is_copy(given: torch.Tensor, own: object) -> bool:
     """Whether `given` has the values of `own`, on any device and in any dtype."""
     return isinstance(own, torch.Tensor) and not is_sharded(own) and given.equal(own.to(given))
 
@@ -114,3 +118,69 @@ def check_nothing_dropped(
             f"Version {served.version} has the dense weights {lost!s:.200}, and this model lacks "
             "them. Export the whole model. To drop them, export a base with extra={}."
         )
+
+
+class _Box(NamedTuple):
+    """Where a piece lies in the whole tensor."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    def within(self, start: int, stop: int) -> "_Box":
+        """Its part of the rows from `start` to `stop`, which may be empty."""
+        first, end = max(self.offsets[0], start), min(self.offsets[0] + self.sizes[0], stop)
+        return _Box((first, *self.offsets[1:]), (max(end - first, 0), *self.sizes[1:]))
+
+
+def gathered(name: str, value: object, ranks: Ranks) -> Stream:
+    """A sharded tensor, such as one of TorchRec's plain tables, on its way to rank 0.
+
+    Every rank must call it, and then exhaust the chunks, of which only rank 0 gets any.
+    """
+    shape, dtype, local, _ = shards_of(value)
+    pieces = {  # a scalar counts as one row
+        _Box(at or (0,), tuple(own.shape) or (1,)): own if at else own.view(1)
+        for at, own in local.items()
+    }
+    holders = {box: rank for rank, own in enumerate(ranks.gather(list(pieces))) for box in own}
+    if sum(math.prod(box.sizes) for box in holders) != math.prod(shape):
+        raise ValueError(
+            f"The model's '{name}' is sharded over other ranks than its managed collections. "
+            "Export a base of only those, and pass the rest, gathered on rank 0, as extra."
+        )
+    return Stream(dtype, shape, _bands(pieces, holders, tuple(shape) or (1,), dtype, ranks))
+
+
+def _bands(
+    pieces: dict[_Box, torch.Tensor],
+    holders: dict[_Box, int],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    ranks: Ranks,
+) -> Iterator[torch.Tensor]:
+    """A few whole rows at a time, each put together from the ranks' parts of it."""
+    step = max(encoding.CHUNK_BYTES // max(math.prod(shape[1:]) * dtype.itemsize, 1), 1)
+    boxes = sorted(holders, key=holders.__getitem__)  # the order in which their values arrive
+    for start in range(0, shape[0], step):
+        stop = min(start + step, shape[0])
+        parts = {box: part for box in boxes if (part := box.within(start, stop)).sizes[0]}
+        own, counts = [torch.empty(0, dtype=dtype, device=ranks.device)], [0] * ranks.size
+        for box, part in parts.items():
+            counts[holders[box]] += math.prod(part.sizes) * dtype.itemsize
+            if holders[box] == ranks.rank:
+                rows = pieces[box].narrow(0, part.offsets[0] - box.offsets[0], part.sizes[0])
+                own.append(rows.reshape(-1).to(ranks.device))
+        data, nothing = torch.cat(own).view(torch.uint8), [0] * ranks.size
+        if ranks:
+            data = ranks.all_to_all(
+                data, [len(data), *nothing[1:]], nothing if ranks.rank else counts
+            )
+        if ranks.rank:
+            continue
+        band = torch.empty((stop - start, *shape[1:]), dtype=dtype, device="cpu")
+        sizes = [math.prod(part.sizes) for part in parts.values()]
+        for part, values in zip(parts.values(), data.view(dtype).split(sizes), strict=True):
+            offsets = (part.offsets[0] - start, *part.offsets[1:])
+            place = tuple(slice(at, at + n) for at, n in zip(offsets, part.sizes, strict=True))
+            band[place] = values.view(part.sizes)
+        yield band

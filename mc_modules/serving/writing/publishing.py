@@ -1,23 +1,34 @@
-"""Numbers the versions of a snapshot's folder, and knows which of its files they still need."""
+"""Publishes a version: numbers it, replaces the manifest, and deletes the files that none needs.
+
+`compact` is here too, since it publishes what the folder already holds.
+"""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
+
+from ...files import Folder, Location, folder_at
 from ...files.commit import Commit
 from ..errors import SnapshotError
+from ..extra import fault_of
 from ..manifest import (
     MANIFEST,
     Export,
-    FileSpec,
     History,
     Manifest,
     data_file_name,
     history_if_any,
     parse_history,
+    pick_version,
+    read_history,
     version_of_file,
 )
+from ..mapped_table import Chunk, MappedTable
+from ..mirror import disk_for
+from ..version import Version
+from .table_files import FileSummary, TableSection, write_tables
 
 # At a URL, which has no lock, an empty file of this name says that a writer is about to publish.
 _MARKER = re.compile(r"(\d{8,})-[0-9a-f]{16}\.publishing", re.ASCII)
@@ -43,16 +54,16 @@ class Draft:
     def file_name(self, part: int | str) -> str:
         return data_file_name(self.version, self.token, part)
 
-    def exports(
-        self, delta: bool, written: int, removed: int, files: list[FileSpec]
-    ) -> list[Export]:
-        """The manifest's exports once this one is among them."""
+    def exports(self, delta: bool, summaries: Sequence[FileSummary]) -> list[Export]:
+        """The manifest's exports once this one, with these ranks' files, is among them."""
         earlier = self.previous.exports if self.previous and delta else []
         parent = earlier[-1].token if earlier else None
-        return [*earlier, Export(self.version, self.token, parent, written, removed, files)]
+        files, written, removed = zip(*summaries, strict=True)
+        contents = sum(written), sum(removed), [file for file in files if file]
+        return [*earlier, Export(self.version, self.token, parent, *contents)]
 
 
-class Writer(Commit):
+class Publisher(Commit):
     """The one process that publishes a draft. `history` is what the folder held when it began."""
 
     MANIFEST, REFUSAL = MANIFEST, SnapshotError
@@ -68,8 +79,15 @@ class Writer(Commit):
         history = self.history or History([])
         keep = keep or history.keep
         text = History([*history.versions, manifest][-keep:], keep).to_json()
-        with self._marked():
+        markers = [] if self.is_locked else [f"{self.draft.version:08d}-{self.token}.publishing"]
+        try:
+            for name in markers:
+                with self.folder.create(name):
+                    pass
             self.replace(text.encode(), {own.name: own.size for own in manifest.exports[-1].files})
+        finally:
+            _SPENT_MARKERS.update(markers)
+            self.delete(markers)
 
     def written(self) -> list[str]:
         return [name for name in self.folder.files() if self.token in name]
@@ -95,14 +113,52 @@ class Writer(Commit):
             and (self.is_locked or (version <= last and last not in busy))
         ]
 
-    @contextmanager
-    def _marked(self) -> Iterator[None]:
-        markers = [] if self.is_locked else [f"{self.draft.version:08d}-{self.token}.publishing"]
-        try:
-            for name in markers:
-                with self.folder.create(name):
-                    pass
-            yield
-        finally:
-            _SPENT_MARKERS.update(markers)
-            self.delete(markers)
+
+def compact(folder: Location, *, version: int | None = None) -> int:
+    """Fold a base and its deltas into a new base of the same contents, in bounded memory.
+
+    Needs neither TorchRec nor a process group: call it in one process. The folder keeps as many
+    versions as it was last told to. Returns the new version, or the latest if that is the one to
+    fold and has no deltas.
+
+    Args:
+        folder: Where `export` wrote.
+        version: The version to fold; by default the latest. An earlier one that the folder keeps
+            becomes the newest, which rolls every server back at its next `refresh`.
+    """
+    place = folder_at(folder)
+    read_history(place)  # so that a mistyped folder is not created
+    with Publisher(place) as publisher:
+        history = publisher.history or read_history(place)
+        manifest = pick_version(history, version, place)
+        if manifest is not history.latest or len(manifest.exports) > 1:
+            publisher.publish(manifest := _folded(place, manifest, publisher.draft))
+    disk_for(place).tidy()
+    return manifest.version
+
+
+def _folded(folder: Folder, manifest: Manifest, draft: Draft) -> Manifest:
+    source = Version(folder, manifest)
+    if manifest.extra:  # the new version shares this file
+        source.files[manifest.extra].check_all()
+    if manifest.from_caller is None:  # its export did not check the values
+        for name, value in source.extra.items():
+            if fault := fault_of(name, value):
+                raise SnapshotError(f"In version {manifest.version}, extra[{name!r}] {fault}.")
+    sections = [_section(table, manifest.version) for table in source.tables.values()]
+    (base,) = draft.exports(False, [write_tables(disk_for(folder), draft.file_name(0), sections)])
+    return replace(manifest, exports=[replace(base, copy_of=manifest.version)])
+
+
+def _section(table: MappedTable, version: int) -> TableSection:
+    def finite(rows: np.ndarray) -> np.ndarray:
+        if table.encoding.dtype == "float32" and not np.isfinite(rows.view("<f4")).all():
+            raise SnapshotError(
+                f"In version {version}, table '{table.name}' has NaN or infinite values. Choose "
+                "another version, or export a new base."
+            )
+        return rows
+
+    chunks = (Chunk(chunk.ids, finite(chunk.rows)) for chunk in table.chunks())
+    fallback = np.arange(table.spec.num_partitions), finite(table.fallback_rows())
+    return TableSection(table.name, table.spec, table.encoding, table.positions, chunks, *fallback)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..manifest import DType
+from .manifest import DType
 
 _ELEMENTS = {"float32": "<f4", "float16": "<f2", "int8": "u1"}
 DTYPES = tuple(_ELEMENTS)

@@ -15,26 +15,31 @@ from errno import ENOMEM
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
+import torch
 import xxhash
+from numpy.typing import DTypeLike
 
-from ..errors import SnapshotError
-from ..manifest import FileSpec
+from .errors import SnapshotError
+from .manifest import FileSpec
 
 BLOCK = 1 << 16
 CHECKSUMS = "checksums"
 _ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
-# By safetensors' codes. What NumPy has no type for is bytes of the same size.
-_DTYPES = {
-    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
-    **{f"I{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
-    **{f"U{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
-    **{"BOOL": "?", "BF16": "V2", "F8_E4M3": "V1", "F8_E5M2": "V1"},
+# By safetensors' codes.
+TENSOR_DTYPES: dict[str, torch.dtype] = {
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BOOL": torch.bool,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
 }
-_CODES = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
+_CODES = {dtype: code for code, dtype in TENSOR_DTYPES.items()}
 
 _libc, _WORD = ctypes.CDLL(None, use_errno=True), ctypes.c_ssize_t
 _libc.mmap.argtypes = [_WORD, _WORD, ctypes.c_int, ctypes.c_int, ctypes.c_int, _WORD]
@@ -46,12 +51,16 @@ def address_of(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
 
 
+def _torch_dtype(dtype: DTypeLike) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
 class TensorWriter:
     """Streams tensors into `file`, then writes the header into the `header_bytes` kept for it."""
 
     def __init__(self, file: IO[bytes], header_bytes: int) -> None:
         self.metadata: dict[str, str] = {}
-        self._file, self._entries = file, dict[str, Any]()
+        self._file, self._entries = file, dict[str, object]()
         self._start = -(-(8 + header_bytes) // _ALIGNMENT) * _ALIGNMENT
         self._length = 0
         self._checksums = bytearray()
@@ -63,7 +72,9 @@ class TensorWriter:
     def is_empty(self) -> bool:
         return not self._entries
 
-    def add(self, name: str, dtype: Any, row: Sequence[int], chunks: Iterable[np.ndarray]) -> int:
+    def add_rows(
+        self, name: str, dtype: DTypeLike, row: Sequence[int], chunks: Iterable[np.ndarray]
+    ) -> int:
         """Write a tensor whose rows have the shape `row`, unless it has none. Returns how many."""
         begin, rows = self._length, 0
         for chunk in chunks:
@@ -71,17 +82,17 @@ class TensorWriter:
                 self._append(np.ascontiguousarray(chunk).data.cast("B"))
                 rows += len(chunk)
         if rows:
-            self._end_tensor(name, _CODES[np.dtype(dtype)], [rows, *row], begin)
+            self._end_tensor(name, _CODES[_torch_dtype(dtype)], [rows, *row], begin)
         return rows
 
     def add_bytes(
-        self, name: str, code: str, shape: Sequence[int], chunks: Iterable[np.ndarray]
+        self, name: str, dtype: torch.dtype, shape: Sequence[int], chunks: Iterable[np.ndarray]
     ) -> None:
-        """Write a tensor of any shape from its bytes. `code` is safetensors' name of its type."""
+        """Write a tensor of any shape from its bytes."""
         begin = self._length
         for chunk in chunks:
             self._append(chunk.data)
-        self._end_tensor(name, code, list(shape), begin)
+        self._end_tensor(name, _CODES[dtype], list(shape), begin)
 
     def finish(self, name: str) -> FileSpec:
         """Complete the file."""
@@ -172,31 +183,26 @@ class MappedFile:
     def refusal(self, fault: str) -> SnapshotError:
         return SnapshotError(f"{self.path} {fault}. Copy it again, or export a new base.")
 
-    def tensor(self, name: str, dtype: Any, row: Sequence[int] = ()) -> np.ndarray:
+    def rows(self, name: str, dtype: DTypeLike, row: Sequence[int] = ()) -> np.ndarray:
         """A view whose rows have the shape `row`; empty if there is none. `check` before use."""
-        if name not in self._entries:
+        if name not in self.tensors:
             return np.empty((0, *row), dtype)
-        array = self._entries[name]
-        if array.dtype != np.dtype(dtype) or array.shape[1:] != tuple(row):
+        (stored, shape, data), wanted = self.tensors[name], _torch_dtype(dtype)
+        if stored != wanted or not shape or shape[1:] != list(row):
             raise self.refusal(
-                f"does not fit the manifest: '{name}' has rows of {array.dtype} "
-                f"{list(array.shape[1:])}, not of {np.dtype(dtype)} {list(row)}"
+                f"does not fit the manifest: '{name}' has rows of {stored} {shape[1:]}, not of "
+                f"{wanted} {list(row)}"
             )
-        return array
+        return data.view(dtype).reshape(shape)
 
-    def whole(self, name: str) -> np.ndarray:
-        """A tensor of any shape and type, checked."""
-        self.check_size()
-        return self.check(self._entries[name])
-
-    def check_size(self) -> None:
-        """Reading a mapped page that was cut off the file would end the process."""
-        try:
-            size = self._size()
-        except OSError as error:
-            raise self.refusal(f"can no longer be read ({error.strerror})") from error
-        if size != self.spec.size:
-            raise self._wrong_size(size)
+    def read(self, name: str) -> torch.Tensor:
+        """A checked copy of a tensor of any shape and type."""
+        check_sizes([self])
+        dtype, shape, data = self.tensors[name]
+        tensor = torch.empty(math.prod(shape), dtype=dtype, device="cpu")
+        if data.size:
+            tensor.view(torch.uint8).numpy()[:] = self.check(data)
+        return tensor.view(shape)
 
     def check(self, view: np.ndarray) -> np.ndarray:
         """Return a contiguous `view` into this file, once its blocks have matched their sums."""
@@ -208,7 +214,7 @@ class MappedFile:
         return view
 
     def check_all(self) -> None:
-        self.check_size()
+        check_sizes([self])
         self.check(self._data)
 
     def _check_block(self, block: int) -> None:
@@ -246,17 +252,17 @@ class MappedFile:
         header, data = self._bytes[:start].tobytes(), self._bytes[start:]
         entries = json.loads(header[8:])
         self.metadata: dict[str, str] = dict(entries.pop("__metadata__"))
-        self.codes: dict[str, str] = {name: entry["dtype"] for name, entry in entries.items()}
-        self._entries: dict[str, np.ndarray] = {}
+        # By name: the dtype, the shape and the bytes.
+        self.tensors: dict[str, tuple[torch.dtype, list[int], np.ndarray]] = {}
         end = 0
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
-            dtype, shape = np.dtype(_DTYPES[entry["dtype"]]), entry["shape"]
+            dtype, shape = TENSOR_DTYPES[entry["dtype"]], entry["shape"]
             begin, end = end, end + math.prod(shape) * dtype.itemsize
             misplaced = entry["data_offsets"] != [begin, end] or begin % dtype.itemsize
             if misplaced or min(shape, default=0) < 0:
                 raise ValueError(f"misplaced tensor {name}")
-            self._entries[name] = data[begin:end].view(dtype).reshape(shape)
-        checksums = self._entries[CHECKSUMS]
+            self.tensors[name] = dtype, shape, data[begin:end]
+        checksums = self.rows(CHECKSUMS, "<i8")
         self._data = data[: len(data) - checksums.nbytes]
         blocks = -(-len(self._data) // BLOCK)
         if end != len(data) or name != CHECKSUMS or checksums.shape != (blocks,):
@@ -265,6 +271,17 @@ class MappedFile:
             raise self.refusal(
                 "is corrupt, or another export's: its checksum is not the manifest's"
             )
-        self._checksums = self.tensor(CHECKSUMS, "<i8").view("<u8")
+        self._checksums = checksums.view("<u8")
         self._checked = bytearray(blocks)
         self._data_address = address_of(self._data)
+
+
+def check_sizes(files: Iterable[MappedFile]) -> None:
+    """Call it before any read, since a mapped page that was cut off its file ends the process."""
+    for file in files:
+        try:
+            size = file._size()
+        except OSError as error:
+            raise file.refusal(f"can no longer be read ({error.strerror})") from error
+        if size != file.spec.size:
+            raise file._wrong_size(size)

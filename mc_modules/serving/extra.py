@@ -9,24 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...core.shards import is_sharded
-from ..manifest import FileSpec
+from ..core.shards import is_sharded
 from .encoding import CHUNK_BYTES
+from .manifest import FileSpec
 from .mirror import Disk
-from .tensor_files import MappedFile, TensorWriter
+from .tensor_files import TENSOR_DTYPES, MappedFile, TensorWriter
 
 _PREFIX = "extra/"
-# By safetensors' codes.
-_DTYPES = {
-    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-    "BOOL": torch.bool,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-}
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 # Beside its name and its shape: a tensor's line in the header, and that of its padding.
 _HEADER_BYTES_PER_TENSOR = 240
 # A mask, or a limit such as an observer's `min_val`, is infinite by design.
@@ -54,7 +43,7 @@ def check_extra(extra: Mapping[str, torch.Tensor] | None) -> None:
             raise ValueError(f"extra[{name!r}] {fault}.")
 
 
-def fault_of(name: str, value: Any) -> str | None:
+def fault_of(name: str, value: object) -> str | None:
     """Why `value` cannot be published, if it cannot."""
     if not isinstance(value, torch.Tensor):
         with suppress(TypeError, ValueError):
@@ -67,7 +56,7 @@ def fault_of(name: str, value: Any) -> str | None:
         return "has no values yet. Initialise or load it first"
     if value.layout != torch.strided or value.is_nested:
         return "is sparse or nested. Make it dense first"
-    if value.dtype not in _CODES:
+    if value.dtype not in TENSOR_DTYPES.values():
         return f"is of {value.dtype}, which cannot be stored"
     return _fault_in_values(name, value) if value.is_floating_point() else None
 
@@ -79,21 +68,21 @@ def _fault_in_values(name: str, tensor: torch.Tensor) -> str | None:
 
     if not found(lambda values: ~values.isfinite()):
         return None
-    mend = "Check the training run, and load a checkpoint from before it diverged"
+    fix = "Check the training run, and load a checkpoint from before it diverged"
     if tensor.requires_grad or found(torch.isnan):
-        return f"has NaN or infinite values. {mend}"
+        return f"has NaN or infinite values. {fix}"
     is_mask = found(lambda x: x == 0) and not found(lambda x: (x != 0) & (x != -torch.inf))
     if is_mask or _MAY_BE_INFINITE.search(name):
         return None
     return (
-        f"has infinite values. {mend}. If they are meant, put '_mask' or '_bounds' after its "
+        f"has infinite values. {fix}. If they are meant, put '_mask' or '_bounds' after its "
         "name, or make it a buffer with persistent=False"
     )
 
 
 @contextmanager
 def write_extra(
-    disk: Disk, name: str, extra: Mapping[str, Any], published: FileSpec | None
+    disk: Disk, name: str, extra: Mapping[str, object], published: FileSpec | None
 ) -> Iterator[FileSpec | None]:
     """The file that holds `extra`: `published` if that has the same bytes, or else a new one.
 
@@ -110,7 +99,7 @@ def write_extra(
         writer = TensorWriter(file, lines + _HEADER_BYTES_PER_TENSOR * (len(tensors) + 1))
         writer.metadata |= texts
         for key, tensor in tensors.items():
-            writer.add_bytes(_PREFIX + key, _CODES[tensor.dtype], tensor.shape, _bytes_of(tensor))
+            writer.add_bytes(_PREFIX + key, tensor.dtype, tensor.shape, _bytes_of(tensor))
         spec = writer.finish(name)
         if published and (published.size, published.checksum) == (spec.size, spec.checksum):
             file.truncate(0)
@@ -133,7 +122,9 @@ class Extra(Mapping[str, Any]):
     """One version's named tensors. Each is copied when it is read: the file is mapped read-only."""
 
     def __init__(self, file: MappedFile | None) -> None:
-        names = [n for n in (*file.codes, *file.metadata) if n.startswith(_PREFIX)] if file else []
+        names = (
+            [n for n in (*file.tensors, *file.metadata) if n.startswith(_PREFIX)] if file else []
+        )
         self._files = {name.removeprefix(_PREFIX): file for name in names if file}
 
     def __getitem__(self, name: str) -> Any:
@@ -142,11 +133,7 @@ class Extra(Mapping[str, Any]):
         file = self._files[name]
         if _PREFIX + name in file.metadata:  # a module's extra state
             return json.loads(file.metadata[_PREFIX + name])
-        stored, dtype = file.whole(_PREFIX + name), _DTYPES[file.codes[_PREFIX + name]]
-        tensor = torch.empty(stored.size, dtype=dtype, device="cpu")
-        if stored.size:
-            tensor.view(torch.uint8).numpy()[:] = stored.reshape(-1).view(np.uint8)
-        return tensor.view(stored.shape)
+        return file.read(_PREFIX + name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._files
@@ -157,7 +144,7 @@ class Extra(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._files)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return dict, (dict(self),)
 
     def __repr__(self) -> str:

@@ -1,1 +1,0 @@
-"""A version's tables, read from its mapped files."""

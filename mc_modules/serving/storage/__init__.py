@@ -1,1 +1,0 @@
-"""A snapshot's data files: what they hold, and where they lie on this machine."""
