@@ -8,7 +8,6 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from itertools import cycle
-from typing import Any
 
 import torch
 import torchrec
@@ -40,12 +39,14 @@ def collection() -> torchrec.EmbeddingBagCollection:
     )
 
 
-def scripted(model: nn.Module) -> Any:
+def scripted(model: nn.Module) -> torch.jit.ScriptModule:
     leaves = ["IntNBitTableBatchedEmbeddingBagsCodegen"]
     return torch.jit.script(torchrec.fx.symbolic_trace(model, leaf_modules=leaves))
 
 
-def calls_of(model: Any, batches: list[torch.Tensor], lengths: torch.Tensor) -> Callable[[], Any]:
+def calls_of(
+    model: nn.Module, batches: list[torch.Tensor], lengths: torch.Tensor
+) -> Callable[[], object]:
     source = cycle(batches)
     return lambda: model(next(source), lengths)
 

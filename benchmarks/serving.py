@@ -7,11 +7,13 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.multiprocessing as mp
+from torch import nn
 
 import mc_modules as mc
 from mc_modules import serving
@@ -38,13 +40,13 @@ def folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
-def seconds(call: Callable[..., Any], *args: Any) -> float:
+def seconds(call: Callable[..., object], *args: object) -> float:
     start = time.perf_counter()
     call(*args)
     return time.perf_counter() - start
 
 
-def filled_model(rows: int) -> tuple[Any, torch.Tensor]:
+def filled_model(rows: int) -> tuple[nn.Module, torch.Tensor]:
     """A table that is 96% full, and its ids."""
     import torchrec
 
@@ -58,7 +60,7 @@ def filled_model(rows: int) -> tuple[Any, torch.Tensor]:
     return model, id_map.items()[0]
 
 
-def watched_export(model: Any, folder: Path, **options: Any) -> str:
+def watched_export(model: nn.Module, folder: Path, **options: str | bool) -> str:
     """How long an export takes, and the most memory that it adds to the process's own."""
     before, samples, done = kilobytes("status", "RssAnon"), [], threading.Event()
 
@@ -112,7 +114,9 @@ def report_lookups(folder: Path, ids: torch.Tensor, weight: torch.Tensor) -> Non
             )
 
 
-def serve(connection: Any, barrier: Any, warm_up: serving.Snapshot, ids: torch.Tensor) -> None:
+def serve(
+    connection: Connection, barrier: Barrier, warm_up: serving.Snapshot, ids: torch.Tensor
+) -> None:
     """For each snapshot received, read every row and answer with the growth of PSS."""
     torch.set_num_threads(1)
 
@@ -153,7 +157,7 @@ class Workers:
         for pipe in self._pipes:
             waiting.receive(pipe, "a worker to start")
 
-    def _ask(self, message: Any) -> int:
+    def _ask(self, message: serving.Snapshot | str) -> int:
         for pipe in self._pipes:
             pipe.send(message)
         return sum(waiting.receive(pipe, "a worker's answer") for pipe in self._pipes)
@@ -174,7 +178,7 @@ class Workers:
             waiting.join(process)
 
 
-def report_deltas(model: Any, folder: Path, weight: torch.Tensor, ids: torch.Tensor) -> None:
+def report_deltas(model: nn.Module, folder: Path, weight: torch.Tensor, ids: torch.Tensor) -> None:
     id_map = model.managed_collision_collection.managed_collision_modules["table"].id_map
     snapshot = serving.load(folder)
     snapshot.verify()

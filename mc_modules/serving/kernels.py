@@ -368,8 +368,8 @@ class TableView:
         fields += [len(base), *_segment_fields(deltas, deltas.addresses)]
         for segment in base:
             fields += _segment_fields(segment, cast(np.ndarray, segment.vectors))
-        self.deltas, self._fallback, self._fields = deltas, fallback, np.array(fields, np.int64)
-        self.address = address_of(self._fields)
+        self.deltas, self._fallback, self._array = deltas, fallback, np.array(fields, np.int64)
+        self.address = address_of(self._array)
 
 
 def _segment_fields(segment: Segment | DeltaIndex, rows: np.ndarray) -> list[int]:
