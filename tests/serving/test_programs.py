@@ -78,7 +78,8 @@ def save_answers(path, model, keys=KEYS):
 def assert_run_alone(folder, names):
     """Each gives its saved answers, and refuses lengths that do not fit the ids."""
     command = [sys.executable, "-c", RUN_PROGRAMS, *names]
-    result = waiting.run(command, cwd=folder)
+    # Or loading a compiled program would compile a probe for each instruction set.
+    result = waiting.run(command, cwd=folder, env=os.environ | {"TORCHINDUCTOR_VEC_ISA_OK": "0"})
     assert result.stdout.split() == ["refused"] * len(names), result.stderr
     assert result.stderr.count("do not add up") >= len(names)
 
