@@ -15,7 +15,7 @@ from ..tables.moving import hash_signature
 from ..tables.ownership import reading_whole
 from . import notes, rank_state
 from .checksums import creating
-from .manifest import Manifest, Save
+from .manifest import CheckpointCommit, Manifest
 from .model import MODEL, Model, is_object, ranks_sharing
 from .optimizers import Optimizers, all_within, given_optimizers
 from .pickles import pickled, unpickled
@@ -54,7 +54,7 @@ def save(folder: Location, model: nn.Module, optimizer: Any = None, *, extra: An
     with ranks.together():
         _warn_of_code({"extra": own, **entries})
     aliases = {key: [MODEL + n for n in whole.names(key[len(MODEL) :])[1:]] for key in of_model}
-    with ranks.leading(commit := Save(place)):
+    with ranks.leading(commit := CheckpointCommit(place)):
         manifest = Manifest(ranks.gather(commit.token)[0], ranks.size)
         tables = [placed.table for placed in whole.tables]
         with reading_whole(tables, ranks), ranks.together(slow=True):

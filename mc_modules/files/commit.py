@@ -28,6 +28,7 @@ class Commit(ABC):
         self.folder, self.token = folder, secrets.token_hex(8)
         self.previous: bytes | None = None  # the manifest at the start
         self.is_locked = self._is_sent = False
+        self.is_in_doubt = False  # whether a manifest that failed to be written may yet arrive
 
     @abstractmethod
     def begin(self) -> None:
@@ -80,8 +81,9 @@ class Commit(ABC):
                 f"Rank 0 cannot see {self.folder.path_of(absent)}, which was written. Use a folder "
                 "that all ranks share, or a URL, and from one job at a time."
             )
-        self._is_sent = True
+        self._is_sent = self.is_in_doubt = True
         self.folder.replace(self.MANIFEST, manifest)
+        self.is_in_doubt = False
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:

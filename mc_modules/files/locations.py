@@ -12,7 +12,6 @@ from multiprocessing import AuthenticationError
 from multiprocessing.reduction import ForkingPickler
 from multiprocessing.resource_sharer import DupFd
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 Location = str | os.PathLike[str]
@@ -174,11 +173,11 @@ def for_pickle(url: str) -> str:
 class _Withheld(str):
     """A public form. `multiprocessing` hands a worker its secrets apart, as it does tensors."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return str, (str(self),)
 
 
-def _send(name: _Withheld) -> tuple[Any, ...]:
+def _send(name: _Withheld) -> tuple[object, ...]:
     reader, writer = os.pipe()
     with open(reader, "rb"), open(writer, "wb") as pipe:
         pipe.write(os.fsencode(_given[name]))

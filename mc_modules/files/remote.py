@@ -11,10 +11,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from .base import Folder, naming
 from .locations import for_pickle, remember, shown, with_secrets
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 
 def require_handler(url: str) -> None:
@@ -23,7 +26,7 @@ def require_handler(url: str) -> None:
         import fsspec
         from fsspec.implementations.cached import CachingFileSystem
 
-        schemes = [link.partition("://")[0] for link in url.partition("://")[0].split("::")]
+        schemes = url.partition("://")[0].split("::")
         handlers = [fsspec.get_filesystem_class(scheme or "?") for scheme in schemes]
     except ImportError as error:
         raise ValueError(
@@ -151,7 +154,7 @@ class RemoteFolder(Folder):
         return {}
 
     @contextmanager
-    def _client(self) -> Iterator[tuple[Any, str]]:
+    def _client(self) -> Iterator[tuple["AbstractFileSystem", str]]:
         """fsspec's file system, which it keeps for each process, and this folder's path in it."""
         import fsspec
 
@@ -192,7 +195,7 @@ _ERRNOS = {
 }
 
 
-def _has_directories(client: Any) -> bool:
+def _has_directories(client: "AbstractFileSystem") -> bool:
     """Whether it is a file system with a rename of its own, as SFTP is, and no object store."""
     import fsspec
 

@@ -2,8 +2,11 @@
 
 import resource
 import shutil
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from itertools import product
 
 import fsspec
 import pytest
@@ -15,6 +18,8 @@ from fsspec.implementations.local import LocalFileSystem
 import mc_modules as mc
 from mc_modules import checkpoint, serving
 from mc_modules.checkpoint import checksums, saved, tensors
+from mc_modules.checkpoint.manifest import CheckpointCommit, Manifest, read_manifest
+from mc_modules.files import RemoteFolder, folder_at
 from mc_modules.files.commit import Commit
 from mc_modules.store import MemoryStore
 from mc_modules.store.header import decode_note, encode_note
@@ -154,6 +159,82 @@ def test_a_load_during_a_save_gives_the_old_or_the_new(
     monkeypatch.setattr(*moment, saving_first)
     loaded = Job(case_of(DictStore(), rows=120)).load(folder)
     assert len(rows) == 2 and loaded.rows() == rows[loaded.steps]
+
+
+def commit_one_file(folder):
+    """What rank 0 of a save does to its folder. Returns whether that was published."""
+    try:
+        with CheckpointCommit(folder) as commit:
+            manifest = Manifest(commit.token, 1)
+            with checksums.creating(folder, manifest.rank_file(0), manifest.files) as file:
+                file.write(b"data")
+            commit.publish(manifest)
+    except OSError as error:
+        assert "one job at a time" in str(error)
+        return False
+    return True
+
+
+class Overlap:
+    """The first job makes some changes, the second some, and then each runs to its end."""
+
+    def __init__(self, first, second):
+        self.left, self.turns = [first, second], [threading.Semaphore(0) for _ in range(2)]
+        self.job, self.is_over = threading.local(), [False, False]
+
+    def before_change(self):
+        if (job := getattr(self.job, "number", None)) is not None:
+            self.left[job] -= 1
+            if self.left[job] == -1 and not self.is_over[1 - job]:
+                self.turns[1 - job].release()
+                assert self.turns[job].acquire(timeout=60)
+
+    def run(self, job, folder):
+        self.job.number = job
+        assert job == 0 or self.turns[job].acquire(timeout=60)
+        try:
+            return commit_one_file(folder)
+        finally:
+            self.is_over[job] = True
+            self.turns[1 - job].release()
+
+
+def test_two_saves_to_one_url_leave_a_whole_checkpoint_however_they_overlap(tmp_path, monkeypatch):
+    def waiting(method):
+        return lambda *args: (overlap.before_change(), method(*args))[1]
+
+    for name in ("upload", "replace", "delete"):
+        monkeypatch.setattr(RemoteFolder, name, waiting(getattr(RemoteFolder, name)))
+    folder, overlap, outcomes = folder_at(f"memory://{tmp_path}"), Overlap(999, 999), set()
+    commit_one_file(folder)
+    overlap.run(0, folder)
+    with ThreadPoolExecutor(2) as pool:
+        for pauses in product(range(1000 - overlap.left[0]), repeat=2):
+            before, overlap = folder.read("checkpoint.json"), Overlap(*pauses)
+            outcomes.add(published := tuple(pool.map(overlap.run, range(2), [folder] * 2)))
+            assert folder.first_absent(read_manifest(folder).sizes) is None, pauses
+            assert (folder.read("checkpoint.json") != before) == any(published)
+            assert commit_one_file(folder) and len(folder.folders()) == len(folder.files()) == 1
+    assert outcomes >= {(True, True), (True, False), (False, True)}
+
+
+def test_a_manifest_that_arrives_after_its_save_has_failed_finds_its_files(tmp_path, monkeypatch):
+    def time_out(*request):
+        delayed.extend(request)
+        raise TimeoutError
+
+    url, delayed = f"slow://{tmp_path}", []
+    checkpoint.save(url, net := Tower(), extra="old")
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(RemoteFolder, "replace", time_out)
+        checkpoint.save(url, net, extra="late")
+    checkpoint.save(url, net, extra="meanwhile")
+    assert checkpoint.load(url, net) == "meanwhile"
+    RemoteFolder.replace(*delayed)
+    assert checkpoint.load(url, net) == "late"
+    monkeypatch.setattr("mc_modules.checkpoint.manifest._MARKER_SECONDS", 0)
+    checkpoint.save(url, net, extra="new")
+    assert checkpoint.load(url, net) == "new" and len(list(tmp_path.iterdir())) == 2
 
 
 class Slow(LocalFileSystem):
