@@ -4,18 +4,16 @@ import copy
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from tqdm import tqdm
 
-from ..batch.features import lookups_of
 from ..checkpoint.model import Model, is_object, ranks_sharing
 from ..core.lifecycle import steps_of
 from ..core.policies import LFU
@@ -27,11 +25,10 @@ from ..tables.ranks import Ranks
 from ..tables.starting import draw_sample, free_sample_rows, start_tables
 from ..tables.table import Columns, Table
 from ..tables.table_set import tables_of
-from .counting import ID, RUN_ENTRIES, Counting, Tally
-from .hashed import Hashed, RowOf
+from .counting import ID, RUN_ENTRIES, HashedTable, Progress, RowOf, Tally, count_ids
 from .matching import Pairs, pair_up
-from .reading import Reader, readers_of
-from .states import States
+from .reading import ShardReader, readers_of
+from .states import StateTransfer
 
 PROGRESS_SECONDS = 2.0  # shorter work shows none
 
@@ -45,7 +42,7 @@ class Adopted(NamedTuple):
 
 @torch.no_grad()
 def adopt(
-    source: nn.Module, target: nn.Module, batches: Iterable[Any], *, row_of: RowOf | None = None
+    source: nn.Module, target: nn.Module, batches: Iterable[object], *, row_of: RowOf | None = None
 ) -> dict[str, Adopted]:
     """Warm-start a managed model from a hashed one, which is left as it was.
 
@@ -72,7 +69,7 @@ def adopt(
             raise TypeError(
                 f"adopt takes two models, and then batches, not {type(model).__name__}."
             )
-    with (ranks := ranks_sharing(nn.ModuleList([source, target]), [])).call("adopt") as arguments:
+    with (ranks := ranks_sharing(nn.ModuleList([source, target]))).call("adopt") as arguments:
         names = {table: name for name, table in tables_of(target).items()}
         if row_of is not None and not callable(row_of):
             raise TypeError(f"row_of is a function of a table's name and ids, not {row_of!r:.60}.")
@@ -114,12 +111,12 @@ class _Adoption:
         used = self._ranks.sum([int(not table.is_untrained) for table in self._managed])
         self._trained = list(compress(self._managed, used))  # whose ids stay
 
-    def run(self, batches: Iterable[Any], folder: Path) -> dict[Table, Adopted]:
+    def run(self, batches: Iterable[object], folder: Path) -> dict[Table, Adopted]:
         """All that can be refused without the batches is, before they are read."""
         ranks, tables, trained = self._ranks, list(self._managed), self._trained
         with ranks.together():
             self._check()
-        states = States(self._source, self._target, self._keys)
+        states = StateTransfer(self._source, self._target, self._keys)
         with ranks.together():  # now, since a filter can turn the warning into a refusal
             self._warn(states)
         for table in (fresh := [table for table in tables if table not in trained]):
@@ -155,30 +152,21 @@ class _Adoption:
                     "those that the target has. Adopt into a new model."
                 )
 
-    def _count(self, batches: Iterable[Any], folder: Path) -> dict[Table, Hashed]:
+    def _count(self, batches: Iterable[object], folder: Path) -> dict[Table, HashedTable]:
         """Tables that share a map share a tally."""
-        tallies, hashed = dict[object, Tally](), dict[Table, Hashed]()
+        tallies, hashed = dict[object, Tally](), dict[Table, HashedTable]()
+        sets = {table: own for own in self._target.sets for table in own.tables.values()}
         for table, key in self._managed.items():
             if table not in self._moved:
                 tally = tallies.setdefault(table.id_map, Tally(table, folder / str(len(hashed))))
-                hashed[table] = Hashed(table, self._readers[self._keys[key]], self._row_of, tally)
-        counting = Counting(
-            {table: own.tally for table, own in hashed.items()},
-            lambda table, ids: hashed[table].rows_of(ids),
-        )
+                stored_in = sets[table] if table.store and table in self._trained else None
+                weights = self._readers[self._keys[key]]
+                hashed[table] = HashedTable(table, weights, self._row_of, tally, stored_in)
         with self._bar("adopt: counting ids", unit=" batches") as bar:
-            listed = [batches] if isinstance(batches, KeyedJaggedTensor) else batches
-            seen = counting.run(listed, self._ranks, bar.update)
-        for table in hashed:
-            if lacking := [x.feature for x in lookups_of([table.config]) if x.feature not in seen]:
-                given = f"they have only {sorted(seen)!s:.200}" if seen else "there were none"
-                raise KeyError(
-                    f"Table '{table.name}' needs the features {lacking}, which no batch has: "
-                    f"{given}. Add each, with lengths of 0 if it has no ids."
-                )
+            count_ids(list(hashed.values()), batches, self._ranks, bar.update)
         return hashed
 
-    def _merge(self, hashed: Mapping[Table, Hashed], bar: tqdm) -> None:
+    def _merge(self, hashed: Mapping[Table, HashedTable], bar: tqdm) -> None:
         """Add up the ranks' counts, and see that every id has a row in the source."""
         tallies = dict.fromkeys(own.tally for own in hashed.values())
         passes = 2 + (self._row_of is not None)  # to check, choose and write each id
@@ -191,7 +179,7 @@ class _Adoption:
                 for entries in own.tally.chunks(RUN_ENTRIES, Ranks()):
                     bar.update(len(own.rows_of(entries[:, ID])))
 
-    def _warn(self, states: States) -> None:
+    def _warn(self, states: StateTransfer) -> None:
         names, sentences = {own.weight_key: own.table.name for own in self._pairs.tables}, []
         if behind := {names.get(k, k): own for k in self._keys if (own := states.left_behind(k))}:
             sentences.append(
@@ -229,9 +217,9 @@ class _Adoption:
 
     def _fill(
         self,
-        hashed: Mapping[Table, Hashed],
-        columns: Mapping[str, Mapping[str, Reader]],
-        report: Callable[[int], object],
+        hashed: Mapping[Table, HashedTable],
+        columns: Mapping[str, Mapping[str, ShardReader]],
+        report: Progress,
     ) -> dict[Table, Adopted]:
         """Tables can share a map, whose first table gives out the rows, and their weights too."""
         by_weights, placed = dict[str, Adopted](), set[object]()
@@ -253,7 +241,7 @@ class _Adoption:
         return {table: by_weights[key] for table, key in self._managed.items()}
 
     def _source_for(
-        self, hashed: Hashed, states: Mapping[str, Reader], report: Callable[[int], object]
+        self, hashed: HashedTable, states: Mapping[str, ShardReader], report: Progress
     ) -> tuple[moving.Source, int]:
         """The counted ids, and their number. They are just too old for the next step to hold."""
         ranks, id_map = self._ranks, hashed.table.managed_map

@@ -1,7 +1,8 @@
 """Counts the ids in any number of batches, in bounded memory, by way of temporary files."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,18 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from ..batch.features import Lookup, Outline, lookups_of
 from ..batch.select import select
+from ..core.checks import as_ids
 from ..core.hashing import id_hash
+from ..core.state import COUNT_BITS, MAX_COUNT
+from ..store.records import Records
+from ..tables import lifecycle, moving
 from ..tables.ranks import Delivery, Ranks
 from ..tables.table import Table
+from ..tables.table_set import TableSet
+from .reading import ShardReader
+
+RowOf = Callable[[str, torch.Tensor], torch.Tensor]
+Progress = Callable[[int], object]  # told how much more is done
 
 HASH, ID, COUNT = range(3)  # the columns of an entry
 WAITING_IDS = 1 << 21  # of all tables, before they are written
@@ -49,7 +59,7 @@ class Tally:
         """Raw `ids` as the map knows them."""
         return self._table.hashed(ids.to(self._table.weight.device, copy=True)).cpu()
 
-    def merge(self, ranks: Ranks, report: Callable[[int], object] = lambda _: None) -> None:
+    def merge(self, ranks: Ranks, report: Progress = lambda _: None) -> None:
         """Leave each id in one entry, on one of `ranks`, with the sum of their counts."""
         count = max(ranks.gather(len(self))) // RUN_ENTRIES + 1
         edges = np.array([-(2**63) + 2**64 * at // count for at in range(count)])
@@ -86,9 +96,8 @@ class Tally:
         self._runs.append(range(len(self), len(self) + len(entries)))
 
     def _read(self, span: range) -> np.ndarray:
-        return np.fromfile(self._path, np.int64, 3 * len(span), offset=24 * span.start).reshape(
-            -1, 3
-        )
+        values = np.fromfile(self._path, np.int64, 3 * len(span), offset=24 * span.start)
+        return values.reshape(-1, 3)
 
 
 def _summed(entries: np.ndarray) -> np.ndarray:
@@ -103,64 +112,127 @@ def _summed(entries: np.ndarray) -> np.ndarray:
     return summed
 
 
-class Counting:
-    """Adds each table's ids to its tally, and has `try_out` see its first ones."""
+@dataclass(eq=False)
+class HashedTable:
+    """A table of the source with the ids that were counted for it, as rows by id."""
 
-    def __init__(
-        self, tallies: Mapping[Table, Tally], try_out: Callable[[Table, torch.Tensor], object]
-    ) -> None:
-        self._tallies, self._try_out, self._untried = tallies, try_out, set(tallies)
-        self._lookups = [(table, own) for table in tallies for own in lookups_of([table.config])]
-        self._seen, self._waiting = set[str](), 0
+    table: Table  # the target's
+    weights: ShardReader  # the source's
+    row_of: RowOf | None
+    tally: Tally
+    stored_in: TableSet | None  # the target's tables, if this one's store may have ids already
 
-    def run(
-        self, batches: Iterable[object], ranks: Ranks, report: Callable[[int], object]
-    ) -> set[str]:
-        """Returns the features that any rank has seen.
-
-        The ranks take their batches in step, as in training, so a loader can make collectives.
-        """
-        with ranks.together():
-            source = iter(batches)
-        while True:
-            with ranks.together():
-                for batch in (own := list(islice(source, 1))):
-                    self._add(batch)
-            count, is_full = ranks.sum([len(own), int(self._waiting > WAITING_IDS)])
-            if is_full or not count:
-                with ranks.together(slow=True):
-                    for tally in self._tallies.values():
-                        tally.write()
-                self._waiting = 0
-            if not count:
-                return set().union(*ranks.gather(self._seen))
-            report(count)
-
-    def _add(self, batch: object) -> None:
-        if not (found := list(_features_in(batch, set()))):
-            raise TypeError(
-                f"A batch, of the type {type(batch).__name__}, holds no KeyedJaggedTensor. Pass "
-                "batches that are one, or that have some among their fields or items."
+    def rows_of(self, ids: torch.Tensor) -> torch.Tensor:
+        height, owner = self.weights.shape[0], f"Table '{self.table.name}': row_of"
+        if self.row_of is None or not len(ids):
+            return ids % height
+        rows = as_ids(torch.as_tensor(self.row_of(self.table.name, ids.clone())), owner).cpu()
+        if rows.shape != ids.shape:
+            raise ValueError(f"{owner} must return one row for each id, not {list(rows.shape)}.")
+        if (is_bad := (rows < 0) | (rows >= height)).any():
+            raise ValueError(
+                f"{owner} gives the id {ids[is_bad][0]} the row {rows[is_bad][0]}, and the source "
+                f"has {height:,} rows. Pass the hash that the source was trained with."
             )
-        for features in found:
-            for table, ids in _ids_by_table(features, self._lookups):
-                self._tallies[table].waiting.append(ids.numpy())
-                self._waiting += len(ids) + 64  # the size of an array and its tensor themselves
-                if table in self._untried and len(ids):
-                    self._untried.remove(table)
-                    self._try_out(table, ids)
-            self._seen.update(features.keys())
+        return rows
+
+    def stream(
+        self, states: Mapping[str, ShardReader], step: int, ranks: Ranks, report: Progress
+    ) -> moving.Stream:
+        """Its new ids as if they had last been used in `step`."""
+
+        def records(size: int, bare: bool = False) -> Iterator[Records]:
+            for entries in self.tally.chunks(size, ranks):
+                with ranks.together(slow=True):
+                    ids = self.tally.keys_of(entries[:, ID])
+                    rows = ids if bare else self.rows_of(entries[:, ID])
+                uses = self._uses(entries, step)
+                report(len(ids))
+                if bare:
+                    yield Records.bare(ids, uses)
+                    continue
+                own = {
+                    name: reader.read_folded(rows, height).view(len(ids), reader.width)
+                    for name, reader in states.items()
+                }
+                yield Records(ids, uses, self.weights.read(rows), own)
+
+        height = self.weights.shape[0]
+        widths = {name: reader.width for name, reader in states.items()}
+        return moving.Stream(records, widths, lambda size: records(size, True), is_collective=True)
+
+    def _uses(self, entries: torch.Tensor, step: int) -> torch.Tensor:
+        """An id that the target has already keeps its own, in a store as it does in a row."""
+        uses = step << COUNT_BITS | entries[:, COUNT].clamp(max=MAX_COUNT)
+        if self.stored_in is None:
+            return uses
+        counts, steps = lifecycle.usage(self.stored_in, self.table.name, entries[:, ID].clone())
+        known = (steps << COUNT_BITS | counts).cpu()
+        return known.where(known != 0, uses)
+
+
+def count_ids(
+    tables: Sequence[HashedTable], batches: Iterable[object], ranks: Ranks, report: Progress
+) -> None:
+    """Add each table's ids to its tally. A wrong `row_of` may show at the first of them.
+
+    The ranks take their batches in step, as in training, so a loader can make collectives.
+    """
+    lookups = [(own, lookup) for own in tables for lookup in lookups_of([own.table.config])]
+    untried, seen, waiting = set(tables), set[str](), 0
+    with ranks.together():
+        source = iter([batches] if isinstance(batches, KeyedJaggedTensor) else batches)
+    while True:
+        with ranks.together():
+            taken = list(map(_features_of, islice(source, 1)))
+            for features in chain.from_iterable(taken):
+                seen.update(features.keys())
+                for own, ids in _ids_by_table(features, lookups):
+                    own.tally.waiting.append(ids.numpy())
+                    waiting += len(ids) + 64  # the size of an array and its tensor themselves
+                    if own in untried and len(ids):
+                        untried.remove(own)
+                        own.rows_of(ids)
+        count, is_full = ranks.sum([len(taken), int(waiting > WAITING_IDS)])
+        if is_full or not count:
+            with ranks.together(slow=True):
+                for own in tables:
+                    own.tally.write()
+            waiting = 0
+        if not count:
+            break
+        report(count)
+    _check_features(tables, set().union(*ranks.gather(seen)))
+
+
+def _check_features(tables: Sequence[HashedTable], seen: set[str]) -> None:
+    for table in (own.table for own in tables):
+        if lacking := [x.feature for x in lookups_of([table.config]) if x.feature not in seen]:
+            given = f"they have only {sorted(seen)!s:.200}" if seen else "there were none"
+            raise KeyError(
+                f"Table '{table.name}' needs the features {lacking}, which no batch has: "
+                f"{given}. Add each, with lengths of 0 if it has no ids."
+            )
 
 
 def _ids_by_table(
-    features: KeyedJaggedTensor, lookups: Sequence[tuple[Table, Lookup]]
-) -> Iterator[tuple[Table, torch.Tensor]]:
+    features: KeyedJaggedTensor, lookups: Sequence[tuple[HashedTable, Lookup]]
+) -> Iterator[tuple[HashedTable, torch.Tensor]]:
     keys = set(features.keys())
     if present := [(table, lookup) for table, lookup in lookups if lookup.feature in keys]:
         tables, own = zip(*present, strict=True)
         batch = select(features, Outline(own), wait=True)
         # A copy, since a loader can use its buffer again.
         yield from zip(tables, batch.ids.to("cpu", copy=True).split(batch.sizes), strict=True)
+
+
+def _features_of(batch: object) -> list[KeyedJaggedTensor]:
+    if not (found := list(_features_in(batch, set()))):
+        raise TypeError(
+            f"A batch, of the type {type(batch).__name__}, holds no KeyedJaggedTensor. Pass "
+            "batches that are one, or that have some among their fields or items."
+        )
+    return found
 
 
 def _features_in(value: object, visited: set[int]) -> Iterator[KeyedJaggedTensor]:

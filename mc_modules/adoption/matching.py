@@ -1,11 +1,12 @@
 """Pairs each table and dense weight of a target with the source's, or refuses the two models."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch.nn.parameter import is_lazy
 
-from ..checkpoint.model import Model, PlacedTable, is_object
+from ..checkpoint.model import Model, PlacedTable, is_object, table_of
 from ..core.shards import shards_of
 from ..tables.table import Table
 from ..tables.table_set import MAPS
@@ -40,10 +41,8 @@ def pair_up(source: Model, target: Model) -> Pairs:
     inside |= {key for own in tables if own.table.id_map for key in target.keys_of(own.map_prefix)}
     rest = {key: same_name(key) for key in target.state if target.names(key)[0] not in inside}
     for key, found in rest.items():
-        if found is None and (
-            table := re.search(r"(?:embedding_bags|embeddings)\.([^.]+)\.weight$", key)
-        ):
-            keys = _tables_named(source, table[1])
+        if found is None and key.endswith(".weight") and (table := table_of(key)):
+            keys = _tables_named(source, table)
             found = rest[key] = keys[0] if len(keys) == 1 else None
         if found is not None:
             _check_dense(key, target.state[key], source.state[found], found in managed)
@@ -99,7 +98,7 @@ def _check_table(table: Table, source: Model, key: str, managed: Table | None) -
         )
 
 
-def _check_dense(key: str, ours: Any, theirs: Any, is_managed: bool) -> None:
+def _check_dense(key: str, ours: torch.Tensor, theirs: torch.Tensor, is_managed: bool) -> None:
     if is_managed:
         raise ValueError(f"'{key}' is a managed table in the source. Manage it in the target too.")
     if is_lazy(theirs):

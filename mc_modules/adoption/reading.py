@@ -15,7 +15,7 @@ _Box = tuple[tuple[int, ...], tuple[int, ...]]  # a shard's offsets and sizes
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Reader:
+class ShardReader:
     """Every rank makes each call, with any rows.
 
     Args:
@@ -103,7 +103,7 @@ def _columns(offsets: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
     return slice(None), *(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
 
 
-def readers_of(tensors: Mapping[Key, Shards], ranks: Ranks) -> dict[Key, Reader]:
+def readers_of(tensors: Mapping[Key, Shards], ranks: Ranks) -> dict[Key, ShardReader]:
     """One for each tensor that any rank has a part of, in the same order on all."""
     outlines = {
         key: (shape, dtype, [(at, tuple(own.shape)) for at, own in local.items() if own.numel()])
@@ -117,6 +117,6 @@ def readers_of(tensors: Mapping[Key, Shards], ranks: Ranks) -> dict[Key, Reader]
             for box in boxes:
                 holders[key][box].append(rank)
     return {
-        key: Reader(*form, holders[key], tensors[key].local if key in tensors else {}, ranks)
+        key: ShardReader(*form, holders[key], tensors[key].local if key in tensors else {}, ranks)
         for key, form in forms.items()
     }

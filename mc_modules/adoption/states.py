@@ -1,19 +1,18 @@
 """Carries optimizer state over, between optimizers of one kind that train paired weights."""
 
 import gc
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
 from ..checkpoint.model import Model
-from ..checkpoint.notes import columns_of
-from ..checkpoint.optimizers import WRAPPER, Optimizers, Slot, family_of
+from ..checkpoint.optimizers import WRAPPER, Optimizers, Slot, State, family_of, is_keyed
 from ..core.shards import is_sharded, shards_of
 from ..tables.initial_state import first_step
 from ..tables.optimizers import note_optimizer, set_fused_steps
-from .reading import Reader, readers_of
+from .reading import ShardReader, readers_of
 
 _Name = tuple[str, str]  # a weight's key in the source, and its optimizer's family
 
@@ -21,25 +20,24 @@ _Name = tuple[str, str]  # a weight's key in the source, and its optimizer's fam
 class _Taken(NamedTuple):
     slot: Slot
     source: _Name
-    wanted: dict[str, Any]  # the slot's state, or what its first step would make of a small weight
+    wanted: State  # the slot's state, or what its first step would make of a small weight
 
 
-def optimizers_of(model: Model) -> Optimizers:
-    """All that train it. A hashed model's can be older than this library's import."""
+def _optimizers_of(*models: Model) -> Iterator[Optimizers]:
+    """For each, all that train it. A hashed model's can be older than this library's import."""
     gc.collect()
-    ours = {id(parameter) for _, parameter in model.parameters()}
-    found = [
-        own
-        for own in gc.get_objects()
-        if issubclass(type(own), Optimizer)
-        and not hasattr(type(own), "save_param_groups")  # TorchRec's are found in the model
-        and any(
-            id(p) in ours for group in vars(own).get("param_groups", ()) for p in group["params"]
-        )
-    ]
-    for own in found:
-        note_optimizer(own)
-    return Optimizers(model, [], found)
+    alive = [own for own in gc.get_objects() if issubclass(type(own), Optimizer)]
+    for model in models:
+        ours = {id(parameter) for _, parameter in model.parameters()}
+        found = [
+            own
+            for own in alive
+            if not is_keyed(own)  # TorchRec's are found in the model
+            and any(id(p) in ours for g in vars(own).get("param_groups", ()) for p in g["params"])
+        ]
+        for own in found:
+            note_optimizer(own)
+        yield Optimizers(model, [], found)
 
 
 def _is_per_value(value: object) -> bool:
@@ -50,7 +48,7 @@ def _trains(slot: Slot) -> bool:
     return slot.kind != WRAPPER and bool(slot.group) and slot.is_here
 
 
-class States:
+class StateTransfer:
     """Building it changes nothing. Every rank makes each call.
 
     Args:
@@ -59,11 +57,11 @@ class States:
 
     def __init__(self, source: Model, target: Model, keys: Mapping[str, str]) -> None:
         self._source, self._target, self._keys, ranks = source, target, keys, target.ranks
-        self._optimizers = optimizers_of(target)
+        self._optimizers, of_source = _optimizers_of(target, source)
         # Of two optimizers of one family, the later one counts.
         theirs = {
             (slot.key, family_of(slot.kind)): slot
-            for slot in optimizers_of(source).slots
+            for slot in of_source.slots
             if _trains(slot) and slot.state
         }
         with ranks.together():
@@ -92,14 +90,14 @@ class States:
             return []
         return sorted({family for (own, family), _ in self._readers if own == self._keys[key]})
 
-    def copy(self, by_id: set[str]) -> dict[str, dict[str, Reader]]:
+    def copy(self, by_id: set[str]) -> dict[str, dict[str, ShardReader]]:
         """Copy all but the rows of the weights `by_id`. Returns the states of those, by name."""
         ranks, columns = self._target.ranks, dict[tuple[str, str], tuple[_Name, str]]()
         with ranks.together():
             for own in self._taken.values():
                 self._prepare(own)
             for (key, name), own in self._taken.items():
-                named = columns_of(self._target, own.slot) if key in by_id else {}
+                named = own.slot.columns(self._target) if key in by_id else {}
                 columns |= {(key, column): (name, state) for state, column in named.items()}
         columns = {pair: own for each in ranks.gather(columns) for pair, own in each.items()}
         streamed = {(key, *source) for (key, _), source in columns.items()}
@@ -109,7 +107,7 @@ class States:
             for state in (own for own in states if (key, name, own) not in streamed):
                 target = slot.shards(state, slot.state[state]) if slot else None
                 self._readers[name, state].copy_to(target, shape[0] if len(shape) == 2 else None)
-        for flat in self._optimizers.unflattened:
+        for flat in self._optimizers.fsdp_states:
             flat.write_back()
         return {
             key: {c: self._readers[own] for (k, c), own in sorted(columns.items()) if k == key}
@@ -155,7 +153,7 @@ def _scalars_of(slot: Slot) -> dict[str, float]:
     return scalars | {name: float(value) for name, value in numbers if not _is_per_value(value)}
 
 
-def _zeros(state: Reader, was: torch.Size, parameter: torch.Tensor) -> torch.Tensor:
+def _zeros(state: ShardReader, was: torch.Size, parameter: torch.Tensor) -> torch.Tensor:
     """For `parameter`, what `state` is for a weight of the shape `was`."""
     if state.shape == was:
         return torch.zeros_like(parameter)

@@ -1,4 +1,9 @@
-"""Saves and loads a whole model: its tensors, its optimizers and its stores' rows."""
+"""Saves and loads a whole model: its tensors, its optimizers and its stores' rows.
+
+Start at `saving.py` and `loading.py`. `model.py` and `optimizers.py` name what the live model has,
+and `saved.py` what a checkpoint has. `model_loading.py` and `optimizer_loading.py` match the two.
+Each of the other files has one part of the format.
+"""
 
 from .loading import load
 from .saving import save

@@ -4,12 +4,15 @@ import io
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import islice
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from xxhash import xxh3_64
 
 from ..core.checkpoint import CheckpointError
 from ..files import Folder, LocalFolder
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 _BLOCK_BYTES = 1 << 20
 _HELD_FILES = 256  # well under the usual limit of a process
@@ -32,7 +35,7 @@ class _Summing(io.RawIOBase):
         self._file, self.digest = file, xxh3_64()
         self.failure: OSError | None = None
 
-    def write(self, data: Any) -> int:
+    def write(self, data: "ReadableBuffer") -> int:
         self.digest.update(data)
         try:
             return self._file.write(data)
@@ -79,7 +82,7 @@ class CheckedFiles:
             with self.open(name):
                 pass
 
-    def note_verified(self) -> None:
+    def mark_verified(self) -> None:
         """The ranks have checked every file. One at a URL is checked again with each download."""
         if self._is_local:
             self._to_check.clear()

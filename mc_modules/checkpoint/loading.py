@@ -1,49 +1,37 @@
 """Reads a checkpoint into a model. All that can be refused is, before anything changes."""
 
-import copy
 import logging
 import warnings
 from collections import Counter
-from contextlib import closing
 from dataclasses import replace
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from ..core.checkpoint import CheckpointError
-from ..core.shards import is_sharded, shards_of
 from ..files import Location, folder_at
 from ..store.table_store import TableStore
 from ..tables import moving
 from ..tables.ownership import Moments, refilling
 from ..tables.ranks import Flag
-from . import optimizer_loading, rank_state
-from .fitting import Fit
 from .manifest import MANIFEST
 from .model import Model, PlacedTable, ranks_sharing
-from .optimizer_matching import Matching
+from .model_loading import ModelLoader
+from .optimizer_loading import OptimizerLoader
 from .optimizers import Optimizers, all_within, given_optimizers
-from .saved import Saved
-from .saved_table import SavedTable
+from .saved import SavedModel, SavedTable, open_checkpoint
 
 _MOST_TRIES = 50
 _log = logging.getLogger("mc_modules")
-
-
-class _Options(NamedTuple):
-    strict: bool
-    optimizer_state: bool
-    weights_only: bool
 
 
 @torch.no_grad()
 def load(
     folder: Location,
     model: nn.Module,
-    optimizer: Any = None,
+    optimizer: object = None,
     *,
     strict: bool = True,
     optimizer_state: bool = True,
@@ -68,7 +56,8 @@ def load(
         weights_only: If false, the checkpoint may hold any pickle, which can run any code.
     """
     given = given_optimizers(optimizer)
-    options = _Options(bool(strict), bool(optimizer_state), bool(weights_only))
+    options = f"strict={bool(strict)}, optimizer_state={bool(optimizer_state)}, "
+    options += f"weights_only={bool(weights_only)}"
     with (ranks := ranks_sharing(model, all_within(given))).call("checkpoint.load", options):
         place = folder_at(folder)
     with ranks.together():  # apart, since FSDP gathers its state
@@ -79,8 +68,9 @@ def load(
         with ranks.together(slow=True):
             manifest, was_changed = place.read_if_there(MANIFEST), changed.is_raised
         try:
-            with closing(Saved(place, whole)) as saved:
-                return _load(saved, whole, optimizers, options, changed)
+            with open_checkpoint(place, whole, weights_only) as saved:
+                _load(saved, whole, optimizers, strict, bool(optimizer_state), changed)
+            return saved.rank_state and saved.rank_state.extra
         except (CheckpointError, OSError) as error:
             with ranks.together(slow=True) as replaced:
                 replaced.is_raised = place.read_if_there(MANIFEST) != manifest
@@ -97,58 +87,57 @@ def load(
 
 
 def _load(
-    saved: Saved, model: Model, optimizers: Optimizers, options: _Options, changed: Flag
-) -> Any:
+    saved: SavedModel,
+    model: Model,
+    optimizers: Optimizers,
+    strict: bool,
+    takes_state: bool,
+    changed: Flag,
+) -> None:
     ranks = model.ranks
     with ranks.together(slow=True):
-        saved.open(options.weights_only)
-    if len(set(ranks.gather(saved.manifest and saved.manifest.token))) > 1:
-        raise CheckpointError(f"The ranks see different checkpoints in {saved.folder}.")
-    with ranks.together(slow=True):
-        saved.verify()
-    saved.files.note_verified()
-    with ranks.together(slow=True):
-        fit = Fit(model, saved, options.strict)
-        states = Matching(model, optimizers, saved, fit, options.optimizer_state)
-        tables = {own: SavedTable(saved, own) for own in fit.tables if own.table.id_map}
-        _check(model, saved, fit, states, options.strict)
-    findings = [*fit.left_out(), *states.findings()]
+        entries = ModelLoader(model, saved, strict)
+        states = OptimizerLoader(model, optimizers, saved, entries, takes_state)
+        tables = {own: SavedTable(saved, own) for own in entries.tables if own.table.id_map}
+        _check(model, saved, entries, states, strict)
+    findings = [*entries.left_out(), *states.findings()]
     with ranks.together():  # now, since a filter can turn the warning into a refusal
         _warn(saved, findings)
-    refilled, kept = fit.tables, dict[TableStore, Moments]()
+    refilled, kept = entries.tables, dict[TableStore, Moments]()
     if saved.manifest is None:  # it has no stored rows, so stores keep theirs
-        refilled = fit.resized
+        refilled = entries.resized
         kept = {own.table.store: tables[own].moment for own in refilled if own.table.store}
     with refilling(
         [own.table for own in refilled],
         ranks,
         overwrites=True,
         kept=kept,
-        last_check=fit.set_extra_states,
+        last_check=entries.set_extra_states,
     ):
         changed.is_raised = True
         with ranks.together(slow=True):
-            _read_tensors(model, saved, fit, states)
-        left_out = _read_tables(model, saved, fit, tables, states)
-        _tell_modules(model, fit)
-        optimizer_loading.finish(optimizers, states)
-    if saved.own is not None and saved.has_same_ranks:
-        rank_state.restore_generators(saved.own)
+            saved.tensors.fill(entries.prepare() + states.prepare())
+        left_out = _read_tables(model, saved, entries, tables, states)
+        entries.finish()
+        states.finish()
+    if saved.rank_state is not None and saved.has_same_ranks:
+        saved.rank_state.restore_generators()
     if lost := dict(+left_out):
         advice = "To keep all, give each a store, or a ninth more rows than ids."
         cause = "These tables have no store, and had no room for this many of its weakest ids"
         _warn(saved, [f"{cause}: {lost}.", advice])
-    return saved.own and saved.own["extra"]
 
 
-def _warn(saved: Saved, sentences: list[str]) -> None:
+def _warn(saved: SavedModel, sentences: list[str]) -> None:
     if sentences:
         message = f"Not all of the checkpoint {saved.folder} is loaded. {' '.join(sentences)}"
         warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
-def _check(model: Model, saved: Saved, fit: Fit, states: Matching, strict: bool) -> None:
-    if (differences := fit.left_out()) and strict:
+def _check(
+    model: Model, saved: SavedModel, entries: ModelLoader, states: OptimizerLoader, strict: bool
+) -> None:
+    if (differences := entries.left_out()) and strict:
         raise CheckpointError(
             f"The checkpoint {saved.folder} does not fit the model. {' '.join(differences)} Build "
             "the model as it was saved, or pass strict=False to load all that fits."
@@ -158,8 +147,8 @@ def _check(model: Model, saved: Saved, fit: Fit, states: Matching, strict: bool)
             f"The checkpoint {saved.folder} does not fit the optimizer: {states.unsaved} was not "
             "saved. Pass strict=False to start only that afresh, or optimizer_state=False."
         )
-    fit.check_maps()
-    for placed in fit.tables:
+    entries.check_maps()
+    for placed in entries.tables:
         placed.table.prepare(writes=False)
         placed.table.weights.states()  # refuses an optimizer whose state cannot go by row
         if saved.manifest is None and placed.table.rows and (store := placed.table.store):
@@ -175,17 +164,12 @@ def _check(model: Model, saved: Saved, fit: Fit, states: Matching, strict: bool)
         own.refuse_rivals()
 
 
-def _read_tensors(model: Model, saved: Saved, fit: Fit, states: Matching) -> None:
-    """All but the rows of the tables that have another size."""
-    for key, found in fit.tensors.items():
-        if is_lazy(value := model.state[key]):
-            value.materialize(saved.tensors.entries[found].size)
-    targets = [(found, shards_of(model.state[key])) for key, found in fit.tensors.items()]
-    saved.tensors.fill(targets + optimizer_loading.prepare(model, states))
-
-
 def _read_tables(
-    model: Model, saved: Saved, fit: Fit, tables: dict[PlacedTable, SavedTable], states: Matching
+    model: Model,
+    saved: SavedModel,
+    entries: ModelLoader,
+    tables: dict[PlacedTable, SavedTable],
+    states: OptimizerLoader,
 ) -> Counter[str]:
     """Fill stores, and tables of another size. Returns the ids that each had no place for."""
     left_out: Counter[str] = Counter()
@@ -195,14 +179,13 @@ def _read_tables(
         if placed.weight_key in filled:
             continue
         with model.ranks.together(slow=True):
-            columns = optimizer_loading.stored_columns(model, states, placed, rows.stored_states)
+            columns = states.stored_columns(placed, rows.stored_states)
             if table.store is None:
                 stored = rows.only_stored(columns)
             else:
                 rows.restore(table.store, columns)
-            if placed in fit.resized:
-                keys = optimizer_loading.saved_columns(model, states, placed)
-                source = replace(rows.source(keys), stored=stored)
+            if placed in entries.resized:
+                source = replace(rows.source(states.saved_columns(placed)), stored=stored)
         if source is not None:
             move = moving.follow if table.id_map in filled else moving.fill
             left_out[table.name] += move(table, source)
@@ -211,17 +194,3 @@ def _read_tables(
         filled |= {table.id_map, placed.weight_key}
         saved.tensors.forget_rows()
     return left_out
-
-
-def _tell_modules(model: Model, fit: Fit) -> None:
-    state = copy.copy(model.state)
-    # A table that is left out can share a map that is not, and no collection takes a map alone.
-    kept = fit.keys | {own.weight_key for own in model.tables if own.map_prefix + "ids" in fit.keys}
-    ours = {own.weight_key for own in model.tables}.union(*map(model.keys_of, model.maps))
-    for key in model.state:
-        first = model.names(key)[0]
-        # TorchRec's own sharded EmbeddingCollection must be given all of its tables.
-        if first not in kept and (first in ours or not is_sharded(state[key])):
-            del state[key]
-    state.update(fit.objects)
-    model.finish_load(state)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from torch.distributed import fsdp
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from ..core.checkpoint import FORMAT_KEY
+from ..core.checkpoint import FORMAT_KEY, table_in
 from ..core.id_map import IdMap
 from ..core.shards import is_sharded
 from ..store.table_store import set_aside
@@ -28,7 +28,7 @@ EXTRA_STATE = "_extra_state"  # PyTorch's key for what `get_extra_state` returns
 FSDP = fsdp.FullyShardedDataParallel
 
 
-def is_object(key: str, value: Any) -> bool:
+def is_object(key: str, value: object) -> bool:
     """Whether a state dict's entry is pickled whole, rather than kept as rows of numbers."""
     if key.endswith(EXTRA_STATE) or not isinstance(value, torch.Tensor):
         return True
@@ -37,7 +37,14 @@ def is_object(key: str, value: Any) -> bool:
     return value.layout != torch.strided or value.is_quantized or value.is_nested
 
 
-def _is_expanded(value: Any) -> bool:
+def table_of(key: str) -> str | None:
+    """The name of the table whose weights or map a whole model has under `key`."""
+    path = key.partition(".id_map.")[0] if ".id_map." in key else key.removesuffix(".weight")
+    inside_collection = ".".join(path.split(".")[-2:])
+    return None if path == key else table_in(f"{inside_collection}.")
+
+
+def _is_expanded(value: object) -> bool:
     if type(value) is not torch.Tensor or is_object("", value) or not value.numel():
         return False
     return any(
@@ -47,6 +54,8 @@ def _is_expanded(value: Any) -> bool:
 
 @dataclass(eq=False)
 class PlacedTable:
+    """A table, with its place in the model's state dict."""
+
     table: Table
     weight_key: str
     map_prefix: str
@@ -88,7 +97,7 @@ class Model:
         ):
             yield inner
 
-    def finish_load(self, state: dict[str, Any]) -> None:
+    def finish_load(self, state: Mapping[str, object]) -> None:
         """Modules learn of a load by `load_state_dict`. Most of its tensors are theirs already."""
         with self.unwrapped() as module:
             module.load_state_dict(state, strict=False)
@@ -103,6 +112,10 @@ class Model:
 
     def is_first(self, key: str) -> bool:
         return self.names(key)[0] == key
+
+    def table_at(self, key: str) -> Table | None:
+        """The one whose weights are under `key`, if a managed collection has it."""
+        return next((own.table for own in self.tables if own.weight_key == key), None)
 
     def keys_of(self, map_prefix: str) -> list[str]:
         """Those of a map's tensors."""
@@ -158,7 +171,7 @@ def _whole_state_dicts(module: nn.Module, offloads: bool) -> Iterator[None]:
             yield
 
 
-def ranks_sharing(model: nn.Module, optimizers: Iterable[Any]) -> Ranks:
+def ranks_sharing(model: nn.Module, optimizers: Iterable[object] = ()) -> Ranks:
     """Those that share a model, or the state of one of its `optimizers`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected the model, an nn.Module, not {type(model).__name__}.")

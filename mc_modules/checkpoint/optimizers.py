@@ -4,17 +4,27 @@ import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from ..core.checkpoint import CheckpointError
 from ..core.shards import Shards, is_sharded, shards_of
 from ..tables.module_weights import ModuleWeights
-from ..tables.optimizers import inner_optimizers, nested_optimizers, note_optimizer
+from ..tables.optimizers import inner_optimizers, nested_optimizers, note_optimizer, tensors_in
 from ..tables.wrappers import plain_name
 from .model import FSDP, Model
+
+if TYPE_CHECKING:
+    from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+        SplitTableBatchedEmbeddingBagsCodegen as FbgemmModule,
+    )
+    from torchrec.optim.keyed import KeyedOptimizer
+
+State = dict[Any, Any]  # of a parameter: whatever its optimizer keeps, under whatever keys
+Options = dict[str, Any]  # of a group of parameters
 
 WRAPPER = "wrapper"  # the kind of state that one keeps under a parameter of its own making
 # The kinds whose states of one name mean the same. FBGEMM's are in capitals.
@@ -31,10 +41,10 @@ class Slot:
     """One parameter in one optimizer. With no group, it is state that belongs to none."""
 
     names: list[str]  # its key, and then what else a checkpoint may call it
-    parameter: Any  # None for what the optimizer keeps under other keys than parameters
-    optimizer: Any
-    states: MutableMapping[Any, Any]  # the optimizer's, by parameter
-    group: MutableMapping[str, Any]
+    parameter: torch.Tensor
+    optimizer: Optimizer
+    states: MutableMapping[torch.Tensor, State]  # the optimizer's, by parameter
+    group: Options
     kind: str  # the optimizer's class, or FBGEMM's name for it
     is_given: bool  # whether the caller passed the optimizer, or we found it in the model
     is_fused: bool = False  # if so, its state exists from the start and is only written in place
@@ -47,7 +57,7 @@ class Slot:
         return self.names[0]
 
     @property
-    def state(self) -> dict[Any, Any]:
+    def state(self) -> State:
         """By the names that `torch.optim` uses."""
         state = self.state_in(self.states, self.parameter)
         return fused_state(state) if self.is_fused else state
@@ -58,22 +68,32 @@ class Slot:
         is_own = not self.is_fused and self.kind != WRAPPER
         return type(self.optimizer).__module__.partition(".")[0] if is_own else None
 
-    def state_in(self, states: Mapping[Any, Any], parameter: Any) -> dict[Any, Any]:
-        if self.parameter is None:
-            return {key: own for key, own in states.items() if not torch.is_tensor(key)}
-        return states.get(parameter) or {}
-
-    def assign(self, state: dict[Any, Any]) -> None:
-        for key in list(self.state) if self.parameter is None else [self.parameter]:
-            self.states.pop(key, None)
-        if state:
-            self.states.update(state if self.parameter is None else {self.parameter: state})
-
     @property
-    def kernel(self) -> Any:
+    def kernel(self) -> "FbgemmModule | None":
         """The FBGEMM module that updates the parameter on this rank, if one does."""
         module = getattr(self.optimizer, "_emb_module", None) if self.is_fused else None
         return module if isinstance(getattr(module, "iter", None), torch.Tensor) else None
+
+    def state_in(self, states: Mapping[torch.Tensor, State], parameter: torch.Tensor) -> State:
+        """What stands for this slot in an optimizer like its own, which trains `parameter`."""
+        return states.get(parameter) or {}
+
+    def assign(self, state: State) -> None:
+        self.states.pop(self.parameter, None)
+        if state:
+            self.states[self.parameter] = state
+
+    def columns(self, model: Model) -> dict[str, str]:
+        """For each state of a table's rows, by its name here, what the table calls it."""
+        if (table := model.table_at(self.key)) is None:
+            return {}
+        states, ours = table.weights.states().items(), list(tensors_in(self.state))
+        if not self.is_fused:
+            by_id = {id(own.tensor): column for column, own in states}
+            return {name: by_id[id(own)] for name, own in ours if id(own) in by_id}
+        by_address = {own.tensor.data_ptr(): column for column, own in states}
+        shards = ((name, shard) for name, own in ours for shard in shards_of(own).local.values())
+        return {name: by_address[shard.data_ptr()] for name, shard in shards}
 
     def shards(self, name: str, tensor: torch.Tensor) -> Shards:
         """One of the state's tensors, as a part of all ranks' state."""
@@ -92,11 +112,23 @@ class Slot:
         return Shards(shape, tensor.dtype, dict(zip(offsets, parts, strict=True)))
 
 
+class _CommonSlot(Slot):
+    """What an optimizer keeps for all of its parameters, under keys that are none of them."""
+
+    def state_in(self, states: Mapping[torch.Tensor, State], parameter: torch.Tensor) -> State:
+        return {key: own for key, own in states.items() if not torch.is_tensor(key)}
+
+    def assign(self, state: State) -> None:
+        for key in self.state:
+            del self.states[key]
+        self.states.update(state)
+
+
 def family_of(kind: str) -> str:
     return _FAMILIES.get(kind, kind)
 
 
-def fused_state(state: Mapping[str, Any]) -> dict[str, Any]:
+def fused_state(state: State) -> State:
     """TorchRec has `<table>.momentum1` for the first state, whatever that is."""
     names = {key.rpartition(".")[2].replace("momentum_", "momentum"): v for key, v in state.items()}
     first = "exp_avg" if names.keys() & {"exp_avg_sq", "momentum2"} else "sum"
@@ -104,32 +136,40 @@ def fused_state(state: Mapping[str, Any]) -> dict[str, Any]:
     return {usual.get(n, n): value for n, value in names.items() if n not in ("stateless", "iter")}
 
 
-def given_optimizers(optimizer: Any) -> list[Any]:
-    """The `optimizer` argument, which is None, one, or several in a list or a dict."""
+def given_optimizers(optimizer: object) -> list[Optimizer]:
+    """The `optimizer` argument, which is None, one, or several in a list or a dict.
+
+    A wrapper need not be an `Optimizer`. `Optimizers` refuses what does not act as one.
+    """
     if isinstance(optimizer, Mapping):
         optimizer = list(optimizer.values())
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    return [each for each in given if each is not None]
+    return cast(list[Optimizer], [each for each in given if each is not None])
 
 
-def all_within(optimizers: Iterable[Any]) -> list[Any]:
+def all_within(optimizers: Iterable[object]) -> list[Optimizer]:
     """These and those that they wrap, each once."""
     real = (own for own in optimizers if hasattr(own, "param_groups"))
     return list({id(own): own for root in real for own in nested_optimizers(root)}.values())
 
 
-def is_zero(optimizer: Any) -> bool:
+def is_keyed(optimizer: object) -> bool:
+    """Whether it is one of TorchRec's, which have their parameters by name."""
+    return hasattr(type(optimizer), "save_param_groups")
+
+
+def is_zero(optimizer: object) -> bool:
     """Importing ZeroRedundancyOptimizer compiles TorchScript, and a wrapper can pose as one."""
     return "_overlap_with_ddp" in vars(optimizer)
 
 
 @dataclass
-class Unflattened:
+class FsdpState:
     """The state that an optimizer has under FSDP's first version, by whole parameter."""
 
     model: Model
-    optimizer: Any
-    states: dict[Any, Any] = field(default_factory=dict)
+    optimizer: Optimizer
+    states: dict[torch.Tensor, State] = field(default_factory=dict)
 
     @property
     def is_flat(self) -> bool:
@@ -171,7 +211,9 @@ class Unflattened:
 class Optimizers:
     """The `given` optimizers, the fused ones and the tables' own in `model`, and any `others`."""
 
-    def __init__(self, model: Model, given: list[Any], others: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, model: Model, given: list[Optimizer], others: Iterable[Optimizer] = ()
+    ) -> None:
         for each in given:
             if not hasattr(each, "param_groups"):
                 raise TypeError(
@@ -180,32 +222,31 @@ class Optimizers:
                 )
         self._model, self.given = model, all_within(given)
         self.slots: list[Slot] = []
-        self.unflattened: list[Unflattened] = []
+        self.fsdp_states: list[FsdpState] = []
         self._keys = {id(p): key for key, p in reversed(list(model.parameters()))}
         found = all_within([*self._found(), *others])
         nodes = list({id(own): own for own in (*self.given, *found)}.values())
-        self._aliases = {
-            id(p): key for own in nodes if _is_keyed(own) for key, p in own.params.items()
-        }
+        keyed: list[KeyedOptimizer] = [own for own in nodes if is_keyed(own)]
+        self._aliases = {id(p): key for own in keyed for key, p in own.params.items()}
         within_zero = all_within(i for own in nodes if is_zero(own) for i in inner_optimizers(own))
         held: set[object] = set()  # the dicts of state, and the fused or made-up parameters
         for own in nodes:
             is_given = any(own is other for other in self.given)
-            if _is_keyed(own):
+            if is_keyed(own):
                 self.slots += self._keyed_slots(own, is_given, held)
             elif "state" in vars(own) and id(own.state) not in held and own not in within_zero:
                 held.add(id(own.state))
                 slots = list(self._plain_slots(own, is_given))
-                self.slots += slots + _loose_slot(slots)
+                self.slots += slots + _common_slot(slots)
         ages = {id(own): note_optimizer(own).age for own in nodes}
         self.slots.sort(key=lambda slot: ages[id(slot.optimizer)])
 
-    def _found(self) -> Iterator[Any]:
+    def _found(self) -> Iterator[Optimizer]:
         taken: tuple[str, ...] = ()
         for prefix, module in self._model.modules:
             if hasattr(type(module), "fused_optimizer") and not prefix.startswith(taken):
                 taken += (prefix,)
-                optimizer: Any = module.fused_optimizer
+                optimizer: KeyedOptimizer = module.fused_optimizer
                 if callable(optimizer):  # an unsharded fused collection's, with shorter names
                     optimizer = optimizer()
                     prefix += (
@@ -219,13 +260,15 @@ class Optimizers:
                 yield from weights.optimizers()
         for _, parameter in self._model.parameters():
             in_backward = getattr(parameter, "_in_backward_optimizers", ())
-            yield from (own for own in in_backward if not _is_keyed(own))
+            yield from (own for own in in_backward if not is_keyed(own))
 
-    def _names(self, parameter: Any) -> list[str]:
+    def _names(self, parameter: torch.Tensor) -> list[str]:
         alias = self._aliases.get(id(parameter))
         return [*self._model.names(self._keys[id(parameter)]), *filter(None, [alias])]
 
-    def _keyed_slots(self, own: Any, is_given: bool, held: set[object]) -> Iterator[Slot]:
+    def _keyed_slots(
+        self, own: "KeyedOptimizer", is_given: bool, held: set[object]
+    ) -> Iterator[Slot]:
         """TorchRec's. A wrapper has only the parameters that it made up, as a warm-up does."""
         groups = {id(p): group for group in own.param_groups for p in group["params"]}
         for name, parameter in own.params.items():
@@ -242,19 +285,19 @@ class Optimizers:
                 names = self._names(parameter)
                 yield Slot(names, parameter, own, own.state, group, kind, is_given, is_fused=True)
 
-    def _plain_slots(self, own: Any, is_given: bool) -> Iterator[Slot]:
+    def _plain_slots(self, own: Optimizer, is_given: bool) -> Iterator[Slot]:
         pairs = [(p, group) for group in own.param_groups for p in group["params"]]
         if any(getattr(parameter, "_fsdp_flattened", False) for parameter, _ in pairs):
-            self.unflattened.append(Unflattened(self._model, own))
-            yield from self.unflattened[-1].slots(is_given)
+            self.fsdp_states.append(FsdpState(self._model, own))
+            yield from self.fsdp_states[-1].slots(is_given)
             return
         if is_zero(own):  # its groups count, and each rank's inner optimizer has some of the state
-            if own._overlap_with_ddp:
+            if vars(own)["_overlap_with_ddp"]:
                 raise CheckpointError(
                     "A ZeroRedundancyOptimizer with overlap_with_ddp=True has its state where it "
                     "cannot be saved or loaded. Build it without that option."
                 )
-            own = own.optim
+            own = vars(own)["optim"]
         here = {id(p) for group in own.param_groups for p in group["params"]}
         outside = self._outside(own, [p for p, _ in pairs]) if is_given else {}
         for position, (parameter, group) in enumerate(pairs):
@@ -267,13 +310,13 @@ class Optimizers:
             slot = Slot(names, parameter, own, own.state, group, type(own).__name__, is_given)
             slot.is_here, slot.position = id(parameter) in here, position
             if is_sharded(value := self._model.state.get(slot.key)) and not is_sharded(parameter):
-                if any(map(_is_keyed, getattr(parameter, "_in_backward_optimizers", ()))):
+                if any(map(is_keyed, getattr(parameter, "_in_backward_optimizers", ()))):
                     continue  # a rank's view of a fused table, which gets no gradient
                 slot.whole = shards_of(value)
                 slot.is_here &= bool(slot.whole.local)
             yield slot
 
-    def _outside(self, own: Any, parameters: list[Any]) -> dict[int, str]:
+    def _outside(self, own: Optimizer, parameters: list[torch.Tensor]) -> dict[int, str]:
         """A name for each parameter that the model lacks: its own, or a shape that no other has."""
         real = [p for p in parameters if not hasattr(p, "is_stand_in")]
         names = {
@@ -290,14 +333,10 @@ class Optimizers:
         return {key: plain_name(name) for key, name in names.items()}
 
 
-def _loose_slot(slots: list[Slot]) -> list[Slot]:
+def _common_slot(slots: list[Slot]) -> list[Slot]:
     """For the state that an optimizer shares among these. Any of their names finds it."""
-    if not slots or slots[0].package in ("torch", "torchrec"):
+    if not slots or (first := slots[0]).package in ("torch", "torchrec"):
         return []
-    names, own = sorted(f"#{slot.key}" for slot in slots), slots[0].optimizer
-    return [Slot(names, None, own, own.state, {}, slots[0].kind, slots[0].is_given)]
-
-
-def _is_keyed(optimizer: Any) -> bool:
-    """Whether it is one of TorchRec's, which have their parameters by name."""
-    return hasattr(type(optimizer), "save_param_groups")
+    names, own = sorted(f"#{slot.key}" for slot in slots), first.optimizer
+    stand_in = torch.ones(2, 2)  # for a twin of the optimizer to train
+    return [_CommonSlot(names, stand_in, own, own.state, {}, first.kind, first.is_given)]

@@ -3,8 +3,9 @@
 import io
 import pickle
 import re
+from collections.abc import Mapping
 from enum import EnumMeta
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,17 +41,17 @@ _IN_METADATA = {
 class Ignored:
     """Stands in for any class or function that a pickle names and that we do not trust."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         pass
 
 
 class MetadataUnpickler(pickle.Unpickler):
     """PyTorch's own reader would run whatever a folder's metadata tells it to."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if is_dtype or name in _IN_METADATA.get(module, ()):
             return super().find_class(module, name)
@@ -62,7 +63,27 @@ def _member(kind: object, name: str) -> object:
     return kind[name] if isinstance(kind, EnumMeta) else Ignored()
 
 
-def pickled(what: str, value: Any) -> bytes:
+class RankState(NamedTuple):
+    """What one rank has of its own. Its file is a pickled dict of these fields."""
+
+    extra: object
+    generators: dict[str, torch.Tensor]  # the states of PyTorch's, by kind of device
+    entries: Mapping[str, torch.Tensor | bytes]  # those that differ between the ranks
+
+    @classmethod
+    def now(cls, extra: object, entries: Mapping[str, torch.Tensor | bytes]) -> "RankState":
+        generators = {"cpu": torch.get_rng_state()}
+        if torch.cuda.is_initialized():
+            generators["cuda"] = torch.cuda.get_rng_state()
+        return cls(extra, generators, entries)
+
+    def restore_generators(self) -> None:
+        torch.set_rng_state(self.generators["cpu"])
+        if "cuda" in self.generators and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(self.generators["cuda"])
+
+
+def pickled(what: str, value: object) -> bytes:
     try:
         torch.save(value, data := io.BytesIO())
     except Exception as error:  # pickling raises whatever the object makes it

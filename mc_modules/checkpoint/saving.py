@@ -3,27 +3,31 @@
 import io
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from xxhash import xxh3_64
 
 from ..core.checkpoint import CheckpointError
 from ..core.shards import shards_of
 from ..files import Folder, Location, folder_at
 from ..tables.moving import hash_signature
 from ..tables.ownership import reading_whole
-from . import notes, rank_state
+from ..tables.ranks import Ranks
 from .checksums import creating
 from .manifest import CheckpointCommit, Manifest
 from .model import MODEL, Model, is_object, ranks_sharing
+from .optimizer_state import STATE_METADATA, states_to_save
 from .optimizers import Optimizers, all_within, given_optimizers
-from .pickles import pickled, unpickled
-from .stored_rows import Part, PartWriter, SavedRows
-from .tensors import Entry, save_tensors
+from .pickles import RankState, pickled, unpickled
+from .stored_rows import RankRows, RowWriter, SavedRows
+from .tensors import CHUNK_BYTES, Entry, save_tensors
 
 
-def save(folder: Location, model: nn.Module, optimizer: Any = None, *, extra: Any = None) -> None:
+def save(
+    folder: Location, model: nn.Module, optimizer: object = None, *, extra: object = None
+) -> None:
     """Save a model, its optimizers and its stores' rows. Sharded, every rank must call it.
 
     Whenever the save is stopped, the folder holds the earlier checkpoint or this one. It raises
@@ -42,15 +46,16 @@ def save(folder: Location, model: nn.Module, optimizer: Any = None, *, extra: An
         arguments.append(f"{len(given)} optimizers")
     with ranks.together():  # apart, since FSDP gathers its state
         whole = Model(model, ranks)
-        own_notes, of_optimizers = notes.describe(whole, Optimizers(whole, given))
+        states, of_optimizers = states_to_save(whole, Optimizers(whole, given))
         of_model = _entries_of(whole)
     _refuse_unloadable(whole, of_model)
     entries: dict[str, Entry] = {**of_model, **of_optimizers}
-    differing = rank_state.differing(entries, ranks)
+    differing = _differing(entries, ranks)
     with ranks.together():
-        own = rank_state.serialized(extra, differing)
-        pickled(notes.NOTES, notes.merged([own_notes]))  # or the gather would fail on one rank
-    entries[notes.NOTES] = pickled(notes.NOTES, notes.merged(ranks.gather(own_notes)))
+        own = pickled("extra", RankState.now(extra, differing)._asdict())
+        pickled(STATE_METADATA, states)  # or the gather would fail on one rank
+    states = {name: each for theirs in ranks.gather(states)[::-1] for name, each in theirs.items()}
+    entries[STATE_METADATA] = pickled(STATE_METADATA, states)
     with ranks.together():
         _warn_of_code({"extra": own, **entries})
     aliases = {key: [MODEL + n for n in whole.names(key[len(MODEL) :])[1:]] for key in of_model}
@@ -67,7 +72,7 @@ def save(folder: Location, model: nn.Module, optimizer: Any = None, *, extra: An
             if ranks.rank == 0:
                 commit.publish(manifest)
     for writer in writers.values():
-        writer.note_commit()
+        writer.mark_committed()
 
 
 def _entries_of(model: Model) -> dict[str, Entry]:
@@ -103,6 +108,33 @@ def _refuse_unloadable(model: Model, entries: Mapping[str, Entry]) -> None:
             )
 
 
+def _differing(entries: Mapping[str, Entry], ranks: Ranks) -> dict[str, torch.Tensor | bytes]:
+    """Those that are not alike on the ranks that have them whole, such as a batch norm's."""
+    if ranks.size == 1:
+        return {}
+    whole = {
+        key: own if isinstance(own, bytes) else next(iter(own.local.values()))
+        for key, own in entries.items()
+        if isinstance(own, bytes) or own.is_whole
+    }
+    digests = ranks.gather({key: _digest(value) for key, value in whole.items()})
+    return {
+        key: own if isinstance(own, bytes) else own.as_subclass(torch.Tensor).to("cpu", copy=True)
+        for key, own in whole.items()
+        if len({theirs[key] for theirs in digests if key in theirs}) > 1
+    }
+
+
+def _digest(value: torch.Tensor | bytes) -> int:
+    if isinstance(value, bytes):
+        return xxh3_64(value).intdigest()
+    digest = xxh3_64()
+    for chunk in value.reshape(-1).split(CHUNK_BYTES // value.itemsize) if value.numel() else ():
+        copy = torch.empty(len(chunk), dtype=chunk.dtype, device="cpu").copy_(chunk)
+        digest.update(copy.view(torch.uint8).numpy().data)
+    return digest.intdigest()
+
+
 def _warn_of_code(entries: Mapping[str, Entry]) -> None:
     """Say now what the restart would. Such a checkpoint is sound, and a load can be told so."""
     try:
@@ -113,21 +145,21 @@ def _warn_of_code(entries: Mapping[str, Entry]) -> None:
         warnings.warn(str(error), RuntimeWarning, stacklevel=3)
 
 
-def _save_stores(folder: Folder, model: Model, manifest: Manifest) -> dict[str, PartWriter]:
+def _save_stores(folder: Folder, model: Model, manifest: Manifest) -> dict[str, RowWriter]:
     """Write this rank's part of each table that has a store, by the key of its weights."""
-    writers: dict[str, PartWriter] = {}
+    writers: dict[str, RowWriter] = {}
     for number, placed in enumerate(model.tables):
         table, stem = placed.table, f"{manifest.token}-{number}-{model.ranks.rank}"
         if table.store and table.rows and all(w.store is not table.store for w in writers.values()):
-            writer = writers[placed.weight_key] = PartWriter(folder, stem, table, table.store)
+            writer = writers[placed.weight_key] = RowWriter(folder, stem, table, table.store)
             writer.write()
             manifest.files |= writer.checksums
     return writers
 
 
-def _gather_into(manifest: Manifest, model: Model, writers: dict[str, PartWriter]) -> None:
+def _gather_into(manifest: Manifest, model: Model, writers: dict[str, RowWriter]) -> None:
     """Complete `manifest` with the other ranks' files, and with what it says of each table."""
-    own = {key: (w.store.header, Part(w.store.share, w.files)) for key, w in writers.items()}
+    own = {key: (w.store.header, RankRows(w.store.share, w.files)) for key, w in writers.items()}
     gathered = model.ranks.gather((manifest.files, own))
     manifest.files = {name: checksum for files, _ in gathered for name, checksum in files.items()}
     for placed in model.tables:

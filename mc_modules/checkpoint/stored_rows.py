@@ -41,7 +41,9 @@ class RowFile(NamedTuple):
     is_change: bool  # whether it was added to an earlier save's files
 
 
-class Part(NamedTuple):
+class RankRows(NamedTuple):
+    """One rank's part."""
+
     share: Share
     files: list[RowFile]
 
@@ -51,23 +53,23 @@ class SavedRows:
     """What a manifest says of one table's store."""
 
     header: Header
-    parts: list[Part]
+    parts: list[RankRows]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         dim, dtype, states, *_ = self.header
         return {"embedding_dim": dim, "dtype": dtype, "states": states, "parts": self.parts}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "SavedRows":
         parts = [
-            Part(Share(*share), [RowFile(*file) for file in files])
+            RankRows(Share(*share), [RowFile(*file) for file in files])
             for share, files in fields["parts"]
         ]
         return cls(Header(fields["embedding_dim"], fields["dtype"], fields["states"]), parts)
 
 
 @dataclass
-class Base:
+class EarlierSave:
     """The checkpoint whose part, with the journal's changes, is this rank's share of the store."""
 
     folder: Folder
@@ -76,7 +78,7 @@ class Base:
 
 
 @dataclass
-class PartWriter:
+class RowWriter:
     """Writes one rank's part of one table, in files whose names begin with `stem`."""
 
     folder: Folder
@@ -99,9 +101,9 @@ class PartWriter:
             parts = map(store.changed, pieces(changed, CHUNK_ROWS))
             self._write_files(chain.from_iterable(parts), is_change=True)
 
-    def note_commit(self) -> None:
+    def mark_committed(self) -> None:
         """The checkpoint is complete, so the next may build on it."""
-        self._journal.base = Base(self.folder, self.files, self.checksums)
+        self._journal.base = EarlierSave(self.folder, self.files, self.checksums)
 
     def _share_files_of(self, journal: Journal | None) -> np.ndarray | None:
         """Take over the files of the journal's base, and return the ids that changed; or None."""
@@ -140,7 +142,7 @@ class PartWriter:
         self.files.append(RowFile(name, block.shape[1], is_change))
 
 
-def _is_worth_sharing(base: Base, changed_rows: int) -> bool:
+def _is_worth_sharing(base: EarlierSave, changed_rows: int) -> bool:
     rows = {False: 0, True: changed_rows}
     for file in base.files:
         rows[file.is_change] += base.checksums[file.name].size // file.width

@@ -21,12 +21,13 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 from torch.utils.serialization import config
 
 from ..core.checkpoint import CheckpointError
 from ..core.shards import Shards, shards_of
-from ..files import Folder
+from ..files import Folder, Location
 from ..tables.ranks import Ranks
 from .checksums import CheckedFiles, Checksum, creating, damaged
 from .manifest import METADATA
@@ -39,19 +40,19 @@ Entry = Shards | bytes  # a tensor, or a pickle
 class _Files(FileSystem):
     """Every name is new, and counts only once a manifest lists it. So there are no drafts."""
 
-    def __init__(self, opener: Callable[[str], AbstractContextManager[Any]]) -> None:
+    def __init__(self, opener: Callable[[str], AbstractContextManager[object]]) -> None:
         self._opener = opener
 
-    def create_stream(self, path: Any, mode: str) -> Any:
+    def create_stream(self, path: Location, mode: str) -> Any:
         return self._opener(posixpath.basename(path).removesuffix(".tmp"))
 
-    def exists(self, path: Any) -> bool:
+    def exists(self, path: Location) -> bool:
         return False
 
-    def mkdir(self, path: Any) -> None:
+    def mkdir(self, path: Location) -> None:
         pass
 
-    def rename(self, path: Any, new_path: Any) -> None:
+    def rename(self, path: Location, new_path: Location) -> None:
         pass
 
 
@@ -89,7 +90,7 @@ class _ChunkingPlanner(dcp.DefaultSavePlanner):
                 data = TensorWriteData(place, TensorProperties(shard.dtype), entry.shape)
                 yield dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data)
 
-    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
+    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor | io.BytesIO:
         if write_item.tensor_data is None:
             return io.BytesIO(self.state_dict[write_item.index.fqn])
         chunk = self._chunks[write_item.index].as_subclass(torch.Tensor)
@@ -129,7 +130,7 @@ class _Writer(dcp.FileSystemWriter):
         future.set_result(results)
         return future
 
-    def finish(self, metadata: dcp.Metadata, results: list[Any]) -> None:
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         self._metadata, self._results = metadata, [each for own in results for each in own]
 
     def write_metadata(self, aliases: Mapping[str, list[str]]) -> None:
@@ -172,7 +173,7 @@ def save_tensors(
     return checksums
 
 
-def check_crcs(saved: Any) -> None:
+def check_crcs(saved: Location | IO[bytes]) -> None:
     """Raise ValueError if what `torch.save` wrote is damaged. It can be told to write no CRCs."""
     with zipfile.ZipFile(saved) as archive:
         if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):
@@ -200,8 +201,15 @@ class SavedTensors:
             self.metadata: dcp.Metadata = MetadataUnpickler(file).load()
             self.entries: Mapping[str, Any] = self.metadata.state_dict_metadata
             self._reader.set_up_storage_reader(self.metadata, True)
-        self.own: Mapping[str, Any] = {}  # what this rank had in place of some entries
+        self._own: dict[str, Any] = {}  # what this rank had in place of some entries
         self._bands: dict[str, tuple[range, torch.Tensor]] = {}  # the latest that `rows` has read
+
+    def prefer(self, entries: Mapping[str, torch.Tensor | bytes]) -> None:
+        """Give these in place of the folder's entries of the same keys."""
+        for key, own in entries.items():
+            if isinstance(own, bytes):
+                own = unpickled(f"'{key}'", io.BytesIO(own), self._weights_only)
+            self._own[key] = own
 
     def shape(self, key: str) -> torch.Size | None:
         """None for an entry that is no tensor."""
@@ -210,10 +218,14 @@ class SavedTensors:
     def dtype(self, key: str) -> torch.dtype:
         return self.entries[key].properties.dtype
 
+    def meta(self, key: str) -> torch.Tensor:
+        """A tensor with an entry's shape and dtype, and no values."""
+        return torch.empty(self.entries[key].size, dtype=self.dtype(key), device="meta")
+
     def value(self, key: str) -> Any:
         """A whole entry. A tensor is on the CPU."""
-        if key in self.own:
-            return self.own[key]
+        if key in self._own:
+            return self._own[key]
         if (shape := self.shape(key)) is None:
             item = self._item(MetadataIndex(key))
             return unpickled(f"'{key}' in {self._files.folder}", item, self._weights_only)
@@ -222,8 +234,8 @@ class SavedTensors:
             self.fill([(key, shards_of(tensor))])
         return tensor
 
-    def key_or_value(self, key: str) -> Any:
-        """An entry as a note's state has it: a tensor by its key, and anything else itself."""
+    def key_or_value(self, key: str) -> object:
+        """An entry as a `SavedState` has it: a tensor by its key, and anything else itself."""
         return self.value(key) if self.shape(key) is None else key
 
     def rows(self, key: str, rows: range) -> torch.Tensor:
@@ -251,8 +263,8 @@ class SavedTensors:
         for number, (key, shards) in enumerate(targets):
             dims = len(self.entries[key].size)
             for offsets, shard in shards.local.items():
-                if key in self.own and shards.is_whole:
-                    shard.copy_(self.own[key].view(shard.shape))
+                if key in self._own and shards.is_whole:
+                    shard.copy_(self._own[key].view(shard.shape))
                     continue
                 at, size = torch.Size((*offsets, 0)[:dims]), torch.Size((*shard.shape, 1)[:dims])
                 places[index := MetadataIndex(str(number), at)] = shard.view(size)

@@ -7,6 +7,7 @@ it is in a mistyped URL, so that is refused, and no more than its scheme is show
 import errno
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.reduction import ForkingPickler
@@ -177,7 +178,7 @@ class _Withheld(str):
         return str, (str(self),)
 
 
-def _send(name: _Withheld) -> tuple[object, ...]:
+def _send(name: _Withheld) -> tuple[Callable[..., str], tuple[object, ...]]:
     reader, writer = os.pipe()
     with open(reader, "rb"), open(writer, "wb") as pipe:
         pipe.write(os.fsencode(_given[name]))

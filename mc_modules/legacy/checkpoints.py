@@ -1,4 +1,4 @@
-"""Reads version 1 of a checkpoint's folder, which differs in its notes and in its ranks' files."""
+"""Reads version 1 of a checkpoint's folder, which differs in optimizer state and ranks' files."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,18 +6,22 @@ from typing import Any
 import torch
 
 from ..checkpoint.model import MODEL
-from ..checkpoint.notes import STATE, Note, options_of, own_columns
-from ..checkpoint.optimizers import WRAPPER, fused_state
+from ..checkpoint.optimizer_state import STATE, SavedState, options_of
+from ..checkpoint.optimizers import WRAPPER, State, fused_state
+from ..checkpoint.pickles import RankState
 from ..checkpoint.tensors import SavedTensors
 
 
-def rank_state(own: dict[str, Any]) -> dict[str, Any]:
-    return own | {"entries": {MODEL + key: value for key, value in own["buffers"].items()}}
+def rank_state(fields: Mapping[str, Any]) -> RankState:
+    entries = {MODEL + key: value for key, value in fields["buffers"].items()}
+    return RankState(fields["extra"], fields["generators"], entries)
 
 
-def notes(fields: Mapping[str, Any], tensors: SavedTensors, kinds: Collection[str]) -> list[Note]:
+def saved_states(
+    fields: Mapping[str, Any], tensors: SavedTensors, kinds: Collection[str]
+) -> list[SavedState]:
     """Its kind is "fused" for all of FBGEMM's optimizers, and can be a trainer's wrapper's."""
-    states: dict[str, dict[str, Any]] = {name: {} for name in fields}
+    states: dict[str, State] = {name: {} for name in fields}
     for key in tensors.entries:
         rest = name = key.removeprefix(STATE)
         while key.startswith(STATE) and (name := name.rpartition(".")[0]):
@@ -32,7 +36,7 @@ def notes(fields: Mapping[str, Any], tensors: SavedTensors, kinds: Collection[st
             kind, is_fused = WRAPPER, False
         if is_fused:
             state = fused_state(state) | ({} if own["step"] is None else {"step": own["step"]})
-        options, columns = options_of(own["options"]), own_columns(state)
-        result.append(Note(name.rstrip("+"), kind, is_fused, state, options, columns=columns))
-    named = {note.key for note in result if note.kind}  # a wrapper's note repeats such a one
-    return [note for note in result if note.kind or note.key not in named]
+        options = options_of(own["options"])
+        result.append(SavedState(name.rstrip("+"), kind, is_fused, state, options))
+    named = {saved.key for saved in result if saved.kind}  # a wrapper's repeats such a one
+    return [saved for saved in result if saved.kind or saved.key not in named]

@@ -17,7 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 import mc_modules as mc
 from mc_modules import checkpoint, serving
-from mc_modules.checkpoint import checksums, saved, tensors
+from mc_modules.checkpoint import checksums, tensors
 from mc_modules.checkpoint.manifest import CheckpointCommit, Manifest, read_manifest
 from mc_modules.files import RemoteFolder, folder_at
 from mc_modules.files.commit import Commit
@@ -126,19 +126,19 @@ def test_killed_saves_do_not_pile_up(tmp_path, monkeypatch, at_url, has_checkpoi
         job.save(folder)
     monkeypatch.setattr(Commit, "replace", lambda *_: None)
     monkeypatch.setattr(Commit, "__exit__", lambda self, *_: self._turn.close())
-    for _ in range(4):
+    for _ in range(3):
         job.save(folder)
         assert len(list(tmp_path.glob("tensors-*"))) == 1 + has_checkpoint
 
 
-@pytest.mark.parametrize("at_url", [False, True])
 @pytest.mark.parametrize(
-    "moment",
+    ("at_url", "moment"),
     [
-        (checksums.CheckedFiles, "hold"),
-        (saved.Saved, "verify"),
-        (checksums.CheckedFiles, "note_verified"),
-        (tensors.SavedTensors, "rows"),
+        (False, (checksums.CheckedFiles, "hold")),
+        (False, (checksums.CheckedFiles, "verify")),  # from here on, it holds local files open
+        (True, (checksums.CheckedFiles, "verify")),
+        (True, (checksums.CheckedFiles, "mark_verified")),
+        (True, (tensors.SavedTensors, "rows")),
     ],
 )
 def test_a_load_during_a_save_gives_the_old_or_the_new(

@@ -1,35 +1,30 @@
-"""Compares a model with a checkpoint: what can be loaded, and what must be left out."""
+"""Decides which of a model's entries a checkpoint has values for, and reads those."""
 
 import copy
-import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from ..core.checkpoint import CheckpointError, check_contents, check_steps
-from ..core.shards import shards_of
+from ..core.shards import Shards, is_sharded, shards_of
 from ..tables.moving import ranges_of, refuse_other_hash
 from .manifest import FORMAT_VERSION
-from .model import EXTRA_STATE, Model, PlacedTable, is_object
-from .saved import Saved
+from .model import EXTRA_STATE, Model, PlacedTable, is_object, table_of
+from .saved import SavedModel
 
-_OF_TABLE = re.compile(
-    r"(?P<owner>.*?)(?:_managed_collision_collection\.)?(?:_embedding_module\.)?"
-    r"(?:_managed_collision_modules|embedding_bags|embeddings)\.(?P<name>[^.]+)\.(?:weight|id_map.*)"
-)
 _LACKING, _CHECKED_ROWS = "The checkpoint lacks", 1 << 18
 
 
-class Fit:
+class ModelLoader:
     """Building it changes nothing. A table's ids and vectors are loaded together, or not at all."""
 
-    def __init__(self, model: Model, saved: Saved, strict: bool) -> None:
+    def __init__(self, model: Model, saved: SavedModel, strict: bool) -> None:
         self._model, self._saved, self._strict = model, saved, strict
-        self.tensors: dict[str, str] = {}  # the saved key of each that is read in place
-        self.objects: dict[str, Any] = {}  # the saved value of each other entry
+        self._tensors: dict[str, str] = {}  # the saved key of each that is read in place
+        self._objects: dict[str, object] = {}  # the saved value of each other entry
         self.tables: list[PlacedTable] = []
         self.resized: list[PlacedTable] = []  # those of `tables` whose maps have another layout
         self.keys: set[str] = set()  # all that are loaded, under their first names
@@ -55,10 +50,10 @@ class Fit:
         for key in rest:
             self._take([key])
         self.tables.sort(key=model.tables.index)
-        # With no prefix, a stock folder's other entries can be told from the model's only by name.
+        # With no prefix, the other entries of `dcp.save` can be told from the model's only by name.
         roots = {key.partition(".")[0] for key in model.state}
         for key in saved.keys:
-            is_of_model = saved.prefix or key.partition(".")[0] in roots or _OF_TABLE.fullmatch(key)
+            is_of_model = saved.prefix or key.partition(".")[0] in roots or table_of(key)
             if is_of_model and key not in model.state and key not in self._read:
                 self._left_out[key] = "The model lacks"
         for key in filter(self._is_tied_since, model.state):
@@ -75,31 +70,13 @@ class Fit:
                 f"{self._saved.folder} is a checkpoint of TorchRec's own managed-collision "
                 "modules. Load it into those, and then call mc_modules.convert."
             )
-        names: dict[str, dict[object, str]] = {}
+        keys: dict[str, list[str]] = defaultdict(list)
         for key, why in self._left_out.items():
-            own, table = names.setdefault(why, {}), _OF_TABLE.fullmatch(key)
-            if table is None:
-                own[key] = f"'{key}'"
-            elif key.endswith(".weight") or table.groups() not in own:
-                own[table.groups()] = (
-                    f"the table '{table['name']}' ({key.partition('.id_map.')[0]})"
-                )
+            keys[why].append(key)
         return [
-            why.format(listed) if "{}" in why else f"{why} {listed}."
-            for why, own in names.items()
-            if (listed := ", ".join(own.values()))
+            why.format(_in_words(own)) if "{}" in why else f"{why} {_in_words(own)}."
+            for why, own in keys.items()
         ]
-
-    def set_extra_states(self) -> None:
-        """Offer modules their saved extra state. If one raises, all get their own back."""
-        modules = {prefix + EXTRA_STATE: module for prefix, module in self._model.modules}
-        with ExitStack() as undo:
-            with self._model.ranks.together():
-                for key in filter(modules.__contains__, self.objects):
-                    own = copy.deepcopy(modules[key].get_extra_state())
-                    undo.callback(modules[key].set_extra_state, own)
-                    modules[key].set_extra_state(copy.deepcopy(self.objects[key]))
-            undo.pop_all()
 
     def check_maps(self) -> None:
         """Refuse saved maps that contradict themselves. Our own saves have checked theirs."""
@@ -118,6 +95,42 @@ class Fit:
                 state = {name: saved.rows(prefix + name, rows) for name in names}
                 check_contents(state | {"clock": clock}, "", layout, group, id_map.label)
             saved.tensors.forget_rows()
+
+    def set_extra_states(self) -> None:
+        """Offer modules their saved extra state. If one raises, all get their own back."""
+        modules = {prefix + EXTRA_STATE: module for prefix, module in self._model.modules}
+        with ExitStack() as undo:
+            with self._model.ranks.together():
+                for key in filter(modules.__contains__, self._objects):
+                    own = copy.deepcopy(modules[key].get_extra_state())
+                    undo.callback(modules[key].set_extra_state, own)
+                    modules[key].set_extra_state(copy.deepcopy(self._objects[key]))
+            undo.pop_all()
+
+    def prepare(self) -> list[tuple[str, Shards]]:
+        """The tensors to read into, with their saved keys. Tables of another size are left out."""
+        state = self._model.state
+        for key, found in self._tensors.items():
+            if is_lazy(state[key]):
+                state[key].materialize(self._saved.tensors.shape(found))
+        return [(found, shards_of(state[key])) for key, found in self._tensors.items()]
+
+    def finish(self) -> None:
+        """Tell the modules, once all of their tensors have been read."""
+        model, state = self._model, copy.copy(self._model.state)
+        # A table that is left out can share a map that is not, and no collection takes a map alone.
+        behind_maps = {
+            own.weight_key for own in model.tables if own.map_prefix + "ids" in self.keys
+        }
+        kept = self.keys | behind_maps
+        ours = {own.weight_key for own in model.tables}.union(*map(model.keys_of, model.maps))
+        for key in model.state:
+            first = model.names(key)[0]
+            # TorchRec's own sharded EmbeddingCollection must be given all of its tables.
+            if first not in kept and (first in ours or not is_sharded(state[key])):
+                del state[key]
+        state.update(self._objects)
+        model.finish_load(state)
 
     def _is_tied_since(self, key: str) -> bool:
         """Whether it was saved with other values than the name under which it is loaded."""
@@ -169,11 +182,11 @@ class Fit:
         for key in keys:
             found = self._saved.key(key)
             if is_object(key, value := self._model.state[key]) or key in self._observed:
-                self.objects[key] = self._object(key, value)
+                self._objects[key] = self._object(key, value)
             elif found is None or self._saved.tensors.shape(found) is None:
                 continue  # a lazy layer's, on both sides
             elif not any_rows:
-                self.tensors[key] = found
+                self._tensors[key] = found
             self.keys.add(key)
         return True
 
@@ -195,17 +208,29 @@ class Fit:
             return f"The shape of {{}} is {shapes}."
         return None
 
-    def _has_object(self, key: str, value: Any) -> bool:
-        """A stock folder has the dicts of `get_extra_state` in pieces."""
+    def _has_object(self, key: str, value: object) -> bool:
+        """A folder of `dcp.save` has the dicts of `get_extra_state` in pieces."""
         if self._saved.key(key) or self._saved.manifest or not isinstance(value, dict):
             return self._saved.key(key) is not None
         return all(self._has_object(f"{key}.{name}", own) for name, own in value.items())
 
-    def _object(self, key: str, value: Any) -> Any:
-        if (found := self._saved.key(key)) is None:
-            return {name: self._object(f"{key}.{name}", own) for name, own in value.items()}
-        self._read.add(key)
-        return self._saved.tensors.value(found)
+    def _object(self, key: str, value: object) -> object:
+        if (found := self._saved.key(key)) is not None:
+            self._read.add(key)
+            return self._saved.tensors.value(found)
+        assert isinstance(value, dict)
+        return {name: self._object(f"{key}.{name}", own) for name, own in value.items()}
+
+
+def _in_words(keys: list[str]) -> str:
+    """Each table is named once: by its weights if those are among `keys`, and else by its map."""
+    weights, names = {table_of(key) for key in keys if key.endswith(".weight")}, []
+    for key in keys:
+        if (table := table_of(key)) is None:
+            names.append(f"'{key}'")
+        elif key.endswith(".weight") or table not in weights:
+            names.append(f"the table '{table}' ({key.partition('.id_map.')[0]})")
+    return ", ".join(dict.fromkeys(names))
 
 
 def _form(tensor: torch.Tensor) -> object:
