@@ -101,7 +101,7 @@ def report_table(folder: Path, ids: torch.Tensor) -> None:
     report_call("No store, resize", len(ids), lambda: mc.resize(sparse, larger), False)
 
 
-def report_against_stock(folder: Path, ids: torch.Tensor) -> None:
+def report_against_dcp(folder: Path, ids: torch.Tensor) -> None:
     """Each saves to a new folder, in turns, and the medians are compared."""
     sparse = collection(len(ids), None)
     write(sparse, ids[: len(ids) * 4 // 5])
@@ -114,10 +114,10 @@ def report_against_stock(folder: Path, ids: torch.Tensor) -> None:
         for name, call in calls.items():
             runs[name].append(measured(call))
             shutil.rmtree(folder)
-    ours, stock = (statistics.median(seconds for seconds, _ in own) for own in runs.values())
+    ours, theirs = (statistics.median(seconds for seconds, _ in own) for own in runs.values())
     what = f"A table of {len(ids):,} rows"
     report(f"{what}, save", ours, "s")
-    report(f"{what}, save over dcp.save", ours / stock, "x", most=1.25)
+    report(f"{what}, save over dcp.save", ours / theirs, "x", most=1.25)
     megabytes = max(own for _, own in runs["checkpoint.save"])
     report(f"{what}, save: memory beyond the model", megabytes, "MB", most=300)
 
@@ -125,7 +125,7 @@ def report_against_stock(folder: Path, ids: torch.Tensor) -> None:
 def main() -> None:
     parser = Parser(description=__doc__)
     parser.add_argument("--rows", type=int, default=4_000_000)
-    parser.add_argument("--only", choices=["lmdb", "redis", "table", "stock"])
+    parser.add_argument("--only", choices=["lmdb", "redis", "table", "dcp"])
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -142,8 +142,8 @@ def main() -> None:
                 report_store("Redis", f"{url}/0", f"{url}/1", folder, ids)
         if args.only in (None, "table"):
             report_table(folder / "table", ids)
-        if args.only in (None, "stock"):
-            report_against_stock(folder / "stock", ids[::2])
+        if args.only in (None, "dcp"):
+            report_against_dcp(folder / "dcp", ids[::2])
 
 
 if __name__ == "__main__":

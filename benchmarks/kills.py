@@ -214,6 +214,7 @@ def main() -> None:
     parser = Parser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200, help="for each kind of store")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-redis", action="store_true", help="only LMDB")
     args = parser.parse_args()
     os.environ.update(LOCAL_WORLD_SIZE=str(RANKS), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
@@ -221,7 +222,7 @@ def main() -> None:
         folder, numbers = Path(cleanup.enter_context(tempfile.TemporaryDirectory())), count()
         warm_up(folder)
         stores = {"LMDB": lambda: str(folder / f"store-{next(numbers)}")}
-        if shutil.which("redis-server"):
+        if shutil.which("redis-server") and not args.no_redis:
             url = cleanup.enter_context(redis_server(str(folder)))
             stores["Redis"] = lambda: emptied(url)
         total = 0

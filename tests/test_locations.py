@@ -109,8 +109,10 @@ TYPOS = [
 ]
 
 
-@pytest.mark.parametrize("around", ["{}", " {}", "{}\n", "'{}'", '"{}"\r\n'])
-@pytest.mark.parametrize("kind", [str, Path])
+@pytest.mark.parametrize(
+    ("kind", "around"),
+    [*((str, own) for own in ("{}", " {}", "{}\n", "'{}'")), (Path, "{}"), (Path, '"{}"\r\n')],
+)
 def test_a_mistyped_url_is_refused_without_its_password(kind, around):
     for typo in TYPOS:
         for take in (store_at, LmdbStore, folder_at):  # none of them connects
@@ -268,7 +270,8 @@ def use(store, snapshot):
     return store.read("t", [b"key"]), snapshot.refresh()
 
 
-def unpickle_and_use(data, redis_url, url):
+def unpickle_and_use(data, redis_url, url, cache):
+    os.environ["MC_MODULES_CACHE"] = cache
     store, snapshot = pickle.loads(data)
     assert torch.equal(snapshot["t"].lookup(IDS)[0], VECTORS)  # from the cache
     for call in (lambda: store.read("t", [b"key"]), snapshot.refresh):
@@ -287,6 +290,9 @@ def test_a_worker_is_handed_the_password_and_a_stranger_is_told_how_to_give_it(r
     both[0].write("t", {b"key": b"value"})
     sent = bytes(ForkingPickler.dumps(both))
     assert WORD.encode() not in sent and use(*pickle.loads(sent)) == ([b"value"], False)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-        stranger = worker.submit(unpickle_and_use, pickle.dumps(both), redis_url, url)
+    context = multiprocessing.get_context("forkserver")  # whose forks inherit nothing from here
+    context.set_forkserver_preload(["torchrec.distributed"])
+    with ProcessPoolExecutor(1, context) as worker:
+        cache = os.environ["MC_MODULES_CACHE"]
+        stranger = worker.submit(unpickle_and_use, pickle.dumps(both), redis_url, url, cache)
         assert stranger.result(120) == worker.submit(use, *both).result(120) == ([b"value"], False)

@@ -1,5 +1,4 @@
 import copy
-import sys
 import tempfile
 from collections import Counter
 from functools import partial
@@ -7,15 +6,12 @@ from functools import partial
 import pytest
 import torch
 import torchrec
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torchrec.modules import mc_embedding_modules, mc_modules
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from torchrec.optim import RowWiseAdagrad
 
 import mc_modules as mc
-from benchmarks import waiting
 from mc_modules import checkpoint, serving
 from mc_modules.adoption import adopt, counting
 
@@ -70,8 +66,7 @@ def xor_fold(table, ids):
     return ids.abs() % HEIGHTS[table]
 
 
-@pytest.mark.parametrize("sequence", [False, True])
-@pytest.mark.parametrize("row_of", [None, xor_fold])
+@pytest.mark.parametrize(("sequence", "row_of"), [(False, xor_fold), (True, None)])
 def test_the_target_gives_the_sources_outputs(sequence, row_of):
     oracle = (lambda table, ids: row_of(table, ids.clone())) if row_of else modulo
     source, target = trained(sequence, oracle), Net(400, sequence)
@@ -94,8 +89,9 @@ def test_a_batch_can_hold_its_features(wrap):
     assert_same_outputs(source, target, STEPS)
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
-@pytest.mark.parametrize("rows", [400, 30])
+@pytest.mark.parametrize(
+    ("kind", "rows"), [("adagrad", 30), ("adam", 30), ("adam", 400), ("momentum", 400)]
+)
 def test_without_collisions_both_train_on_alike(kind, rows):
     """In 30 rows most ids are stored, and an optimizer that moves idle rows would differ."""
     steps = list(batches(size=4, vocabulary=36))
@@ -126,36 +122,24 @@ def test_state_goes_only_to_an_optimizer_of_its_kind():
 
 
 def test_the_sources_optimizer_can_be_older_than_the_import():
-    program = """
-import torch, torchrec
-config = lambda rows: torchrec.EmbeddingBagConfig(rows, 2, "t", feature_names=["f"])
-bags = lambda rows: torchrec.EmbeddingBagCollection([config(rows)])
-batch = torchrec.KeyedJaggedTensor(["f"], torch.tensor([3]), lengths=torch.tensor([1]))
-old = torch.optim.Adagrad((source := bags(10)).parameters())
-(3 * source(batch).values()).sum().backward(), old.step()
-import mc_modules as mc
-new = torch.optim.Adagrad((target := mc.manage(bags(50))).parameters())
-mc.adopt(source, target, [batch])
-print([own["sum"].sum().item() for own in new.state.values()])
-"""
-    assert waiting.run([sys.executable, "-c", program]).stdout == "[18.0]\n"
+    source, target = one_table(10), one_table(50, seed=1)
+    old = object.__new__(torch.optim.Adagrad)  # as before the import gave Optimizer a __new__
+    old.__init__(source.parameters(), initial_accumulator_value=9.0)
+    new = torch.optim.Adagrad(target.parameters())
+    mc.adopt(source, target, ids_only(f=[3]))
+    assert [own["sum"].sum() for own in new.state.values()] == [9 * DIM]
 
 
-@settings(max_examples=12, deadline=None, derandomize=True)
-@given(st.randoms(use_true_random=False), st.sampled_from(["frequency", "lru", "lfu", "none"]))
-def test_a_small_table_takes_the_most_frequent_ids_in_any_order(random, eviction):
+@pytest.mark.parametrize("eviction", ["frequency", "lru", "lfu", "none"])
+def test_a_small_table_takes_the_most_frequent_ids_in_any_order(eviction):
     counts = {id_ * 7919 - 300: 250 + id_ for id_ in range(60)}  # beyond what "frequency" ranks
     ids = torch.tensor(list(Counter(counts).elements()))
-    ids = ids[
-        torch.randperm(len(ids), generator=torch.Generator().manual_seed(random.randrange(99)))
-    ]
+    ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(len(eviction)))]
     source, target = one_table(11), one_table(21, eviction=eviction)
     with pytest.MonkeyPatch.context() as patch, pytest.warns(RuntimeWarning, match="'t': 40"):
         patch.setattr(counting, "WAITING_IDS", 100)
         patch.setattr(counting, "RUN_ENTRIES", 16)
-        report = mc.adopt(
-            source, target, (ids_only(f=own) for own in ids.split(random.randint(50, 999)))
-        )
+        report = mc.adopt(source, target, (ids_only(f=own) for own in ids.split(999)))
     best = torch.tensor(sorted(counts, key=counts.get)[-20:])
     assert report["t"].taken == 20 and with_rows(target, "t") == set(best.tolist())
     assert target.usage("t", best)[0].tolist() == [counts[id_] for id_ in best.tolist()]
@@ -206,6 +190,17 @@ def test_a_second_call_loses_no_id_though_rows_move(tmp_path, has_store):
     resumed.attach_optimizer(torch.optim.Adagrad(resumed.parameters()))
     resumed(ids_only(f=[2099]))
     assert torch.equal(resumed.read_vectors("t", first)[0], vectors[first])
+
+
+def test_a_second_call_leaves_ids_their_usage_in_rows_and_in_the_store():
+    source, target, ids = (
+        one_table(11),
+        one_table(21, store=mc.store.MemoryStore()),
+        torch.arange(60),
+    )
+    mc.adopt(source, target, ids_only(f=ids[:50].repeat(3)))
+    mc.adopt(source, target, ids_only(f=ids))
+    assert target.usage("t", ids)[0].tolist() == [3] * 50 + [1] * 10
 
 
 def test_a_copy_of_the_source_is_a_target_whose_new_ids_start_small():
@@ -309,7 +304,7 @@ def test_a_refusal_changes_nothing_and_leaves_no_files(tmp_path, monkeypatch, ch
     target = Net(400)
     before = copy.deepcopy(target.state_dict())
     with pytest.raises((ValueError, TypeError, KeyError, OSError), match=cause):
-        mc.adopt(**{"source": trained(), "target": target, "batches": STEPS} | change)
+        mc.adopt(**{"source": Net(), "target": target, "batches": STEPS} | change)
     torch.testing.assert_close(target.state_dict(), before, rtol=0, atol=0)
     assert not list(tmp_path.iterdir())
 

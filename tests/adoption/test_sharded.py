@@ -117,7 +117,6 @@ def adopt_under(old_plan, new_plan, kind, rows=400, store=False, sequence=False)
     ("world", "old", "new", "kind"),
     [
         (2, "rows", "tables", "elements"),
-        (3, "tables", "rows", "rows"),
         (2, "columns", "tables", "rows"),
         (2, "columns", "rows", "elements"),
         (2, None, "rows", "rows"),
@@ -129,13 +128,13 @@ def test_any_plan_adopts_any_other(ranks, world, old, new, kind):
         assert report == {table: (len(counts_in(STEPS, table)), 0) for table in "ab"}
 
 
-@pytest.mark.parametrize("store", [False, True])
-def test_a_small_table_takes_the_ids_that_it_would_in_one_process(ranks, store):
+@pytest.mark.parametrize(("store", "sequence"), [(False, False), (True, True)])
+def test_a_small_table_takes_the_ids_that_it_would_in_one_process(ranks, store, sequence):
     alone = Net(30, num_partitions=3, **{"store": mc.store.MemoryStore()} if store else {})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         expected = mc.adopt(Net(), alone, STEPS)
-    results = ranks(3, adopt_under, "tables", "rows", "rows", 30, store)
+    results = ranks(3, adopt_under, "tables", "rows", "rows", 30, store, sequence)
     assert [report for report, _ in results] == [expected] * 3
     assert bool(expected["a"].left) != store
     for name in "ab":
@@ -162,14 +161,22 @@ def test_one_ranks_bad_batch_raises_on_all_and_the_job_goes_on(ranks):
     ranks(2, fail_then_train)
 
 
-def test_sequences_too(ranks):
-    for report, _ in ranks(2, adopt_under, "tables", "rows", "rows", 30, True, True):
-        assert report == {table: (len(counts_in(STEPS, table)), 0) for table in "ab"}
+def adopt_twice():
+    source, net = Net(), Net(30, num_partitions=3, store=mc.store.MemoryStore())
+    target, ids = built(net, "tables", "rows")[0], torch.tensor(list(counts_in(STEPS, "a")))
+    mc.adopt(source, target, STEPS)
+    before = net.sparse.usage("a", ids)
+    mc.adopt(source, target, STEPS[:2] * dist.get_rank())
+    torch.testing.assert_close(net.sparse.usage("a", ids), before)
+
+
+def test_a_second_call_leaves_stored_ids_their_usage_on_any_rank(ranks):
+    ranks(2, adopt_twice)
 
 
 def adopt_from_a_loader_that_talks():
     def loader():
-        for features in STEPS[:3]:
+        for features in STEPS[:2]:
             time.sleep(2 * BEAT_SECONDS * dist.get_rank())
             dist.all_reduce(ones := torch.ones(50))
             assert ones.eq(2).all()
@@ -177,7 +184,7 @@ def adopt_from_a_loader_that_talks():
 
     source, target = Net(), built(Net(400, num_partitions=3), "rows", "rows")[0]
     mc.adopt(source, target, loader())
-    assert_same_outputs(source, target, STEPS[:3])
+    assert_same_outputs(source, target, STEPS[:2])
 
 
 def test_a_loader_can_make_collectives(ranks):

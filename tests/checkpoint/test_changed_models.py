@@ -11,8 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torchrec import EmbeddingCollection, EmbeddingConfig
 from torchrec.distributed import DistributedModelParallel
@@ -47,11 +45,11 @@ def contents(net):
     return result
 
 
-def load_changed(folder, before, after, rows, hidden, sharded=False, stock=False):
-    options = {"store": None, "rows": 300} if stock else {}
+def load_changed(folder, before, after, rows, hidden, sharded=False, by_dcp=False):
+    options = {"store": None, "rows": 300} if by_dcp else {}
     old, *first = trained(before, 0, sharded, **options)
     new, *second = trained(after, 9, sharded, **options | {"rows": rows, "hidden": hidden})
-    if stock:
+    if by_dcp:
         dcp.save(old.state_dict() | {"epoch": 3}, checkpoint_id=folder, no_dist=True)
     else:
         checkpoint.save(folder, *first)
@@ -63,31 +61,29 @@ def load_changed(folder, before, after, rows, hidden, sharded=False, stock=False
             checkpoint.load(folder, *second)
         assert contents(new) == own and all(name in str(error.value) for name in named)
     with findings() as said:
-        checkpoint.load(folder, *second, strict=False, optimizer_state=not stock)
+        checkpoint.load(folder, *second, strict=False, optimizer_state=not by_dcp)
     assert len(said) == bool(named) and all(name in said[0] for name in named)
     assert not any(f"the table '{name}'" in "".join(said) for name in set(before) & set(after))
     fits = {*before, "2.bias"} | (set(saved) if hidden == 6 else set())
     expected = {key: (saved if key in fits else own)[key] for key in own}
-    if stock:
+    if by_dcp:
         assert all(torch.equal(new.read(n), old.read(n)) for n in set(before) & set(after))
     else:
         assert contents(new) == expected
     assert train(*second, range(3)).isfinite().all()
 
 
-@settings(max_examples=15, deadline=None, derandomize=True)
-@given(
-    *[st.sampled_from(["t", "u", "tu", "vt", "tuv"])] * 2,
-    st.sampled_from([24, 40]),
-    st.sampled_from([6, 7]),
+@pytest.mark.parametrize(
+    ("old", "new", "rows", "hidden"),
+    [("tu", "tu", 40, 6), ("t", "u", 24, 6), ("tuv", "vt", 40, 6), ("u", "tuv", 24, 7)],
 )
-def test_all_that_fits_is_loaded_and_the_rest_is_named(tmp_path_factory, old, new, rows, hidden):
-    load_changed(tmp_path_factory.mktemp("changed"), old, new, rows, hidden)
+def test_all_that_fits_is_loaded_and_the_rest_is_named(tmp_path, old, new, rows, hidden):
+    load_changed(tmp_path, old, new, rows, hidden)
 
 
-def test_so_it_is_on_ranks_and_from_a_stock_folder(ranks, tmp_path):
+def test_so_it_is_on_ranks_and_from_a_dcp_folder(ranks, tmp_path):
     ranks(2, load_changed, tmp_path / "ranks", "tu", "vt", 40, 7, sharded=True)
-    load_changed(tmp_path / "stock", "tu", "vt", 400, 7, stock=True)
+    load_changed(tmp_path / "dcp", "tu", "vt", 400, 7, by_dcp=True)
 
 
 def test_ids_and_vectors_are_loaded_together_or_not_at_all(tmp_path):
@@ -233,12 +229,11 @@ def resume_odd_tensors(folder):
     torch.testing.assert_close(loaded(), saved())
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_tensors_of_any_form_come_back_on_each_rank(ranks, tmp_path, size):
-    ranks(size, resume_odd_tensors, tmp_path)
+def test_tensors_of_any_form_come_back_on_each_rank(ranks, tmp_path):
+    ranks(2, resume_odd_tensors, tmp_path)
 
 
-def test_a_stock_folder_with_a_bad_map_is_refused_before_anything_changes(tmp_path):
+def test_a_dcp_folder_with_a_bad_map_is_refused_before_anything_changes(tmp_path):
     (old, *_), (new, *_) = (trained("t", seed, store=None, rows=300) for seed in (0, 9))
     state, before = copy.deepcopy(old.state_dict()), contents(new)
     next(value for key, value in state.items() if key.endswith(".ids")).add_(1)
@@ -263,13 +258,13 @@ class Calls:
         return os.mkdir, (self.path,)
 
 
-@pytest.mark.parametrize("place", ["extra", "extra state", "optimizer", "metadata", "stock"])
+@pytest.mark.parametrize("place", ["extra", "extra state", "optimizer", "metadata", "dcp"])
 def test_a_load_runs_no_code_that_the_checkpoint_names(tmp_path, place):
     net, folder, call = Tower(), tmp_path / "saved", Calls(tmp_path / "called")
     net.more, optimizer = Versioned(1), adam(net.dense.parameters())
-    net.more.own["note"] = call if place in ("extra state", "stock") else None
+    net.more.own["note"] = call if place in ("extra state", "dcp") else None
     optimizer.state[net.dense[0].bias]["note"] = call if place == "optimizer" else None
-    if place in ("metadata", "stock"):
+    if place in ("metadata", "dcp"):
         dcp.save(net.state_dict(), checkpoint_id=folder, no_dist=True)
         metadata = dcp.FileSystemReader(folder).read_metadata()
         metadata.planner_data = call

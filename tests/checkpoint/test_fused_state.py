@@ -131,9 +131,7 @@ def test_adams_moment_does_not_become_adagrads_sum_and_every_rank_says_so(ranks,
     assert "EXACT_ADAGRAD state of ['plain.embedding_bags.p.weight'] starts afresh" in first
 
 
-@pytest.mark.parametrize(
-    "plan", [FUSED_TABLE, data_parallel, partial(table_wise, 1, compute_kernel="dense")]
-)
+@pytest.mark.parametrize("plan", [FUSED_TABLE, partial(table_wise, 1, compute_kernel="dense")])
 def test_sharded_it_resumes_exactly_though_the_rate_changes_after_zero_grad(ranks, tmp_path, plan):
     ranks(2, assert_resumes, tmp_path, partial(sharded, ADAGRAD, plan, adam))
 

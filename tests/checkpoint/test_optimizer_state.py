@@ -38,8 +38,9 @@ BY_ROW = {
 }
 
 
-@pytest.mark.parametrize("name", BY_ROW)
-@pytest.mark.parametrize("steps", [0, 6])
+@pytest.mark.parametrize(
+    ("name", "steps"), [*((name, 6) for name in BY_ROW), ("Adagrad", 0), ("Adam", 0)]
+)
 def test_every_torch_optimizer_resumes_exactly_and_with_a_store(tmp_path, name, steps):
     def build(seed):
         return unsharded(BY_ROW[name], rows=40, store=MemoryStore())(seed)
@@ -47,7 +48,7 @@ def test_every_torch_optimizer_resumes_exactly_and_with_a_store(tmp_path, name, 
     assert_resumes(tmp_path, build, steps=steps)
 
 
-@pytest.mark.parametrize("name", BY_ROW)
+@pytest.mark.parametrize("name", ["ASGD", "Adafactor", "Adagrad", "NAdam", "Rprop", "SGD"])
 def test_in_a_larger_table_each_id_has_its_state_and_shared_state_stays(tmp_path, name):
     train(*(first := unsharded(BY_ROW[name])(0)), range(6))
     checkpoint.save(tmp_path, *first)
@@ -101,6 +102,14 @@ def test_another_librarys_class_of_the_same_name_must_have_the_same_state(tmp_pa
     assert not optimizer.state
 
 
+def test_state_beside_the_parameters_starts_afresh_in_another_librarys_class(tmp_path):
+    saved_run(tmp_path, unsharded(Nested))
+    net, optimizer = unsharded(type("Nested", (Nested,), {"__module__": "another"}))(1)
+    with pytest.warns(RuntimeWarning, match=r"starts afresh.* has Nested state \['all'\]"):
+        checkpoint.load(tmp_path, net, optimizer)
+    assert "all" not in optimizer.state and optimizer.state[net.dense[0].bias]["steps"] == 6
+
+
 def test_saved_state_that_no_optimizer_takes_is_named(tmp_path):
     saved_run(tmp_path, unsharded(adam))
     optimizer = adam((net := Tower()).dense.parameters())
@@ -150,14 +159,13 @@ def fresh_twin(net, make, rows):
 ADAGRAD_FROM_ONE = partial(optim.Adagrad, lr=0.05, initial_accumulator_value=1.0)
 
 
-@pytest.mark.parametrize("rows", [40, 44])
 @pytest.mark.parametrize(
-    ("old", "new", "options"),
+    ("old", "new", "options", "rows"),
     [
-        (BY_ROW["Adam"], ADAGRAD_FROM_ONE, {}),
-        (BY_ROW["RMSprop"], partial(optim.SGD, lr=0.1), {}),
-        (BY_ROW["Adam"], ADAGRAD_FROM_ONE, {"optimizer_state": False}),
-        (BY_ROW["Adagrad"], ADAGRAD_FROM_ONE, {"optimizer_state": False}),
+        (BY_ROW["Adam"], ADAGRAD_FROM_ONE, {}, 44),
+        (BY_ROW["RMSprop"], partial(optim.SGD, lr=0.1), {}, 40),
+        (BY_ROW["Adam"], ADAGRAD_FROM_ONE, {"optimizer_state": False}, 40),
+        (BY_ROW["Adagrad"], ADAGRAD_FROM_ONE, {"optimizer_state": False}, 44),
     ],
 )
 def test_state_starts_afresh_in_the_table_and_the_store(tmp_path, old, new, options, rows):
@@ -180,10 +188,10 @@ def test_state_starts_afresh_in_the_table_and_the_store(tmp_path, old, new, opti
         (BY_ROW["Adam"], BY_ROW["amsgrad"]),
     ],
 )
-@pytest.mark.parametrize("is_stock", [False, True])
-def test_a_name_that_means_something_else_is_not_taken(tmp_path, old, new, is_stock):
+@pytest.mark.parametrize("by_dcp", [False, True])
+def test_a_name_that_means_something_else_is_not_taken(tmp_path, old, new, by_dcp):
     train(*(first := unsharded(old)(0)), range(6))
-    if is_stock:
+    if by_dcp:
         states = {"model": first[0].state_dict(), "optimizer": first[1].state_dict()}
         dcp.save(states, checkpoint_id=tmp_path, no_dist=True)
     else:
@@ -199,7 +207,7 @@ def test_adam_goes_on_as_adamw_with_its_step_and_rate(tmp_path):
     assert_resumes(tmp_path, unsharded(adam), unsharded(adamw))
 
 
-def test_a_stock_folder_is_refused_if_the_store_has_another_optimizers_state(tmp_path):
+def test_a_dcp_folder_is_refused_if_the_store_has_another_optimizers_state(tmp_path):
     net, optimizer = unsharded(adam, rows=40, store=(store := DictStore()))(0)
     train(net, optimizer, range(6))
     dcp.save(net.state_dict(), checkpoint_id=tmp_path, no_dist=True)

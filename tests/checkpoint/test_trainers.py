@@ -1,11 +1,13 @@
 """The real Accelerate and Lightning. They keep global state, so their process is not reused."""
 
+from contextlib import closing
 from functools import partial
 
 import torch
 
 from mc_modules import checkpoint
 
+from ..ranks import Ranks
 from .towers import IDS, Tower, adam, assert_resumes, combined, spread
 
 
@@ -60,6 +62,6 @@ def resume_under_each(folder):
         assert torch.equal(*(fit_in_lightning(folder, resumes, wrap) for resumes in (0, 1)))
 
 
-def test_a_job_resumes_exactly_in_a_larger_table_under_each_trainer(ranks, tmp_path):
-    ranks(1, resume_under_each, tmp_path)
-    ranks.close()
+def test_a_job_resumes_exactly_in_a_larger_table_under_each_trainer(tmp_path):
+    with closing(Ranks()) as ranks:
+        ranks(1, resume_under_each, tmp_path)

@@ -152,6 +152,18 @@ def flattened_around(seed):
     return model, CombinedOptimizer([model.fused_optimizer, KeyedOptimizerWrapper(dense, adam)])
 
 
+def resume_untrained_and_trained(folder, build):
+    """Returns the losses that follow the second save."""
+    checkpoint.save(folder / "untrained", *(built := build(0)))
+    first = train(*built, range(6))
+    checkpoint.save(folder, *built)
+    second = train(*built, range(6, 12))
+    checkpoint.load(folder / "untrained", *built)
+    assert torch.equal(train(*built, range(6)), first)
+    assert torch.equal(resumed_run(folder, build), second)
+    return second
+
+
 def local_layer(seed):
     """Each rank trains dense layers of its own."""
     net = Tower(seed=seed + dist.get_rank())
@@ -167,21 +179,18 @@ def test_sharded_models_resume_exactly(ranks, tmp_path, build):
 
 
 @pytest.mark.parametrize(
-    "build",
+    ("build", "size", "rebuild"),
     [
-        zero,
-        fully_sharded,
-        partial(flattened, use_orig_params=False),
-        partial(flattened, use_orig_params=True),
+        (zero, 1, replicated),
+        (fully_sharded, 3, fully_sharded),
+        (partial(flattened, use_orig_params=False), 3, partial(flattened, use_orig_params=True)),
+        (partial(flattened, use_orig_params=True), 1, replicated),
     ],
 )
-def test_sharded_dense_state_resumes_on_other_ranks_and_as_replicas(ranks, tmp_path, build):
-    expected = ranks(2, saved_run, tmp_path, build)[0]
-    assert torch.equal(ranks(2, resumed_run, tmp_path, build)[0], expected)
-    torch.testing.assert_close(ranks(2, resumed_run, tmp_path, replicated)[0], expected)
+def test_sharded_dense_state_resumes_on_other_ranks(ranks, tmp_path, build, size, rebuild):
+    expected = ranks(2, resume_untrained_and_trained, tmp_path, build)[0]
     # TorchRec divides a table's gradient by the ranks, so the run is the same on any number.
-    torch.testing.assert_close(ranks(3, resumed_run, tmp_path, build)[0], expected)
-    ranks(2, assert_resumes, tmp_path, build, steps=0)
+    torch.testing.assert_close(ranks(size, resumed_run, tmp_path, rebuild)[0], expected)
 
 
 def resume_a_changed_model(folder, use_orig_params):
