@@ -15,21 +15,23 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from .batch.features import Outline
 from .batch.outputs import remapped_features
-from .batch.select import select
+from .batch.select import is_traceable, select
 from .core.checkpoint import check_entries, check_steps, table_in
+from .core.guards import is_exporting
 from .core.leaves import kept_by_graph
 from .core.stats import Changes, Stats, numbers_of, stats_from
-from .legacy.states import collection_state
+from .legacy.states import State, collection_state
 from .module import ManagedCollisionModule
-from .settings import check_configs, check_map_class, refuse_torchrecs_own
+from .settings import Embeddings, check_configs, check_map_class, refuse_torchrecs_own, tables_in
 from .store.locations import AnyStore
 from .store.table_store import set_aside
-from .tables.module_stack import ModuleStack
-from .tables.module_weights import ModuleWeights
+from .tables.module_weights import ModuleStack, ModuleWeights
 from .tables.ranks import Ranks
 from .tables.table import Table
 from .tables.table_set import TableSet
-from .tracing import eager_or_traced
+
+# In earlier releases, a graph takes sizes from tensors only if it has been told to.
+_CAPTURES_SIZES = torch.__version__ >= "2.13"
 
 
 class _NamesItsSharders(ABCMeta):
@@ -59,12 +61,12 @@ class HasTables(nn.Module, metaclass=_NamesItsSharders):
                     table.id_map.activity.is_replicated = True
         super().__setattr__(name, value)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         self._tables.finish_step()
         return super().__getstate__()
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *args: Any
+        self, state_dict: State, prefix: str, metadata: Any, strict: bool, *args: Any
     ) -> None:
         # A state dict with none of the module's keys is left to `strict`, as for any module.
         given = {key: value for key, value in state_dict.items() if key.startswith(prefix)}
@@ -86,7 +88,7 @@ class HasTables(nn.Module, metaclass=_NamesItsSharders):
         self._tables.is_loading = bool(given)
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, *args)
 
-    def _check_maps(self, state_dict: Any, prefix: str) -> None:
+    def _check_maps(self, state_dict: State, prefix: str) -> None:
         """Refuse maps that contradict themselves, if this is the collection that has them."""
 
 
@@ -98,9 +100,7 @@ def _is_strict(strict: bool) -> bool:
     return strict
 
 
-def _of_common_tables(
-    given: Mapping[str, Any], prefix: str, own: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
+def _of_common_tables(given: State, prefix: str, own: State) -> tuple[State, State]:
     """Both state dicts without what PyTorch will report: stray keys, and tables that one lacks."""
     theirs = {key: table_in(key.removeprefix(prefix)) for key in given}
     common = set(theirs.values()) & set(map(table_in, own))
@@ -124,7 +124,7 @@ class MapsByTable(HasTables):
     _managed_collision_modules: nn.ModuleDict
     _embedding_configs: Sequence[BaseEmbeddingConfig]
 
-    def _check_maps(self, state_dict: Any, prefix: str) -> None:
+    def _check_maps(self, state_dict: State, prefix: str) -> None:
         """These maps are the first part of their collection to be loaded. All ranks raise alike."""
         maps = {
             path: own.id_map
@@ -215,7 +215,7 @@ class ManagedCollisionCollection(MapsByTable):
         kept = kept_by_graph(self, features)
         return _remap_features(self._tables, self._managed_collision_modules, features, *kept)
 
-    def tables_for(self, embeddings: Any, stores: Mapping[str, AnyStore]) -> TableSet:
+    def tables_for(self, embeddings: Embeddings | None, stores: Mapping[str, AnyStore]) -> TableSet:
         """For this library's own use: these maps with the weights of `embeddings`, if any."""
         parts = self._managed_collision_modules, self._embedding_configs, self.need_preprocess
         return ManagedCollisionCollection.build_tables(*parts, embeddings, stores)
@@ -225,22 +225,21 @@ class ManagedCollisionCollection(MapsByTable):
         modules: Any,
         configs: Sequence[BaseEmbeddingConfig],
         hashes: bool,
-        embeddings: Any,
+        embeddings: Embeddings | None,
         stores: Mapping[str, AnyStore],
     ) -> TableSet:
         """What `tables_for` returns. Pickles call it, so its name and its arguments stay."""
         recipe = partial(
             ManagedCollisionCollection.build_tables, modules, configs, hashes, embeddings
         )
-        if embeddings is None:
-            holders, outline = None, Outline.of(configs, pooled=False)
-        elif isinstance(embeddings, EmbeddingBagCollection):
-            holders, configs = embeddings.embedding_bags, embeddings.embedding_bag_configs()
-            outline = Outline.of(configs, pooled=True, is_weighted=embeddings.is_weighted())
-        else:
-            holders, configs = embeddings.embeddings, embeddings.embedding_configs()
-            outline = Outline.of(configs, pooled=False, need_indices=embeddings.need_indices())
-        stack = None if holders is None else ModuleStack(holders, outline)
+        stack, outline = None, Outline.of(configs, pooled=False)
+        if embeddings is not None:
+            holders, configs = tables_in(embeddings)
+            if isinstance(embeddings, EmbeddingBagCollection):
+                outline = Outline.of(configs, pooled=True, is_weighted=embeddings.is_weighted())
+            else:
+                outline = Outline.of(configs, pooled=False, need_indices=embeddings.need_indices())
+            stack = ModuleStack(holders, outline)
         tables = [
             Table(
                 config,
@@ -251,7 +250,7 @@ class ManagedCollisionCollection(MapsByTable):
         ]
         return TableSet(tables, outline, stores, recipe)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         super().__setstate__(collection_state(state))
 
 
@@ -260,17 +259,28 @@ def _remap_features(
     tables: TableSet, modules: nn.ModuleDict, features: KeyedJaggedTensor, *kept: nn.Module
 ) -> KeyedJaggedTensor:
     """An fx leaf. Passing `modules` keeps them in a traced module, which then sets their mode."""
-    return _remap(tables, features)
+    if not enters_graph(tables, features):
+        return _remap(tables, features)
+    batch = select(features, tables.outline)
+    return remapped_features(batch, tables.traced_rows(tables.hashed(batch)))
 
 
-@eager_or_traced
+@torch.compiler.disable
 def _remap(tables: TableSet, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
     batch = select(features, tables.outline)
-    if torch.compiler.is_compiling():
-        return remapped_features(batch, tables.traced_rows(tables.hashed(batch)))
     step = tables.remap(tables.hashed(batch))
     tables.refresh(step)
     return remapped_features(batch, step.rows)
+
+
+def enters_graph(tables: TableSet, features: KeyedJaggedTensor) -> bool:
+    """Whether a call is to be traced. One that changes a map or reads a store is a graph break."""
+    return is_exporting() or (
+        torch.compiler.is_compiling()
+        and (_CAPTURES_SIZES or torch._dynamo.config.capture_scalar_outputs)
+        and tables.is_traceable()
+        and is_traceable(features)
+    )
 
 
 def _check_tables(

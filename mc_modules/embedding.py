@@ -15,12 +15,12 @@ from torchrec.modules.embedding_modules import (
     EmbeddingCollectionInterface,
 )
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
-from .batch.features import lookups_of
+from .batch.features import Batch, Lookup, lookups_of
 from .batch.outputs import assemble, remapped_features
 from .batch.select import select
-from .collection import ManagedCollisionCollection
+from .collection import ManagedCollisionCollection, enters_graph
 from .core.guards import keeps_values
 from .core.leaves import kept_by_graph
 from .inference.collections import ReadOnlyBags, ReadOnlySequences
@@ -33,39 +33,56 @@ from .inference.quantizing import (
     unmark,
 )
 from .interface import ManagedEmbeddings
-from .legacy.states import embeddings_state
-from .settings import check_configs, check_map_class, check_modules, refuse_torchrecs_own
+from .legacy.states import State, embeddings_state
+from .settings import (
+    Embeddings,
+    check_configs,
+    check_map_class,
+    check_modules,
+    refuse_torchrecs_own,
+    tables_in,
+)
 from .store.locations import StoreOption, stores_by_table
 from .tables.lookup import look_up
-from .tables.module_stack import ModuleStack
+from .tables.module_weights import ModuleStack
 from .tables.optimizers import group_of, nested_optimizers, note_optimizer
 from .tables.starting import draw_sample
 from .tables.table_set import TableSet, stage
-from .tracing import eager_or_traced
+
+# The output, and the remapped features if they were asked for.
+Outputs = tuple[KeyedTensor | dict[str, JaggedTensor], KeyedJaggedTensor | None]
 
 
-@eager_or_traced
-def take_batch(
-    tables: TableSet, features: KeyedJaggedTensor, with_remapped: bool
-) -> tuple[Any, KeyedJaggedTensor | None]:
-    """The path of a batch in one process: the output, and the remapped features if asked for."""
+@torch.compiler.disable
+def take_batch(tables: TableSet, features: KeyedJaggedTensor, with_remapped: bool) -> Outputs:
+    """The path of a batch in one process."""
     with stage("route"):
-        batch = select(features, tables.outline)
-        tables.refuse_bad_rows(batch)
-        reads = tables.hashed(batch)
-    if torch.compiler.is_compiling():
-        rows = tables.traced_rows(reads)
-        vectors = cast(ModuleStack, tables.weights).read(replace(reads, ids=rows), None)
-    else:
-        with stage("remap"):
-            step = tables.remap(reads)
-        with stage("refresh"):
-            tables.refresh(step)
-        with stage("look_up"):
-            rows, vectors = step.rows, look_up(step, reads, tables.outline.pooled)
+        batch, reads = _route(tables, features)
+    with stage("remap"):
+        step = tables.remap(reads)
+    with stage("refresh"):
+        tables.refresh(step)
+    with stage("look_up"):
+        vectors = look_up(step, reads, tables.outline.pooled)
     with stage("return"):
         output = assemble(tables.outline, batch, vectors)
+    return output, remapped_features(batch, step.rows) if with_remapped else None
+
+
+def trace_batch(tables: TableSet, features: KeyedJaggedTensor, with_remapped: bool) -> Outputs:
+    """The same in evaluation, in ops that a graph can hold."""
+    batch, reads = _route(tables, features)
+    rows = tables.traced_rows(reads)
+    vectors = cast(ModuleStack, tables.weights).read(replace(reads, ids=rows), None)
+    output = assemble(tables.outline, batch, vectors)
     return output, remapped_features(batch, rows) if with_remapped else None
+
+
+def _route(tables: TableSet, features: KeyedJaggedTensor) -> tuple[Batch, Batch]:
+    """The checked batch, with the user's ids and with those that the maps take."""
+    batch = select(features, tables.outline)
+    tables.refuse_bad_rows(batch)
+    return batch, tables.hashed(batch)
 
 
 @torch.fx.wrap
@@ -76,28 +93,32 @@ def embed(
     features: KeyedJaggedTensor,
     with_remapped: bool,
     *kept: nn.Module,
-) -> tuple[Any, KeyedJaggedTensor | None]:
+) -> Outputs:
     """An fx leaf. Given the modules, a traced module keeps them and sets their mode."""
     check_modules(maps, embeddings, tables)
-    return take_batch(tables, features, with_remapped)
+    path = trace_batch if enters_graph(tables, features) else take_batch
+    return path(tables, features, with_remapped)
 
 
-def _outline(configs: Sequence[BaseEmbeddingConfig]) -> Any:
+def _outline(configs: Sequence[BaseEmbeddingConfig]) -> tuple[dict[str, int], list[Lookup]]:
     return {config.name: config.num_embeddings for config in configs}, lookups_of(configs)
 
 
 class _UnshardedEmbeddings(ManagedEmbeddings):
-    _embedding_module: Any
+    _embedding_module: Embeddings
+    _managed_collision_collection: ManagedCollisionCollection
 
     def __init__(
         self,
-        embeddings: Any,
-        configs: Sequence[BaseEmbeddingConfig],
+        kind: type[Embeddings],
+        embeddings: Embeddings,
         maps: ManagedCollisionCollection,
         return_remapped_features: bool,
         store: StoreOption,
     ) -> None:
         super().__init__()
+        _check_kind(embeddings, kind)
+        _, configs = tables_in(embeddings)
         if not isinstance(maps, ManagedCollisionCollection):
             raise TypeError(
                 f"Expected a mc_modules.ManagedCollisionCollection, not a "
@@ -121,7 +142,7 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
             own.open()
         self._start_untrained()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         super().__setstate__(embeddings_state(state))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -145,7 +166,7 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
             "collection rather than subclass it."
         )
 
-    def _tables_around(self, embeddings: Any) -> TableSet:
+    def _tables_around(self, embeddings: nn.Module) -> TableSet:
         """The tables, with the weights of a collection that replaces the one inside."""
         kind = EmbeddingBagCollection if self._tables.outline.pooled else EmbeddingCollection
         if not isinstance(embeddings, kind):
@@ -154,11 +175,11 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
                 f"{type(embeddings).__name__}, whose rows could not be refreshed. To fuse an "
                 "optimizer, shard the model with sharding.default_sharders(fused_params=...)."
             )
+        _check_kind(embeddings, kind)
         self._tables.flush()
         for store in self._tables.stores:
             store.disconnect()
-        maps: Any = self._managed_collision_collection
-        return maps.tables_for(_checked(embeddings, kind), self._tables.own_stores)
+        return self._managed_collision_collection.tables_for(embeddings, self._tables.own_stores)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         """Quantization marks what it will swap while it walks through these."""
@@ -182,7 +203,9 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
                 raise
             become(self, (ReadOnlyBags if tables.outline.pooled else ReadOnlySequences)(tables))
 
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "_UnshardedEmbeddings":
+    def _apply(
+        self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+    ) -> "_UnshardedEmbeddings":
         emptied = not keeps_values(fn, self.device)
         super()._apply(fn, recurse)
         if emptied and recurse:
@@ -252,14 +275,8 @@ class ManagedCollisionEmbeddingBagCollection(_UnshardedEmbeddings, EmbeddingBagC
         *,
         store: StoreOption = None,
     ) -> None:
-        bags = _checked(embedding_bag_collection, EmbeddingBagCollection)
-        super().__init__(
-            bags,
-            bags.embedding_bag_configs(),
-            managed_collision_collection,
-            return_remapped_features,
-            store,
-        )
+        arguments = embedding_bag_collection, managed_collision_collection, return_remapped_features
+        super().__init__(EmbeddingBagCollection, *arguments, store)
 
     @property
     def _embedding_bag_collection(self) -> EmbeddingBagCollection:
@@ -296,14 +313,8 @@ class ManagedCollisionEmbeddingCollection(_UnshardedEmbeddings, EmbeddingCollect
         *,
         store: StoreOption = None,
     ) -> None:
-        sequences = _checked(embedding_collection, EmbeddingCollection)
-        super().__init__(
-            sequences,
-            sequences.embedding_configs(),
-            managed_collision_collection,
-            return_remapped_features,
-            store,
-        )
+        arguments = embedding_collection, managed_collision_collection, return_remapped_features
+        super().__init__(EmbeddingCollection, *arguments, store)
 
     @property
     def _embedding_collection(self) -> EmbeddingCollection:
@@ -327,7 +338,7 @@ class ManagedCollisionEmbeddingCollection(_UnshardedEmbeddings, EmbeddingCollect
         return self._embedding_module.embedding_names_by_table()
 
 
-def refuse_feature_processors(embeddings: Any) -> None:
+def refuse_feature_processors(embeddings: nn.Module) -> None:
     """Raise if a collection that is to be managed has feature processors around it already."""
     if isinstance(embeddings, FeatureProcessedEmbeddingBagCollection):
         raise TypeError(
@@ -336,7 +347,7 @@ def refuse_feature_processors(embeddings: Any) -> None:
         )
 
 
-def _checked(embeddings: Any, kind: type[nn.Module]) -> Any:
+def _check_kind(embeddings: nn.Module, kind: type[Embeddings]) -> None:
     refuse_feature_processors(embeddings)
     if not isinstance(embeddings, kind):
         raise TypeError(f"Expected TorchRec's {kind.__name__}, not {type(embeddings).__name__}.")
@@ -345,4 +356,3 @@ def _checked(embeddings: Any, kind: type[nn.Module]) -> Any:
             f"{type(embeddings).__name__} overrides forward, which a managed collection would not "
             f"call. Manage a plain {kind.__name__}, and wrap the result."
         )
-    return embeddings

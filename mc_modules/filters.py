@@ -14,7 +14,7 @@ from .core.chances import DRAWS, ByCount
 from .core.policies import Admission, AfterSightings, WithProbability
 from .core.state import MAX_REMEMBERED
 
-Filter = Callable[[torch.Tensor], tuple[torch.Tensor, Any]]
+Filter = Callable[[torch.Tensor], tuple[torch.Tensor, object]]
 
 # Every count up to this one is tried. Above it they are 1% apart, and closer around a jump.
 _DENSE, _SPARSE, _LARGEST = 4096, 1400, 2**31
@@ -159,7 +159,7 @@ class _GivenDraws(TorchFunctionMode):
         return result.copy_(drawn) if result.numel() >= drawn.numel() else drawn.to(result.dtype)
 
 
-def _whole_numbers(values: tuple[Any, ...]) -> list[int]:
+def _whole_numbers(values: tuple[object, ...]) -> list[int]:
     return [value for value in values if isinstance(value, int)]
 
 

@@ -74,7 +74,7 @@ class HashZchManagedCollisionModule(ManagedCollisionModule):
         is_inference: bool = False,
         name: str | None = None,
         tb_logging_frequency: int = 0,
-        eviction_policy_name: Any = None,
+        eviction_policy_name: Enum | None = None,
         eviction_config: Any = None,
         inference_dispatch_div_train_world_size: bool = False,
         start_bucket: int = 0,
@@ -148,7 +148,9 @@ class HashZchManagedCollisionModule(ManagedCollisionModule):
         self.train().id_map.frozen = False
 
 
-def _eviction(policy: Any, config: Any, steps_per_hour: float | None) -> Eviction:
+def _eviction(
+    policy: Enum | None, config: HashZchEvictionConfig | None, steps_per_hour: float | None
+) -> Eviction:
     if policy is None:
         return "none"
     names = HashZchEvictionPolicyName.__members__
@@ -170,7 +172,9 @@ def _eviction(policy: Any, config: Any, steps_per_hour: float | None) -> Evictio
     return TimeToLive(min(math.ceil(hours * steps_per_hour), MAX_STEP))
 
 
-def _hours_to_live(policy: HashZchEvictionPolicyName, config: Any) -> float:
+def _hours_to_live(
+    policy: HashZchEvictionPolicyName, config: HashZchEvictionConfig | None
+) -> float:
     if policy is not HashZchEvictionPolicyName.PER_FEATURE_TTL_EVICTION:
         if config is not None and config.single_ttl is None and config.per_feature_ttl:
             raise ValueError(f"{policy.name} needs eviction_config's single_ttl.")

@@ -6,8 +6,10 @@ import torch
 from torch import nn
 
 from .collection import HasTables, MapsByTable
+from .core.lifecycle import steps_of
 from .core.stats import Changes, Stats
-from .tables import by_id, lifecycle
+from .tables import lifecycle
+from .tables.ranks import Ranks
 
 
 class ManagedEmbeddings(HasTables):
@@ -46,8 +48,7 @@ class ManagedEmbeddings(HasTables):
         A vector in the store is the id's own. Changes nothing. Sharded, every rank must call it,
         each with any ids.
         """
-        self._tables.refuse_if_sharded()
-        return by_id.read_vectors(self._tables, table, ids)
+        return lifecycle.read_vectors(self._tables, table, ids)
 
     def write_vectors(self, table: str, ids: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
         """Give each id a row, whatever the admission rule, and set its vector.
@@ -57,8 +58,7 @@ class ManagedEmbeddings(HasTables):
         wins. Returns which ids were written, and warns unless all were. With a store, ids that
         have no row are written there. Sharded, every rank must call it, with any ids.
         """
-        self._tables.refuse_if_sharded()
-        return by_id.write_vectors(self._tables, table, ids, vectors)
+        return lifecycle.write_vectors(self._tables, table, ids, vectors)
 
     def scan_vectors(self, table: str) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Every id that has a vector of its own, once, in chunks of `(ids, float32 vectors)`.
@@ -67,15 +67,16 @@ class ManagedEmbeddings(HasTables):
         before the scan has ended. Sharded, it yields this rank's share, and waits for no other.
         """
         self._tables.refuse_if_sharded()
-        return lifecycle.scan_vectors(self._tables, table)
+        return lifecycle.scan_vectors(self._tables[table])
 
     def steps(self, table: str) -> int:
         """The table's training steps so far, those before a checkpoint included.
 
         The first is step 1. Sharded, every rank must call it.
         """
-        self._tables.refuse_if_sharded()
-        return lifecycle.steps(self._tables, table)
+        with self._tables.call("steps", table):
+            id_map = self._tables[table].managed_map
+        return self._tables.ranks.sum(steps_of(id_map) if 0 in id_map.partitions else 0)
 
     def usage(self, table: str, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """How often training has seen each id, and in which step last.
@@ -83,7 +84,6 @@ class ManagedEmbeddings(HasTables):
         Both are 0 for an id that has no row and is not stored. Changes nothing. Sharded, every rank
         must call it, each with any ids.
         """
-        self._tables.refuse_if_sharded()
         return lifecycle.usage(self._tables, table, ids)
 
     def remove(self, table: str, ids: torch.Tensor) -> torch.Tensor:
@@ -92,7 +92,6 @@ class ManagedEmbeddings(HasTables):
         Returns which of them had a row or were stored. An id that comes back is new. It is no
         training step. Sharded, every rank must call it, each with any ids.
         """
-        self._tables.refuse_if_sharded()
         return lifecycle.remove(self._tables, table, ids)
 
     def expire(self, table: str, *, before: int) -> int:
@@ -101,7 +100,6 @@ class ManagedEmbeddings(HasTables):
         `before` is at most `steps() + 1`. Returns their number, over all ranks. Sharded, every
         rank must call it with the same step.
         """
-        self._tables.refuse_if_sharded()
         return lifecycle.expire(self._tables, table, before)
 
     def freeze(self, table: str) -> None:
@@ -109,20 +107,19 @@ class ManagedEmbeddings(HasTables):
 
         A gradient that has not been applied is dropped. Sharded, every rank must call it.
         """
-        self._tables.refuse_if_sharded()
-        lifecycle.set_frozen(self._tables, table, True)
+        self._set_frozen(table, True)
 
     def unfreeze(self, table: str) -> None:
         """Let a table learn and admit ids again. Sharded, every rank must call it."""
-        self._tables.refuse_if_sharded()
-        lifecycle.set_frozen(self._tables, table, False)
+        self._set_frozen(table, False)
 
     def flush(self) -> None:
         """Return once the stores have every evicted row, and raise if they have lost any.
 
         Sharded and with a store, every rank must call it.
         """
-        self._tables.flush_together()
+        with self._ranks_with_stores().call("flush"):
+            self._tables.flush()
 
     def close(self) -> None:
         """Flush, and let go of the stores for good, so that another module can write to them.
@@ -130,4 +127,24 @@ class ManagedEmbeddings(HasTables):
         A process that exits without it loses nothing. Sharded and with a store, every rank must
         call it.
         """
-        self._tables.flush_together(closes=True)
+        with (ranks := self._ranks_with_stores()).call("close"):
+            self._tables.flush()
+        with ranks.together():
+            for name in self._tables.own_stores:
+                if (store := self._tables[name].own_store) is not None:
+                    store.disconnect(for_good=True)
+
+    def _ranks_with_stores(self) -> Ranks:
+        # A program may close its stores after its process group.
+        is_collective = self._tables.own_stores and torch.distributed.is_initialized()
+        return self._tables.ranks if is_collective else Ranks()
+
+    def _set_frozen(self, table: str, frozen: bool) -> None:
+        with self._tables.call("freeze" if frozen else "unfreeze", table):
+            own = self._tables[table]
+        own.weights.learns = not frozen
+        if frozen:
+            own.weights.drop_gradient()
+        if own.id_map is not None:
+            own.id_map.frozen = frozen
+        own.weights.stack.recount()

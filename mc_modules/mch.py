@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .core.checks import whole_number
-from .filters import admission_for
+from .filters import Filter, admission_for
 from .legacy.names import old_names_of
 from .module import ManagedCollisionModule
 
@@ -18,7 +18,7 @@ _EVICTIONS = {
 
 
 class _Policy:
-    def __init__(self, threshold_filtering_func: Callable[..., Any] | None = None) -> None:
+    def __init__(self, threshold_filtering_func: Filter | None = None) -> None:
         self._threshold_filtering_func = threshold_filtering_func
 
 
@@ -26,7 +26,7 @@ class _DecayingPolicy(_Policy):
     def __init__(
         self,
         decay_exponent: float = 1.0,
-        threshold_filtering_func: Callable[..., Any] | None = None,
+        threshold_filtering_func: Filter | None = None,
     ) -> None:
         super().__init__(threshold_filtering_func)
         self._decay_exponent = decay_exponent
@@ -44,7 +44,7 @@ class DistanceLFU_EvictionPolicy(_DecayingPolicy):
     """Means `eviction="frequency"`, the default; with a `decay_exponent` of 0, `"lfu"`."""
 
 
-def _eviction(policy: Any) -> str:
+def _eviction(policy: object) -> str:
     name, exponent = type(policy).__name__, getattr(policy, "_decay_exponent", 1)
     eviction = _EVICTIONS[name]
     if exponent == 1 or (eviction == "lru" and exponent > 0):

@@ -11,12 +11,12 @@ from .core.checks import as_ids
 from .core.guards import is_exporting
 from .core.id_map import IdMap
 from .core.leaves import Leaf, proxy_in, record
-from .core.stack import map_ids
+from .core.stack import Log, map_ids
 from .core.stats import Changes, Stats
 from .legacy.states import module_state
 from .tables.reused import ReusedRows
-from .tables.sharing import shared, still_holds
-from .tables.table import TableMap
+from .tables.sharing import still_holds
+from .tables.table import SharedMap, TableMap
 
 
 class ManagedCollisionModule(Leaf):
@@ -107,7 +107,7 @@ class ManagedCollisionModule(Leaf):
         """Raise if the map's tensors do not fit it. Loading a state dict checks more."""
         self.id_map.state()
 
-    def rebuild_with_output_id_range(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def rebuild_with_output_id_range(self, *args: object, **kwargs: object) -> NoReturn:
         """Refuses TorchRec's sharder, which calls this."""
         raise RuntimeError(
             f"{self.id_map.label} cannot be sharded by TorchRec's own classes. Import the "
@@ -135,7 +135,7 @@ class ManagedCollisionModule(Leaf):
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = getattr(self, name, value) if name == "id_map" else value
-        if old is not value and still_holds(shared(old).tables):
+        if old is not value and still_holds(SharedMap.of(old).tables):
             raise RuntimeError(
                 f"{old.label}: its id_map cannot be replaced once it is in a collection. Use "
                 "load_state_dict() or mc_modules.resize(), or build a new collection."
@@ -147,7 +147,7 @@ class ManagedCollisionModule(Leaf):
     def _follow_removals(self) -> None:
         """Have `evict()` list the rows that the map's `remove` and `expire` free."""
         if hasattr(self, "id_map") and hasattr(self, "_reused"):
-            shared(self.id_map).reused.add(self._reused)
+            SharedMap.of(self.id_map).reused.add(self._reused)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_reused": self._reused.peek()}
@@ -188,13 +188,11 @@ class ManagedCollisionModule(Leaf):
         if -1 in signs:
             counts = torch.cat([p.new_full(p.shape, s) for p, s in zip(parts, signs, strict=True)])
             counts = counts.int()
-        rows, _ = map_ids(
-            [id_map],
-            ids,
-            (0, len(ids)),
-            counts,
-            after=lambda log: self._reused.add(log.of(0), len(id_map.rows)),
-        )
+
+        def note_reused(log: Log) -> None:
+            self._reused.add(log.of(0), len(id_map.rows))
+
+        rows, _ = map_ids([id_map], ids, (0, len(ids)), counts, after=note_reused)
         pieces = zip(features.items(), rows.split(sizes), strict=True)
         return {name: _with_values(feature, piece) for (name, feature), piece in pieces}
 

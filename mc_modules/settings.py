@@ -7,14 +7,17 @@ import sys
 from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig, DataType
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 
+from .tables.module_weights import Holder
 from .tables.table_set import TableSet
+
+Embeddings: TypeAlias = EmbeddingBagCollection | EmbeddingCollection
 
 _CONFIG_FIELDS = {
     "use_virtual_table": "Give num_embeddings the rows to hold in memory, and pass store= to keep "
@@ -26,6 +29,13 @@ _MAP_METHODS = "forward", "preprocess", "profile", "remap"
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _SETTINGS = "__class__", "max_norm", "scale_grad_by_freq", "padding_idx"
 _OUTSIDE = "on the managed collection, or in a module around it"
+
+
+def tables_in(embeddings: Embeddings) -> tuple[nn.ModuleDict, list[BaseEmbeddingConfig]]:
+    """The modules that hold a plain collection's weights, and its configs."""
+    if isinstance(embeddings, EmbeddingBagCollection):
+        return embeddings.embedding_bags, embeddings.embedding_bag_configs()
+    return embeddings.embeddings, embeddings.embedding_configs()
 
 
 def check_configs(configs: Iterable[BaseEmbeddingConfig]) -> None:
@@ -65,7 +75,7 @@ def refuse_torchrecs_own() -> None:
         )
 
 
-def check_modules(maps: Any, embeddings: Any, tables: TableSet) -> None:
+def check_modules(maps: Any, embeddings: Embeddings, tables: TableSet) -> None:
     """`check_settings`, unless nothing that it reads has changed since it last passed."""
     if torch.compiler.is_compiling():
         return check_settings(maps, embeddings, tables)
@@ -84,7 +94,9 @@ def check_modules(maps: Any, embeddings: Any, tables: TableSet) -> None:
         tables.checked_settings = settings
 
 
-def check_settings(maps: Any, embeddings: Any, tables: TableSet, sharded: bool = False) -> None:
+def check_settings(
+    maps: Any, embeddings: Embeddings, tables: TableSet, sharded: bool = False
+) -> None:
     """Raise for a setting or a hook inside a collection that its lookup would not follow."""
     holders = embeddings.embedding_bags if tables.outline.pooled else embeddings.embeddings
     for name, holder in holders.items():
@@ -101,7 +113,7 @@ def check_settings(maps: Any, embeddings: Any, tables: TableSet, sharded: bool =
             )
 
 
-def check_sharding(maps: Any, embeddings: Any, tables: TableSet) -> None:
+def check_sharding(maps: Any, embeddings: Embeddings, tables: TableSet) -> None:
     """Raise for what works in one process, and would not in FBGEMM's tables."""
     check_settings(maps, embeddings, tables, sharded=True)
     for name, table in tables.tables.items():
@@ -117,7 +129,7 @@ def check_sharding(maps: Any, embeddings: Any, tables: TableSet) -> None:
             )
 
 
-def _fault_of(holder: Any, name: str, tables: TableSet, sharded: bool) -> str | None:
+def _fault_of(holder: Holder, name: str, tables: TableSet, sharded: bool) -> str | None:
     pooled = tables.outline.pooled
     if type(holder).forward is not (nn.EmbeddingBag if pooled else nn.Embedding).forward:
         return f"has a forward of its own, which would never run. Do that work {_OUTSIDE}."

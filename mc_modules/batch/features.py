@@ -119,13 +119,6 @@ class Batch(Reads):
                 value.record_stream(stream)
 
 
-class Stored(NamedTuple):
-    """Some ids of one table that have a vector in its store, and no row. They take no gradient."""
-
-    places: torch.Tensor  # int64[n]: where they are in the batch, in ascending order
-    vectors: torch.Tensor  # float32[n, dim]
-
-
 def picked(values: Sequence[T], positions: Sequence[int]) -> list[T]:
     return list(map(values.__getitem__, positions))
 

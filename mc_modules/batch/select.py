@@ -63,7 +63,7 @@ def select(features: KeyedJaggedTensor, outline: Outline, wait: bool = False) ->
     return batch
 
 
-def is_traceable(features: Any) -> bool:
+def is_traceable(features: object) -> bool:
     """Whether `select` can take `features` inside a graph, where sizes are not known."""
     return (
         isinstance(features, KeyedJaggedTensor)

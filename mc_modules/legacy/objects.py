@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 from torchrec.modules.embedding_configs import EmbeddingConfig
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from ..collection import ManagedCollisionCollection
-from ..embedding import take_batch
+from ..collection import ManagedCollisionCollection, enters_graph
+from ..embedding import Outputs, take_batch, trace_batch
 from ..tables.table_set import TableSet
 
 
@@ -19,22 +20,25 @@ class Remapper(TableSet):
     """The tables of a collection of maps, with the stores of the embedding collection around it."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        modules, features = state["by_table"], {lookup.table: [] for lookup in state["lookups"]}  # type: ignore[var-annotated]
+        features: dict[str, list[str]] = {}
         for lookup in state["lookups"]:
-            features[lookup.table].append(lookup.feature)
+            features.setdefault(lookup.table, []).append(lookup.feature)
         configs = [  # maps alone need no size but their own, and no width
             EmbeddingConfig(1, 1, name, feature_names=names) for name, names in features.items()
         ]
         built = ManagedCollisionCollection.build_tables(
-            nn.ModuleDict(modules), configs, state["hashes"], None, {}
+            nn.ModuleDict(state["by_table"]), configs, state["hashes"], None, {}
         )
         super().__init__(list(built.tables.values()), built.outline, recipe=built.recipe)
         self.first_stores = {name: own.store for name, own in state.get("stores", {}).items()}
 
 
 @torch.fx.wrap
-def embed(maps: Any, embeddings: nn.Module, features: Any, with_remapped: bool) -> Any:
+def embed(
+    maps: Any, embeddings: nn.Module, features: KeyedJaggedTensor, with_remapped: bool
+) -> Outputs:
     """The leaf of a traced embedding collection, which kept its tables in its maps."""
     if not hasattr(maps, "embedding_tables"):
         maps.embedding_tables = maps.tables_for(embeddings, maps.first_stores)
-    return take_batch(maps.embedding_tables, features, with_remapped)
+    path = trace_batch if enters_graph(maps.embedding_tables, features) else take_batch
+    return path(maps.embedding_tables, features, with_remapped)

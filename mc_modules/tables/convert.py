@@ -1,7 +1,7 @@
 """Takes over what TorchRec's own managed-collision collections have learned."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ..core.refill import Pace
 from ..core.shards import shards_of
 from ..core.state import COUNT_BITS, MAX_COUNT
 from ..store.records import Records
-from .moving import Source, Stream, fill, hash_signature, ranges_of, refuse_other_hash
+from .moving import Source, Stream, fill, hash_signature, refuse_other_hash
 from .ownership import refilling
 from .ranks import Ranks
 from .table import Table
@@ -47,7 +47,8 @@ def convert(source: nn.Module | Mapping[str, Any], target: nn.Module) -> dict[st
             if isinstance(source, nn.Module):
                 _refuse_other_hash(source, table)
             table.prepare(writes=True)
-    with refilling(list(tables.values()), ranks or _ranks_in(contents.values())):
+    groups = [ranks, *(own.ranks for own in contents.values())]  # the source alone may be sharded
+    with refilling(list(tables.values()), next(filter(None, groups), ranks)):
         left_out = {name: fill(table, contents[name]) for name, table in tables.items()}
     if any(left_out.values()):
         warnings.warn(
@@ -57,10 +58,6 @@ def convert(source: nn.Module | Mapping[str, Any], target: nn.Module) -> dict[st
             stacklevel=2,
         )
     return left_out
-
-
-def _ranks_in(sources: Iterable[Source]) -> Ranks:
-    return next((source.ranks for source in sources if source.ranks), Ranks())
 
 
 def _refuse_other_hash(source: nn.Module, table: Table) -> None:
@@ -145,10 +142,8 @@ def _stream(
 ) -> Stream:
     """Each of `ids`, with the vector in its one of `rows`."""
 
-    def spans(size: int) -> Iterator[slice]:
-        return (slice(span.start, span.stop) for span in ranges_of(range(len(ids)), size))
+    def records(size: int) -> Iterator[Records]:
+        parts = zip(ids.split(size), uses.split(size), rows.split(size), strict=True)
+        return (Records(ids, uses, weight[rows], {}) for ids, uses, rows in parts)
 
-    return Stream(
-        lambda size: (Records(ids[s], uses[s], weight[rows[s]], {}) for s in spans(size)),
-        scores=lambda size: (Records.bare(ids[s], uses[s]) for s in spans(size)),
-    )
+    return Stream(records, scores=lambda size: map(Records.bare, ids.split(size), uses.split(size)))

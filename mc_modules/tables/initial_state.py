@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -63,13 +64,15 @@ def initial_state(
     return InitialState(values, lr), failure
 
 
-def twin_of(optimizer: Any, group: Mapping[str, Any], parameter: torch.Tensor) -> Any:
+def twin_of(
+    optimizer: Optimizer, group: Mapping[str, object], parameter: torch.Tensor
+) -> Optimizer:
     """A new optimizer like `optimizer`, for `parameter` alone, with the options of `group`."""
     with _aside(parameter.device):
-        return _twins(known := note_optimizer(optimizer), parameter, parameter, dict(group))[known]
+        return _twins(known := note_optimizer(optimizer), parameter, parameter, group)[known]
 
 
-def first_step(optimizer: Any, group: Mapping[str, Any], like: torch.Tensor) -> FirstStep:
+def first_step(optimizer: Optimizer, group: Mapping[str, object], like: torch.Tensor) -> FirstStep:
     """What a twin does in its first step, on a small parameter `like` this."""
     with _aside(like.device):
         twin = twin_of(optimizer, group, stand_in := nn.Parameter(like.clone()))
@@ -144,13 +147,13 @@ def _try(trial: _Trial) -> InitialState:
 
 
 def _twins(
-    known: Known, parameter: torch.Tensor, stand_in: torch.Tensor, options: dict[str, Any]
-) -> dict[Known, Any]:
+    known: Known, parameter: torch.Tensor, stand_in: torch.Tensor, options: Mapping[str, object]
+) -> dict[Known, Optimizer]:
     """Optimizers like the known one and those that it wraps, but for `stand_in` alone."""
     if known.inner() is not None:
         twins = _twins(inner := note_optimizer(known.inner()), parameter, stand_in, options)
         return twins | {known: _build(known, type(known.optimizer()), twins[inner])}
-    group = group_of(known.optimizer(), parameter) | options | {"params": [stand_in]}
+    group = {**group_of(known.optimizer(), parameter), **options, "params": [stand_in]}
     group.pop("param_names", None)
     kinds = [kind for kind in type(known.optimizer()).__mro__[:-1] if "__init__" in vars(kind)]
     # A constructor that takes a model is passed over for its base's, unless it sets state.
@@ -161,7 +164,7 @@ def _twins(
     return {known: _build(known, kinds[0], [group])}
 
 
-def _build(known: Known, kind: Any, first: Any) -> Any:
+def _build(known: Known, kind: Any, first: object) -> Optimizer:
     """A twin, by the constructor of `kind`, which is the optimizer's class or a base of it."""
     optimizer = known.optimizer()
     twin, is_own = object.__new__(type(optimizer)), kind.__init__ is type(optimizer).__init__
@@ -182,7 +185,7 @@ def _build(known: Known, kind: Any, first: Any) -> Any:
 
 
 def _first_values(
-    trial: _Trial, weights: torch.Tensor, gradient: float, options: dict[str, Any]
+    trial: _Trial, weights: torch.Tensor, gradient: float, options: Mapping[str, object]
 ) -> dict[str, _Seen]:
     """Each state as the twin made it, before a step changed it."""
     stepper, holder, parameter, sparse, names = trial
@@ -203,7 +206,9 @@ def _first_values(
 class _Watcher(TorchDispatchMode):
     """Copies each state of `parameter` just before the first operation that reads it."""
 
-    def __init__(self, optimizer: Any, parameter: torch.Tensor, names: Collection[str]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, parameter: torch.Tensor, names: Collection[str]
+    ) -> None:
         super().__init__()
         self._optimizer, self._parameter, self._names = optimizer, parameter, names
         self.seen: dict[str, _Seen] = {}

@@ -5,11 +5,13 @@ has initialised the weights in another way. That way is found once, before the f
 map keeps it, since nothing else is left of it in a resumed job.
 """
 
+import math
 import random
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,20 +19,107 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core.backends import Pool, RowReset, Uniform
 from ..core.hashing import derive_key
-from .distributions import UNIFORM, Distribution, fit, is_like
 
 if TYPE_CHECKING:
     from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
 _POOL_ROWS = 1 << 14
 _MOST_VALUES = 1 << 27  # that an `init_fn` is called on
+_UNIFORM, _NORMAL = 1, 2
+_QUANTILES = 4096
+# Kolmogorov and Smirnov's statistic passes this by chance once in thirty million tries.
+_CRITICAL = 3.0
+_LEAST_GAP = 0.02  # one that rounding to 16 bits, or clipping a normal's tails, does not make
+
+InitFn = Callable[[torch.Tensor], torch.Tensor | None]
 
 
-def _uniform_of(init_fn: Callable[..., Any]) -> Distribution | None:
+class Distribution(NamedTuple):
+    """Uniform from `first` to `second`, or normal with that mean and deviation."""
+
+    kind: int
+    first: float
+    second: float
+
+    def packed(self) -> int:
+        """An int64 that is never 0: the two as float32, with the kind in the lowest two bits."""
+        return struct.unpack("<q", struct.pack("<ff", *self[1:]))[0] & ~3 | self.kind
+
+    @classmethod
+    def unpacked(cls, word: int) -> "Distribution":
+        numbers = struct.unpack("<ff", struct.pack("<q", word & ~3))
+        return cls(word & 3, *(float(f"{number:.6g}") for number in numbers))
+
+    def quantiles(self) -> torch.Tensor:
+        """[n, 1]: evenly spread values, which stand for any number of independent columns."""
+        places = torch.arange(_QUANTILES, dtype=torch.float64, device="cpu")
+        even = (places[:, None] + 0.5) / _QUANTILES
+        if self.kind == _UNIFORM:
+            return self.first + (self.second - self.first) * even
+        return self.first + self.second * torch.special.ndtri(even)
+
+
+def _is_like(sample: torch.Tensor, reference: torch.Tensor) -> bool:
+    """Whether the rows of `sample` could be drawn as those of `reference` were."""
+    sample, reference = sample.float(), reference.to(sample.dtype).float()
+    if not sample.isfinite().all():
+        return False
+    if reference.shape[1] == 1:
+        ours, theirs = sample, reference
+    else:  # its columns may depend on each other, so a row counts once: by its spread, rounded
+        spreads = ((rows - reference.mean(0)).abs().mean(1) for rows in (sample, reference))
+        ours, theirs = (spread.bfloat16().float() for spread in spreads)
+    return _agree(ours.view(1, -1), theirs.view(1, -1)) and _agree(
+        sample.t(), reference.t().expand(sample.shape[1], -1)
+    )
+
+
+def _agree(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """Kolmogorov and Smirnov's test, of each line of one against that line of the other."""
+    ours, theirs = ours.contiguous().sort().values, theirs.contiguous().sort().values
+    gap = 0.0
+    for right in (False, True):
+        below = [
+            torch.searchsorted(own, ours, right=right) / own.shape[1] for own in (ours, theirs)
+        ]
+        gap = max(gap, float((below[0] - below[1]).abs().max()))
+    return gap <= max(_CRITICAL * math.sqrt(1 / ours.shape[1] + 1 / theirs.shape[1]), _LEAST_GAP)
+
+
+def _fit(sample: torch.Tensor) -> Distribution | None:
+    """The likelier of a uniform and a normal distribution for `sample`, unless neither has it.
+
+    Its numbers are the roundest that the sample allows, so that the draw seldom changes them.
+    """
+    values, count = sample.double(), sample.numel()
+    if not values.isfinite().all():
+        return None
+    low, high = float(values.min()), float(values.max())
+    mean, deviation = float(values.mean()), float(values.std(correction=0))
+    rounding = torch.finfo(sample.dtype).eps * max(-low, high)
+    if high - low <= deviation * math.sqrt(2 * math.pi * math.e) or high == low:
+        error = min(8 / count, 0.1) * (high - low) + rounding
+        found = Distribution(_UNIFORM, _roundest(low, error), _roundest(high, error))
+    else:
+        error = min(3 / math.sqrt(count), 0.1) * deviation
+        found = Distribution(
+            _NORMAL, _roundest(mean, error + rounding), _roundest(deviation, error)
+        )
+    found = Distribution.unpacked(found.packed())
+    return found if low == high or _is_like(sample, found.quantiles()) else None
+
+
+def _roundest(value: float, error: float) -> float:
+    """The number with the fewest digits within `error` of `value`."""
+    candidates = (0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 7)))
+    return next((each for each in candidates if abs(each - value) <= error), value)
+
+
+def _uniform_of(init_fn: InitFn) -> Distribution | None:
     """That of TorchRec's default `init_fn`, a partial of `uniform_`; None for any other."""
     keywords = getattr(init_fn, "keywords", {})
     if getattr(init_fn, "func", None) is torch.nn.init.uniform_ and keywords.keys() == {"a", "b"}:
-        return Distribution(UNIFORM, keywords["a"], keywords["b"])
+        return Distribution(_UNIFORM, keywords["a"], keywords["b"])
     return None
 
 
@@ -63,7 +152,7 @@ class _Recording(TorchDispatchMode):
         self._calls: list[Callable[[torch.Tensor], object]] = []
 
     @classmethod
-    def of(cls, init_fn: Callable[..., Any], height: int, dim: int) -> "_Recording":
+    def of(cls, init_fn: InitFn, height: int, dim: int) -> "_Recording":
         table = torch.empty(height, dim, device="meta")
         with cls((height, dim)) as recording:
             init_fn(table)
@@ -108,9 +197,9 @@ class Initializer:
         """What to follow, where the map has `word` and an untrained table has these rows."""
         for candidate in dict.fromkeys((word, 0)):
             self.follow(candidate)
-            if is_like(sample, self._reference):
+            if _is_like(sample, self._reference):
                 return candidate
-        if (found := fit(sample)) is None:
+        if (found := _fit(sample)) is None:
             raise ValueError(
                 f"Table '{self._config.name}': its weights are not as its config's init_fn makes "
                 "them, and neither uniform, normal nor constant, so new ids cannot start alike. "
@@ -126,7 +215,7 @@ class Initializer:
         return RowReset(weight, rows, self._source, ids)
 
     def _source_of(self, known: Distribution) -> Uniform | Pool:
-        if known.kind == UNIFORM:  # rounded inwards, so that no weight leaves the range
+        if known.kind == _UNIFORM:  # rounded inwards, so that no weight leaves the range
             low = -_float32_at_most(-known.first)
             span = _float32_at_most(max(_float32_at_most(known.second) - low, 0.0))
             return Uniform(self._key, low, span)
@@ -152,7 +241,7 @@ class Initializer:
         if height <= most:
             own = tried if height >= _POOL_ROWS else self._draw(init_fn, height, _POOL_ROWS)
             return own[torch.arange(_POOL_ROWS, device="cpu") * len(own) // _POOL_ROWS]
-        if is_like(tried[:_POOL_ROWS], pool):
+        if _is_like(tried[:_POOL_ROWS], pool):
             return pool
         with suppress(Exception):  # the user's code can raise anything on a tensor with no memory
             return self._draw(
@@ -164,12 +253,13 @@ class Initializer:
             "init_fn=functools.partial(torch.nn.init.normal_, std=0.01)."
         )
 
-    def _draw(self, init_fn: Callable[..., Any], height: int, least: int = 1) -> torch.Tensor:
+    def _draw(self, init_fn: InitFn, height: int, least: int = 1) -> torch.Tensor:
         """The rows of as many tables of this `height` as it takes to have `least`."""
         shape = (-(-least // height), height, self._config.embedding_dim)
         tables = torch.zeros(shape, dtype=torch.float32, device="cpu")
         with _seeded(self._key), torch.no_grad():
             for table in tables:
-                if getattr(result := init_fn(table), "shape", None) == table.shape:
+                result = init_fn(table)
+                if result is not None and getattr(result, "shape", None) == table.shape:
                     table.copy_(result)
         return tables.flatten(0, 1)

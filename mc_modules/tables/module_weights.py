@@ -1,26 +1,148 @@
-"""An unsharded table's weights, with the state that its optimizers keep for each row."""
+"""The weights of an unsharded collection, which autograd and `torch.optim` train.
+
+Each is a parameter of its own, so it takes an op of its own, as in a plain collection.
+"""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import compress
+from operator import attrgetter, itemgetter
+from typing import TypeGuard, cast
 
+import numpy as np
 import torch
 from torch import nn
+from torch.nn.functional import embedding
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_map
 
+from ..batch.features import Outline, Reads, picked
+from ..batch.pooling import by_lookup
 from ..core.backends import Backend
+from ..store.records import Records
 from .initial_state import InitialState, initial_state
-from .module_stack import ModuleStack
 from .optimizers import (
     Known,
     call_before_steps,
     group_of,
     known_optimizers,
+    state_addresses,
     state_holders,
     tensors_in,
 )
-from .row_access import fill_rows
-from .weights import Revision, RowState, Weights
+from .weights import NEVER, Guarding, Revision, RowState, Weights, WeightStack, fill_rows
+
+Holder = nn.EmbeddingBag | nn.Embedding
+_Gradients = tuple[torch.Tensor | None, ...]
+
+# Weights that no known optimizer trains, and that have not moved after this many backwards, are
+# taken to have been left out of the optimizer. Their gradient, which nobody clears, holds no rows.
+_MOST_STEPS_UNANSWERED = 64
+_WEIGHT, _FORM = attrgetter("weight"), attrgetter("shape", "dtype")
+
+
+class ModuleStack(WeightStack):
+    """Those in `holders`, which their user can move or replace at any time."""
+
+    def __init__(self, holders: nn.ModuleDict, outline: Outline) -> None:
+        self.names = list(dict.fromkeys(map(itemgetter(0), outline.lookups)))
+        super().__init__(len(self.names))
+        self.holders, self._pooled = holders, outline.pooled
+        self._table_of = [self.names.index(lookup.table) for lookup in outline.lookups]
+        self.follows_lr = False  # whether a new row's optimizer state does
+        self._versions = np.zeros(len(self.names), np.int64)  # at the latest backward
+        self._latest = np.full(len(self.names), NEVER)  # that backward's step
+        self._unanswered = np.zeros(len(self.names))  # backwards; -inf once any has been applied
+
+    def _holders(self) -> list[Holder]:
+        return picked(self.holders._modules, self.names)  # type: ignore[arg-type]
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return list(map(_WEIGHT, self._holders()))
+
+    def fingerprint(self) -> object:
+        weights = self._parameters()
+        addresses = [*map(id, weights), *map(torch.Tensor.data_ptr, weights)]
+        states = object() if self.follows_lr else state_addresses(weights)
+        return addresses, [*map(_FORM, weights)], states
+
+    def gradients(self) -> list[torch.Tensor | None]:
+        return list(map(attrgetter("grad"), self._parameters()))
+
+    def note_backward(self, steps: np.ndarray) -> None:
+        noted = steps < NEVER
+        self.earliest[noted] = np.minimum(self.pending_since(), steps)[noted]
+        self._versions[noted] = self._versions_of(noted)
+        self._unanswered += noted & (steps != self._latest)
+        self._latest[noted] = steps[noted]
+
+    def pending_since(self) -> np.ndarray:
+        waiting = self.earliest < NEVER
+        if not waiting.any():
+            return self.earliest
+        stepped = np.flatnonzero(waiting)[self._versions_of(waiting) != self._versions[waiting]]
+        self.earliest[stepped], self._unanswered[stepped] = NEVER, -math.inf
+        since, weights = self.earliest.copy(), self._parameters()
+        for index in np.flatnonzero(since < NEVER):
+            weight, is_left_out = weights[index], self._unanswered[index] > _MOST_STEPS_UNANSWERED
+            if (is_left_out and not known_optimizers(weight)) or _is_cleared(weight):
+                since[index] = NEVER
+        return since
+
+    def _versions_of(self, wanted: np.ndarray) -> list[int]:
+        """An optimizer's step changes them."""
+        return list(map(attrgetter("_version"), compress(self._parameters(), wanted)))
+
+    def read(self, reads: Reads, guard: Guarding | None) -> list[torch.Tensor]:
+        holders = picked(self._holders(), self._table_of)
+        weights = [holder.weight for holder in holders]
+        rows, offsets, scales = cast(
+            tuple[Sequence[torch.Tensor], ...], by_lookup(reads, self._pooled)
+        )
+        if reads.scales is not None:
+            scales = [own.to(weight.dtype) for own, weight in zip(scales, weights, strict=True)]
+        parts, bag = zip(weights, rows, offsets, scales, holders, strict=True), torch.embedding_bag
+        if self._pooled:
+            vectors = [bag(w, r, o, False, 0, h.sparse, s, True)[0] for w, r, o, s, h in parts]
+        else:
+            vectors = [_embed(weight, own, holder) for weight, own, _, _, holder in parts]
+        if guard is not None:
+            backward = _Backward(guard, self._parameters())
+            lookups = zip(self._table_of, vectors, strict=True)
+            for table, own in compress(lookups, map(attrgetter("requires_grad"), vectors)):
+                own.grad_fn.register_hook(partial(backward.pass_on, table))  # type: ignore[union-attr]
+        return list(map(torch.Tensor.float, vectors))
+
+
+class _Backward:
+    """Comes between each lookup's backward and the gradient of its table."""
+
+    def __init__(self, guard: Guarding, parameters: Sequence[torch.Tensor]) -> None:
+        self._guard = guard
+        self._learning = np.array([*map(attrgetter("requires_grad"), parameters)])
+        self._task: int | None = None
+        self._removed: dict[int, torch.Tensor] = {}
+
+    def pass_on(self, table: int, gradients: _Gradients, _: object) -> _Gradients | None:
+        if self._task != (task := torch._C._current_graph_task_id()):
+            self._removed, self._task = self._guard.admit(self._learning, waits=True), task
+        if table not in self._removed or gradients[0] is None:
+            return None
+        own = gradients[0].clone()  # a sparse one shares its values with the output's gradient
+        fill_rows(own, self._removed[table], 0.0)
+        return own, *gradients[1:]
+
+
+def _embed(weight: torch.Tensor, rows: torch.Tensor, holder: Holder) -> torch.Tensor:
+    by_frequency = holder.scale_grad_by_freq
+    return embedding(rows, weight, holder.padding_idx, None, 2.0, by_frequency, holder.sparse)
+
+
+def _is_cleared(weight: torch.Tensor) -> bool:
+    gradient = weight.grad
+    return gradient is None or not (gradient._values() if gradient.is_sparse else gradient).any()
 
 
 class ModuleWeights(Weights):
@@ -36,12 +158,11 @@ class ModuleWeights(Weights):
         self._changed: torch.Tensor | None = None  # the rows that have changed hands meanwhile
 
     @property
-    def holder(self) -> Any:
-        """The `nn.EmbeddingBag` or `nn.Embedding`."""
-        return self.stack.holders._modules[self._name]
+    def holder(self) -> Holder:
+        return cast(Holder, self.stack.holders._modules[self._name])
 
     @property
-    def parameter(self) -> nn.Parameter:
+    def parameter(self) -> torch.Tensor:
         own = self.holder._parameters.get("weight")  # nn.Module's attribute lookup is slow
         return self.holder.weight if own is None else own
 
@@ -65,7 +186,7 @@ class ModuleWeights(Weights):
     def has_optimizer(self) -> bool:
         return bool(known_optimizers(self.parameter))
 
-    def optimizers(self) -> list[Any]:
+    def optimizers(self) -> list[Optimizer]:
         """Those that train this table and hold their own state, the oldest first."""
         return [known.optimizer() for known in state_holders(self.parameter)]
 
@@ -117,27 +238,15 @@ class ModuleWeights(Weights):
         self._changed, self._has_stepped = changed, has_stepped
         Revision.advance()
 
-    def write(
-        self,
-        kernels: Backend,
-        rows: torch.Tensor,
-        vectors: torch.Tensor,
-        states: Mapping[str, torch.Tensor],
-    ) -> None:
-        super().write(kernels, rows, vectors, states)
-        if states and self._changed is not None and self.states():
+    def write(self, kernels: Backend, rows: torch.Tensor, records: Records) -> None:
+        super().write(kernels, rows, records)
+        if records.states and self._changed is not None and self.states():
             self._changed[rows] = 0
 
-    def copy_to_states(self, rows: torch.Tensor) -> None:
-        if self.has_copies:  # few optimizers do
-            super().copy_to_states(rows)
-
-    def before_step(self, optimizer: Any) -> bool:
+    def before_step(self, optimizer: Optimizer) -> bool:
         """At this table's first step, reset the rows that changed hands. Says if that is past."""
         if self._changed is not None:
-            if not any(
-                known.optimizer() is optimizer for known in known_optimizers(self.parameter)
-            ):
+            if all(own.optimizer() is not optimizer for own in known_optimizers(self.parameter)):
                 return False
             rows = self._changed.nonzero().view(-1).to(self.tensor.device)
             for tensor, initial in self.states().values():
@@ -166,7 +275,7 @@ class ModuleWeights(Weights):
         if not isinstance(source, ModuleWeights) or not self.can_adopt_state(source):
             return
 
-        def adopted(value: Any) -> Any:
+        def adopted(value: object) -> object:
             if _is_of_rows(value, source.parameter):
                 return self.tensor.new_zeros((len(self.tensor), *value.shape[1:]))
             return copy.deepcopy(value)
@@ -203,7 +312,7 @@ class ModuleWeights(Weights):
         return values
 
 
-def _is_of_rows(value: Any, weight: torch.Tensor) -> bool:
+def _is_of_rows(value: object, weight: torch.Tensor) -> TypeGuard[torch.Tensor]:
     """Whether a value of an optimizer's state tells of single rows, in any layout."""
     return (
         isinstance(value, torch.Tensor)
@@ -212,5 +321,5 @@ def _is_of_rows(value: Any, weight: torch.Tensor) -> bool:
     )
 
 
-def _is_stateless(optimizer: Any, weight: torch.Tensor) -> bool:
+def _is_stateless(optimizer: Optimizer, weight: torch.Tensor) -> bool:
     return isinstance(optimizer, torch.optim.SGD) and not group_of(optimizer, weight)["momentum"]

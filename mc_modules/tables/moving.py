@@ -16,9 +16,9 @@ from ..core.backends import backend_for
 from ..core.refill import Pace, Refill, pace_of
 from ..store.records import Records
 from .ranks import Delivery, Ranks
-from .row_access import fill_rows, scatter_rows
 from .starting import start_tables
 from .table import Columns, Table
+from .weights import fill_rows, scatter_rows
 
 _CHUNK_BYTES = 8 << 20
 _SCORE_BYTES = 64  # of an id and its `uses`, with what sorting them takes
@@ -119,7 +119,7 @@ def fill(table: Table, source: Source) -> int:
     _offer(table, source.ranks, source.resident, refill)
     refill.empty()
     refill.place()
-    if source.stored is not None and table.store is None and not _shares_map_alone(table):
+    if source.stored is not None and table.store is None and table.has_all_weights():
         _offer(table, source.ranks, source.stored, refill)
         refill.place()
     return follow(table, source)
@@ -144,14 +144,9 @@ def top_up(table: Table, source: Source) -> int:
 
 def take_stored(table: Table, stored: Stream) -> int:
     """`top_up`, with the ids that another table had only in its store."""
-    if _shares_map_alone(table):
+    if not table.has_all_weights():  # the others would have nothing for these ids
         return write(table, Ranks(), stored)
     return top_up(table, Source(stored))
-
-
-def _shares_map_alone(table: Table) -> bool:
-    """Whether other weights are behind its map. Those would have nothing for its stored ids."""
-    return not all(own is table or own.weights.is_same(table.weights) for own in table.sharers())
 
 
 def _move_rows(table: Table, old: torch.Tensor, new: torch.Tensor) -> None:

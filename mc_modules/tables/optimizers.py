@@ -14,7 +14,7 @@ from enum import Enum
 from itertools import chain, count, repeat, takewhile
 from numbers import Number
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
@@ -28,18 +28,22 @@ class Known:
     optimizer: Callable[[], Any]
     inner: Callable[[], Any] = lambda: None  # the optimizer that it was given to wrap
     # Its other arguments, by position and by name; None if it was unpickled, or built before us.
-    settings: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    settings: tuple[tuple[object, ...], dict[str, object]] | None = None
     parameters: list[int] = field(default_factory=list)  # their ids, when last indexed
     age: int = field(default_factory=count().__next__)  # lower for one that was built earlier
+
+
+class Listener(Protocol):
+    def before_step(self, optimizer: Optimizer) -> bool: ...
 
 
 _PLAIN = {torch.Tensor, int, float, bool, str, type(None)}
 _known: dict[int, Known] = {}  # by the optimizer's id, the oldest first
 _by_parameter: dict[int, list[Known]] | None = None  # by the parameter's id; None if out of date
-_listeners: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 
-def note_optimizer(optimizer: Any) -> Known:
+def note_optimizer(optimizer: Optimizer) -> Known:
     """Make an optimizer known, or have its parameters looked at again."""
     global _by_parameter
     key, known, _by_parameter = id(optimizer), _known, None
@@ -101,7 +105,7 @@ def tensors_in(state: Any, prefix: str = "") -> Iterator[tuple[str, torch.Tensor
             yield from tensors_in(value, f"{prefix}{key}.")
 
 
-def is_setting(value: Any) -> bool:
+def is_setting(value: object) -> bool:
     """Whether a constructor's argument is one that leads to no model and no optimizer."""
     return all(
         isinstance(leaf, str | Number | Enum | type | torch.dtype | None)
@@ -110,7 +114,7 @@ def is_setting(value: Any) -> bool:
     )
 
 
-def group_of(optimizer: Any, parameter: torch.Tensor) -> dict[str, Any]:
+def group_of(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, Any]:
     """The options under which `optimizer` trains `parameter`."""
     groups = (g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
     return next(groups, {})
@@ -123,18 +127,18 @@ def set_fused_steps(module: Any, steps: int) -> None:
         module.iter_cpu.fill_(steps)
 
 
-def call_before_steps(listener: Any) -> None:
+def call_before_steps(listener: Listener) -> None:
     """Call `listener.before_step(optimizer)` at every optimizer's step, until it returns true."""
     _listeners.add(listener)
 
 
-def inner_optimizers(optimizer: Any) -> list[Any]:
+def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     """Those that a wrapper holds, under any name, alone or in a list."""
     held = [v for name, v in vars(optimizer).items() if name not in ("state", "param_groups")]
     return [own for own in tree_leaves(held) if hasattr(own, "param_groups")]
 
 
-def nested_optimizers(optimizer: Any, around: tuple[int, ...] = ()) -> Iterator[Any]:
+def nested_optimizers(optimizer: Optimizer, around: tuple[int, ...] = ()) -> Iterator[Optimizer]:
     """The optimizers inside `optimizer`, the innermost first, and then itself."""
     if id(optimizer) not in around:
         for inner in inner_optimizers(optimizer):
@@ -142,7 +146,7 @@ def nested_optimizers(optimizer: Any, around: tuple[int, ...] = ()) -> Iterator[
         yield optimizer
 
 
-def _parameters_of(optimizer: Any) -> list[int]:
+def _parameters_of(optimizer: Optimizer) -> list[int]:
     """Their ids; none for TorchRec's wrappers, whose `state` is a view by name."""
     if hasattr(optimizer, "save_param_groups"):
         return []
@@ -150,7 +154,7 @@ def _parameters_of(optimizer: Any) -> list[int]:
     return list(map(id, chain.from_iterable(group["params"] for group in groups)))
 
 
-def _new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def _new(cls: type, /, *args: object, **kwargs: object) -> Optimizer:
     optimizer = super(Optimizer, cls).__new__(cls)  # type: ignore[misc]
     known = note_optimizer(optimizer)
     if args or kwargs:
@@ -163,7 +167,7 @@ def _new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @torch.compiler.disable
-def _before_step(optimizer: Any, *_: Any) -> None:
+def _before_step(optimizer: Optimizer, *_: object) -> None:
     known = _known.get(id(optimizer))
     if known is None or known.parameters != _parameters_of(optimizer):
         note_optimizer(optimizer)

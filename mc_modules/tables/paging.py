@@ -1,18 +1,35 @@
-"""Finds the stored rows of ids that have no row, before the map's step that may admit them."""
+"""Moves rows between tables and their stores, around the step of their maps."""
 
-from collections.abc import Callable, Collection, Mapping
-from functools import cache
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from ..core.memory import upload
+from ..core.stack import Log
 from ..core.state import COUNT_BITS, MAX_COUNT
 from ..store.records import Records
 from ..store.table_store import start_reading
 from .ownership import claim
 from .ranks import Ranks
 from .table import Table
+
+
+class Missing(NamedTuple):
+    """On the host, the ids of a batch that have no row."""
+
+    places: np.ndarray  # int64[n]: where they are in the batch, in ascending order
+    ids: np.ndarray
+
+    @classmethod
+    def among(cls, ids: torch.Tensor, rows: torch.Tensor) -> "Missing":
+        """Those whose `rows` are negative."""
+        if rows.is_cpu:
+            places = np.flatnonzero(rows.numpy() < 0)
+            return cls(places, ids.numpy()[places])
+        found = (rows < 0).nonzero().view(-1)
+        return cls(*torch.stack([found, ids[found]]).cpu().numpy())
 
 
 class Found(NamedTuple):
@@ -33,50 +50,113 @@ class Found(NamedTuple):
         return self.records._replace(uses=step << COUNT_BITS | totals.clamp_(max=MAX_COUNT))
 
 
-def rowless(ids: torch.Tensor, rows: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """On the host: where `rows` are negative, and the `ids` that are there."""
-    if rows.is_cpu:
-        places = np.flatnonzero(rows.numpy() < 0)
-        return places, ids.numpy()[places]
-    found = (rows < 0).nonzero().view(-1)
-    return tuple(torch.stack([found, ids[found]]).cpu().numpy())
+class Stored(NamedTuple):
+    """The ids of one table that still have no row after a step. They take no gradient."""
+
+    places: torch.Tensor  # int64[n]: where they are in the batch, in ascending order
+    vectors: torch.Tensor  # float32[n, dim]
 
 
-def find_stored(
-    tables: Mapping[int, Table],
-    ranks: Ranks,
-    missing: Mapping[int, tuple[np.ndarray, np.ndarray]],
-    writing: Collection[int],
-    admits: bool = False,
-) -> Callable[[], dict[int, Found]]:
-    """The result gives what stores have of their tables' `missing` ids, as `rowless` lists those.
+class Paging:
+    """The stores' part in one step. Building it reads them, so it comes before any map changes.
 
-    Those that are `writing` become their owners, in a step that `admits` ids or in a write. A store
-    that fails does so here, on every rank. Memory does not, so its read goes on meanwhile.
+    A store that fails does so then, on every rank. Memory does not, so its read goes on meanwhile.
+
+    Args:
+        tables: Those that have a store, by the number of their map in a stack, as all here goes.
+        ranks: Those that take the step.
+        missing: The ids to read.
+        writing: The tables whose maps will change. They claim their stores.
+        admits: Whether they change by a training step, and not by a write.
     """
-    stores = {key: table.store for key, table in tables.items() if table.store is not None}
-    asked = {key: np.unique(missing[key][1], return_inverse=True) for key in stores}
-    keys = [key for key, store in stores.items() if store.id_map.partitions]
 
-    @cache
-    def found() -> dict[int, Found]:
-        answers = zip(keys, wait(), strict=True)
-        return {k: _found(missing[k][0], *asked[k], own) for k, own in answers if own is not None}
+    def __init__(
+        self,
+        tables: Mapping[int, Table],
+        ranks: Ranks,
+        missing: Mapping[int, Missing],
+        writing: Collection[int],
+        admits: bool = False,
+    ) -> None:
+        self._tables, self._missing, self._writing = tables, missing, writing
+        stores = {i: table.store for i, table in tables.items() if table.store is not None}
+        self._stores = stores
+        self._asked = {i: np.unique(missing[i].ids, return_inverse=True) for i in stores}
+        self._here = here = [i for i, store in stores.items() if store.id_map.partitions]
+        self._found: dict[int, Found] | None = None
+        self._evicted: dict[int, Records] = {}  # copied before their rows' reset
+        self._unplaced: dict[int, np.ndarray] = {}  # a mask of the records that got no row
+        while True:
+            with ranks.together() as unclaimed:
+                unclaimed.is_raised = not all(stores[i].is_owner for i in writing)
+                if not unclaimed.is_raised:
+                    for i in filter(writing.__contains__, here):
+                        stores[i].prepare_to_write()
+                        if admits:
+                            stores[i].mind_stored_state(learns=torch.is_grad_enabled())
+                    reads = [(stores[i], self._asked[i][0], i in writing) for i in here]
+                    self._wait = start_reading(reads)
+                    if not all(stores[i].is_in_memory and i in writing for i in here):
+                        self.found()
+            if not unclaimed.is_raised:
+                return
+            claim([tables[i] for i in writing], ranks)
 
-    while True:
-        with ranks.together() as flag:
-            flag.is_raised = not all(stores[key].is_owner for key in writing)
-            if not flag.is_raised:
-                for key in filter(writing.__contains__, keys):
-                    stores[key].prepare_to_write()
-                    if admits:
-                        stores[key].mind_stored_state(learns=torch.is_grad_enabled())
-                wait = start_reading([(stores[k], asked[k][0], k in writing) for k in keys])
-                if not all(stores[key].is_in_memory and key in writing for key in keys):
-                    found()
-        if not flag.is_raised:
-            return found
-        claim([tables[key] for key in writing], ranks)
+    def found(self) -> dict[int, Found]:
+        """What the stores have of the missing ids. It waits for them."""
+        if self._found is None:
+            self._found = {
+                i: _found(self._missing[i].places, *self._asked[i], records)
+                for i, records in zip(self._here, self._wait(), strict=True)
+                if records is not None
+            }
+        return self._found
+
+    def save_evicted(self, log: Log, maps: Collection[int]) -> None:
+        """Give the stores the rows that `maps` have evicted. A repeat gives the first's copies."""
+        for i in filter(maps.__contains__, self._writing):
+            table, admitted = self._tables[i], log.of(i)
+            if i not in self._evicted and len(reused := admitted.reused.nonzero().view(-1)):
+                columns = admitted.rows, admitted.evicted_ids, admitted.evicted_uses
+                rows, ids, uses = (column.index_select(0, reused) for column in columns)
+                vectors, states = table.weights.read(table.managed_map.kernels(rows), rows)
+                if i not in self._evicted:  # or a signal's handler has just finished this step
+                    self._evicted[i] = Records(ids, uses, vectors, states)
+                    table.managed_map.counters.store_writes += len(ids)
+            if i in self._evicted:
+                self._stores[i].put(self._evicted[i])
+
+    def restore(self, counts: torch.Tensor | None, maps: Collection[int]) -> None:
+        """Write the stored ids that `maps` have admitted to their fresh rows.
+
+        The others stay stored, and are stamped there by the batch's `counts` lest they expire.
+        """
+        for i in filter(maps.__contains__, found := self.found()):
+            table, records = self._tables[i], found[i].records
+            id_map = table.managed_map
+            rows = id_map.find(records.ids.to(id_map.device))
+            unplaced = self._unplaced[i] = rows.cpu().numpy() < 0
+            if unplaced.any():
+                left = found[i].used_at(id_map.steps(), counts).pick(torch.from_numpy(unplaced))
+                self._stores[i].put(left)
+                id_map.counters.store_writes += len(left.ids)
+                rows, records = rows[rows >= 0], records.pick(torch.from_numpy(~unplaced))
+            if len(rows):
+                table.weights.write(id_map.kernels(rows), rows, records)
+
+    def still_stored(self, readers: Sequence[Table], device: torch.device) -> list[Stored]:
+        """Count the reads, and list the ids that are to read their vectors with no row.
+
+        `readers` are the stack's own tables. One that shares only a map has no stored vectors.
+        """
+        stored = []
+        for i, (places, picks, records) in self.found().items():
+            readers[i].managed_map.counters.add_store_reads(len(records.ids), i in self._writing)
+            own = self._unplaced[i][picks] if i in self._writing else np.ones(len(picks), bool)
+            if own.any() and readers[i].store is not None:
+                vectors = records.vectors[picks[own]].to(device).float()
+                stored.append(Stored(upload(places[own], device), vectors))
+        return stored
 
 
 def _found(places: np.ndarray, ids: np.ndarray, copies: np.ndarray, records: Records) -> Found:
@@ -87,9 +167,9 @@ def _found(places: np.ndarray, ids: np.ndarray, copies: np.ndarray, records: Rec
     return Found(places[picks >= 0], picks[picks >= 0], records)
 
 
-def find_ids(table: Table, ids: torch.Tensor, writes: bool = False) -> Found | None:
-    """`find_stored` for one table, which need not have a store."""
+def find_stored(table: Table, ids: torch.Tensor, writes: bool = False) -> Found | None:
+    """What a table's store, if it has one, holds of those `ids` that have no row."""
     if table.store is None:
         return None
-    missing = rowless(ids, table.managed_map.find(ids))
-    return find_stored({0: table}, table.ranks, {0: missing}, [0] * writes)().get(0)
+    missing = Missing.among(ids, table.managed_map.find(ids))
+    return Paging({0: table}, table.ranks, {0: missing}, [0] * writes).found().get(0)

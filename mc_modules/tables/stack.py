@@ -4,31 +4,38 @@ All that can be known before a batch is found, and checked, when the stack is bu
 fingerprint then tells whether anything has been moved, loaded or replaced since.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
+from itertools import compress, repeat, starmap
+from operator import attrgetter, is_not
+from typing import cast
 
 import numpy as np
 import torch
 
-from ..batch.features import Stored
+from ..batch.features import picked
+from ..core import jobs
+from ..core.backends import backend_for
 from ..core.guards import refuse_recomputation
-from ..core.memory import empty, upload
+from ..core.jobs import RowReset
+from ..core.memory import empty
 from ..core.stack import Log, MapStack
-from ..core.state import MAX_STEP
+from ..core.state import MAX_STEP, Admissions
 from ..store.keys import distinct
-from ..store.records import Records
-from .paging import Found, find_stored, rowless
-from .refreshing import FreshRows
+from .paging import Missing, Paging, Stored
+from .reused import ReusedRows
 from .starting import may_start_again, start_tables
 from .table import Table
-from .weights import NEVER, Revision
+from .weights import NEVER, Revision, WeightStack, fill_rows, suits_kernels
+
+_LOG_BYTES = 8
+_IS_CONTIGUOUS = torch.Tensor.is_contiguous
 
 
 @dataclass
 class Step:
-    """One batch after its remap. Its dicts go by the number of a map in the stack."""
+    """One batch after its remap."""
 
     stack: "Stack"
     ids: torch.Tensor  # as the maps were given them
@@ -36,10 +43,8 @@ class Step:
     counts: torch.Tensor | None
     rows: torch.Tensor  # of each id, counted from its table's first on this rank
     log: Log
-    found: Callable[[], dict[int, Found]]  # waits for the stored rows of ids that may be admitted
-    given: dict[int, tuple[torch.Tensor, np.ndarray]] = field(default_factory=dict)  # their rows
-    evicted: dict[int, Records] = field(default_factory=dict)  # copied before their rows' reset
-    stored: dict[str, Stored] = field(default_factory=dict)  # by table
+    paging: Paging | None  # if any table has a store
+    stored: Sequence[Stored] = ()  # once it has been refreshed
 
 
 class Stack:
@@ -64,24 +69,24 @@ class Stack:
             refuse_recomputation(self.tables[steps.index(True)].managed_map.label)
         for table in tables:
             table.prepare(table.name in stepping)
-        sharers = [table.sharers() for table in self.tables]
-        self._changing = {i: own for i, own in enumerate(sharers) if steps[i]}
+        behind = [table.sharers() for table in self.tables]  # each map
+        self._changing = {i: own for i, own in enumerate(behind) if steps[i]}
         start_tables([table for own in self._changing.values() for table in own])
-        self._keepers = {i: own[0] for i, own in enumerate(sharers) if own[0].store is not None}
-        self._writing = dict.fromkeys(index for index in self._keepers if steps[index])
+        self._with_stores = {i: own[0] for i, own in enumerate(behind) if own[0].store is not None}
+        self._writing = dict.fromkeys(index for index in self._with_stores if steps[index])
         self._dry = [table for table in self.tables if table.dry_steps >= 0]
         rules = [
-            table.rules(i in self._keepers, is_write) if steps[i] else None
+            table.rules(i in self._with_stores, is_write) if steps[i] else None
             for i, table in enumerate(self.tables)
         ]
         self.maps = MapStack([table.managed_map for table in self.tables], rules)
         self.holds = np.array([1 if own is None else own.hold for own in rules], np.int64)
         self._resets = self.versions()[1]
-        self._fresh = FreshRows(self._changing)
+        self._fresh = _FreshRows(self._changing)
         # Another collection's tables can go at any time, and an untrained one be initialised.
         self.lasts = not any(
             own != [table] or (step and may_start_again(table))
-            for table, own, step in zip(self.tables, sharers, steps, strict=True)
+            for table, own, step in zip(self.tables, behind, steps, strict=True)
         )
         self._fingerprint = self._current_fingerprint()
 
@@ -99,22 +104,18 @@ class Stack:
         return np.array([[*map(attrgetter(name), own)] for name in ("calls", "resets")], np.int64)
 
     def remap(
-        self,
-        ids: torch.Tensor,
-        spans: np.ndarray,
-        counts: torch.Tensor | None = None,
+        self, ids: torch.Tensor, spans: np.ndarray, counts: torch.Tensor | None = None
     ) -> Step:
         """Find the rows of each table's span of `ids`. `refresh` must follow.
 
         All that can fail comes before any map changes. `counts` are as the kernels take them.
         """
-        spans = spans[self.places]
-        found: Callable[[], dict[int, Found]] = dict
-        if self._keepers:
+        spans, paging = spans[self.places], None
+        if self._with_stores:
             missing, admits = self._missing(ids, spans), not self._is_write
-            found = find_stored(self._keepers, self.ranks, missing, self._writing, admits)
+            paging = Paging(self._with_stores, self.ranks, missing, self._writing, admits)
         rows = ids.clone() if self._has_unmanaged else empty(ids.shape, ids.dtype, ids.device)
-        step = Step(self, ids, spans, counts, rows, self.maps.start_log(ids, spans), found)
+        step = Step(self, ids, spans, counts, rows, self.maps.start_log(ids, spans), paging)
         holds = self._holds_for_gradients()
         for table in self.tables if self._is_write else ():
             table.note_write()
@@ -127,8 +128,8 @@ class Stack:
         """Bring the weights and the stores up to the step that the maps have taken."""
         if self._changing:
             self._refresh(step, self._fresh, self._changing)
-        for index, found in step.found().items():
-            self._note_stored(step, index, found)
+        if step.paging is not None:
+            step.stored = step.paging.still_stored(self.tables, step.rows.device)
         if self._changing and not self._is_write:  # which says for itself what it had no room for
             self.maps.warn_of_overflow()
 
@@ -144,18 +145,19 @@ class Stack:
         """Refresh after an interrupt, since when tensors and whole maps may have been replaced."""
         same = self.versions()[1] == self._resets
         changing = {i: own for i, own in self._changing.items() if same[i]}
-        # A signal's handler may call this before the maps have stepped, so it keeps no rows.
-        self._refresh(replace(step, given={}), FreshRows(changing), changing)
+        self._refresh(step, _FreshRows(changing), changing)
 
-    def _refresh(self, step: Step, fresh: FreshRows, changing: Collection[int]) -> None:
-        """Each stage can be repeated, so whatever interrupts it, a later call can finish it."""
-        keepers = {i: keeper for i, keeper in self._keepers.items() if i in changing}
-        for index, keeper in keepers.items():
-            keeper.save_evicted(step.log.of(index), step.evicted, index)
-        fresh.reset(step.log)
-        for index, found in step.found().items():
-            if index in keepers:
-                self._restore(step, index, found)
+    def _refresh(self, step: Step, fresh: "_FreshRows", maps: Collection[int]) -> None:
+        """Each stage can be repeated, so whatever interrupts it, a later call can finish it.
+
+        A signal's handler may even run it before the maps have stepped.
+        """
+        if step.paging is None:
+            fresh.reset(step.log)
+        else:
+            step.paging.save_evicted(step.log, maps)
+            fresh.reset(step.log)
+            step.paging.restore(step.counts, maps)
         step.log.unfinished = None
 
     def _holds_for_gradients(self) -> np.ndarray | None:
@@ -171,44 +173,89 @@ class Stack:
 
     def read_ahead(self, ids: torch.Tensor, spans: np.ndarray) -> None:
         """Have the stores start on the ids that have no row now. It changes no result."""
-        for index, (_, missing) in self._missing(ids, spans[self.places]).items():
-            if (store := self._keepers[index].store) is not None and not store.is_in_memory:
-                store.read_ahead(distinct(missing))
+        for index, missing in self._missing(ids, spans[self.places]).items():
+            if (store := self._with_stores[index].store) is not None and not store.is_in_memory:
+                store.read_ahead(distinct(missing.ids))
 
-    def _missing(
-        self, ids: torch.Tensor, spans: np.ndarray
-    ) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        """For each map that has a store: where its ids with no row are, and those ids."""
-        places, missing = rowless(ids, self.maps.find(ids, spans))
-        bounds = places.searchsorted(spans).tolist()
-        return {i: (places[slice(*bounds[i])], missing[slice(*bounds[i])]) for i in self._keepers}
+    def _missing(self, ids: torch.Tensor, spans: np.ndarray) -> dict[int, Missing]:
+        """For each map that has a store, its ids with no row."""
+        places, missing = Missing.among(ids, self.maps.find(ids, spans))
+        parts = [*starmap(slice, places.searchsorted(spans).tolist())]
+        return {i: Missing(places[parts[i]], missing[parts[i]]) for i in self._with_stores}
 
-    def _rows_given(self, step: Step, index: int) -> tuple[torch.Tensor, np.ndarray]:
-        """The row that each stored id of a table got in a step, or -1; and a mask of the latter."""
-        if (given := step.given.get(index)) is None:
-            id_map = self.tables[index].managed_map
-            rows = id_map.find(step.found()[index].records.ids.to(id_map.device))
-            given = step.given[index] = rows, rows.cpu().numpy() < 0
-        return given
 
-    def _restore(self, step: Step, index: int, found: Found) -> None:
-        """Stored ids that got no row stay stored, and are stamped there lest they expire."""
-        keeper, records = self._keepers[index], found.records
-        id_map, (rows, unplaced) = keeper.managed_map, self._rows_given(step, index)
-        if unplaced.any():
-            assert keeper.store is not None
-            left = found.used_at(id_map.steps(), step.counts).pick(torch.from_numpy(unplaced))
-            keeper.store.put(left)
-            id_map.counters.store_writes += len(left.ids)
-            rows, records = rows[rows >= 0], records.pick(torch.from_numpy(~unplaced))
-        if len(rows):
-            keeper.weights.write(id_map.kernels(rows), rows, records.vectors, records.states)
+class _FreshRows:
+    """Makes the rows that changed hands in a step fresh, for all tables in one launch.
 
-    def _note_stored(self, step: Step, index: int, found: Found) -> None:
-        """Stored ids that got no row are to read their vectors all the same."""
-        table, unplaced = self.tables[index], self._rows_given(step, index)[1]
-        table.managed_map.counters.add_store_reads(len(unplaced), index in self._changing)
-        if unplaced.any() and table.store is not None:
-            own, device = unplaced[found.picks], step.rows.device
-            vectors = found.records.vectors[found.picks[own]].to(device).float()
-            step.stored[table.name] = Stored(upload(found.places[own], device), vectors)
+    It keeps addresses, so it holds only while no weight or state is replaced.
+
+    Args:
+        tables: By the number of a map in the stack, the tables whose rows that hands out.
+    """
+
+    def __init__(self, tables: Mapping[int, Sequence[Table]]) -> None:
+        self._backend = "auto"
+        members: dict[WeightStack, list[tuple[int, int]]] = {}
+        resets: dict[int, tuple[int, RowReset]] = {}  # by address, since weights can be shared too
+        self._others: list[tuple[int, torch.Tensor, float]] = []  # that kernels cannot write
+        self._copying: list[tuple[int, Table]] = []  # with a state that starts as the weights
+        self._bare: list[tuple[int, ReusedRows, int]] = []  # their user refreshes the rows
+        for index, table in ((i, table) for i, own in tables.items() for table in reversed(own)):
+            id_map = table.managed_map
+            self._backend, no_rows = id_map.backend, id_map.ids[:0]
+            if not table.has_weights:
+                assert table.mapping is not None
+                self._bare.append((index, table.mapping.reused, len(table.rows)))
+                continue
+            weights = table.weights
+            members.setdefault(weights.stack, []).append((index, weights.index))
+            if not table.rows:
+                continue
+            resets[weights.address] = index, table.initializer.reset(table.weight, no_rows, no_rows)
+            for tensor, value in weights.fills():
+                if suits_kernels(tensor, id_map.device):
+                    resets[tensor.data_ptr()] = index, RowReset(tensor, no_rows, value)
+                else:
+                    self._others.append((index, tensor, value))
+            if weights.has_copies:
+                self._copying.append((index, table))
+        # For the weights of each collection: some maps, and the table that each has there.
+        self.members = {weights: np.array(own).T for weights, own in members.items()}
+        self._maps = np.array([index for index, _ in resets.values()], np.int64)
+        self._lines = jobs.describe_resets([reset for _, reset in resets.values()])
+        self._sources = [reset.source for _, reset in resets.values()]  # a pool must stay
+
+    def reset(self, log: Log) -> None:
+        """Give the rows in `log` new weights and a new parameter's state, and no gradient."""
+        if not (sizes := log.sizes()).any():
+            return
+        maps, lines, others = self._with_gradients()
+        lines[:, jobs.COUNT] = sizes[maps]
+        lines[:, jobs.ROWS] = log.columns.data_ptr() + _LOG_BYTES * log.begins[maps]
+        lines[:, jobs.ROW_IDS] = lines[:, jobs.ROWS] + _LOG_BYTES * log.columns.shape[1]
+        backend_for(self._backend, log.columns.device).launch_resets(lines, log.columns.device)
+        begins, ends = log.begins, log.begins + sizes
+        for index, tensor, value in others:
+            fill_rows(tensor, log.columns[0, begins[index] : ends[index]], value)
+        for index, table in self._copying:
+            table.weights.copy_to_states(log.columns[0, begins[index] : ends[index]])
+        for index, reused, rows in self._bare:
+            reused.add(Admissions(log.columns, begins[index], ends[index]), rows)
+
+    def _with_gradients(
+        self,
+    ) -> tuple[np.ndarray, np.ndarray, list[tuple[int, torch.Tensor, float]]]:
+        """A parameter's gradient is another tensor in every step."""
+        maps, lines, others = [self._maps], [self._lines], self._others
+        for weights, (own, tables) in self.members.items():
+            if not (gradients := weights.gradients()):
+                continue
+            gradients = picked(gradients, tables.tolist())
+            exist = [*map(is_not, gradients, repeat(None))]
+            own, found = own[exist], cast(list[torch.Tensor], [*compress(gradients, exist)])
+            if any(map(attrgetter("is_sparse"), found)) or not all(map(_IS_CONTIGUOUS, found)):
+                others = [*others, *zip(own.tolist(), found, repeat(0.0))]
+            else:
+                maps.append(own)
+                lines.append(jobs.describe_zeroing(found))
+        return np.concatenate(maps), np.concatenate(lines), others

@@ -61,7 +61,7 @@ def _verdict(table: Table) -> int | str | None:
         word = table.initializer.word_for(table.weight[rows].cpu(), id_map.initial_weights)
     except ValueError as error:
         return describe_failure(error)
-    if word and not all(own.weights.is_same(table.weights) for own in table.sharers()):
+    if word and not table.has_all_weights():
         return describe_failure(
             ValueError(
                 f"Table '{table.name}' shares its map with other weights, so it can be initialised "

@@ -1,6 +1,10 @@
-"""One table as a rank sees it: its map, its weights and its store, kept in step."""
+"""One table as a rank sees it: its map, its weights and its store, kept in step.
 
-import warnings
+One map can serve several tables: whichever takes a step, the rows of all are refreshed. One weight
+cannot serve two maps, since each would hand out the other's rows. A table counts only while its
+collection is alive, so a model can be built again from the parts of one that was dropped.
+"""
+
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,13 +18,13 @@ from ..core.hashing import InputHashFunc, partition_of
 from ..core.id_map import IdMap
 from ..core.lifecycle import owned_rows, steps_of
 from ..core.policies import Rules
-from ..core.state import MAX_STEP, STEP, Admissions
+from ..core.state import MAX_STEP, STEP
 from ..store.records import Records
 from ..store.table_store import TableStore
 from .initializer import Initializer
 from .ranks import Ranks
 from .reused import ReusedRows
-from .sharing import SharedMap, claim_weights, rival_of, shared
+from .sharing import still_holds
 from .weights import Revision, Weights
 
 if TYPE_CHECKING:
@@ -43,6 +47,60 @@ class Columns(Enum):
     """What a scan's records have at least, beside ids and uses."""
 
     NONE, VECTORS, ALL = range(3)
+
+
+class SharedMap:
+    """The tables behind one map, and what has lately been done to it."""
+
+    def __init__(self, num_rows: int = 0, calls: int = 0) -> None:
+        self._num_rows = num_rows
+        self._members: list[weakref.ref[Table]] = []
+        # When the last table joined: how many had weights, and whether any had a store.
+        self.with_weights, self.has_store = 0, False
+        self.resets = 0  # the map's, as far as these tables have seen
+        self.writes = range(0)  # the latest run of the map's calls that were writes
+        # Its calls when it was built, loaded or reset; None after a gradient, write or removal.
+        self.dry_since: int | None = calls
+        self.reused: weakref.WeakSet[ReusedRows] = weakref.WeakSet()  # of the map's modules
+
+    @classmethod
+    def of(cls, id_map: IdMap) -> "SharedMap":
+        if id_map not in _shared:
+            _shared[id_map] = cls(len(id_map.rows), id_map.calls)
+            id_map.ask_before_changes(_shared[id_map])
+        return _shared[id_map]
+
+    def tables(self) -> list["Table"]:
+        return [t for member in self._members if (t := member()) is not None and t.is_alive]
+
+    def add(self, table: "Table") -> None:
+        tables = dict.fromkeys([*self.tables(), table])
+        self._members = [weakref.ref(member) for member in tables]
+        self.with_weights = sum(member.has_weights for member in tables)
+        self.has_store = any(member.own_store is not None for member in tables)
+        Revision.advance()
+
+    def before_removal(self, rows: torch.Tensor) -> None:
+        """The map itself was told to free `rows`. Only a user who owns the vectors may do that."""
+        self._refuse_if_embedded("Call remove() or expire() on that collection.")
+        for reused in self.reused:
+            reused.add_rows(rows, self._num_rows)
+
+    def before_step(self) -> None:
+        """The map itself was called in training mode, so its new ids would get no fresh rows."""
+        self._refuse_if_embedded("Train it through that collection. find() only looks ids up.")
+
+    def _refuse_if_embedded(self, advice: str) -> None:
+        if self.with_weights and still_holds(lambda: any(t.has_weights for t in self.tables())):
+            raise RuntimeError(
+                f"Table '{self.tables()[0].name}': its map is in an embedding collection, which "
+                f"holds the ids' vectors. {advice}"
+            )
+
+
+_shared: weakref.WeakKeyDictionary[IdMap, SharedMap] = weakref.WeakKeyDictionary()
+# By the address of some weights, the table whose ids they hold.
+_writers: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionary()
 
 
 class Table:
@@ -71,8 +129,9 @@ class Table:
         self.rows = self.owners[self.ranks.rank] if id_map is None else id_map.rows
         self.own_store: TableStore | None = None
         self.collection: Callable[[], object] = lambda: None
-        self.shared = SharedMap() if id_map is None else shared(id_map)
-        self._has_warned, self._overwrites = False, 0
+        self.shared = SharedMap() if id_map is None else SharedMap.of(id_map)
+        self.has_warned = False  # of a late backward
+        self._overwrites = 0
         # Users initialise weights after building a model, so the first write zeroes them again.
         self._needs_zeros, self._was_meta = True, False
         self.initializer = Initializer(config, 0 if id_map is None else id_map.seed)
@@ -91,8 +150,16 @@ class Table:
 
     @property
     def store(self) -> TableStore | None:
-        """The one that has this table's evicted vectors: its own, or that of one that it shares."""
-        self.shared.spread_store(self)
+        """The one that has this table's evicted vectors.
+
+        Tables with the same map and weights have one, also once the table that had it is gone.
+        """
+        if self.shared.with_weights > 1 and self.shared.has_store and self.has_weights:
+            same = [own for own in self._behind_map() if own.weights.is_same(self.weights)]
+            stores = [own.own_store for own in same if own.own_store is not None]
+            if len({id(own.store) for own in stores}) == 1:
+                for own in same:
+                    own.own_store = max(stores, key=lambda store: store.is_holder)
         return self.own_store
 
     @property
@@ -192,7 +259,7 @@ class Table:
                 self._weights.note_load()
             if writes:
                 self._weights.states()  # refuses an optimizer whose state could not be reset
-        claim_weights(self, writes)
+        self.claim_weights(writes)
         if self._was_meta or (self._needs_zeros and writes):
             self.zero_fallback_rows()
             self._needs_zeros = not writes
@@ -203,16 +270,8 @@ class Table:
         if id_map is None or not self.rows:
             return
         self._was_meta = self.is_meta
-        if not (self._was_meta or id_map.clock[:, STEP].any() or rival_of(self)):
+        if not (self._was_meta or id_map.clock[:, STEP].any() or self._is_tied()):
             self.weight[id_map.fallback_rows().to(self.weight.device)] = 0
-
-    def set_frozen(self, frozen: bool) -> None:
-        """Stop or restart both learning and admission."""
-        self.weights.learns = not frozen
-        if frozen:
-            self.weights.drop_gradient()
-        if self.id_map is not None:
-            self.id_map.frozen = frozen
 
     def reset(self) -> None:
         """Return to the untrained state. The store keeps its rows."""
@@ -230,21 +289,72 @@ class Table:
         self.shared.resets, self.shared.dry_since = self.id_map.resets, self.id_map.calls
         self.shared.writes = range(0)
         Revision.advance()
-        for table in self.shared.around(self):
+        for table in self._behind_map():
             if table._weights is not None:
                 table.needs_start = True
                 table._weights.drop_gradient()
                 table._weights.note_load()
-                if rival_of(table) is None:
-                    claim_weights(table, writes=True)
+                if not table._is_tied():
+                    table.claim_weights(writes=True)
+
+    def claim_weights(self, writes: bool) -> None:
+        """Refuse weights that hold another map's ids. If it `writes`, they are now this table's."""
+        if _writers.get(self.weights.address) is self:
+            return
+        if still_holds(self._is_tied):
+            raise RuntimeError(
+                f"Table '{self.name}': its weights already hold the ids of another map. They are "
+                "tied, or manage() was called twice on them. Give each map weights of its own, or "
+                "give both collections the same ManagedCollisionModule. If the other collection is "
+                "no longer used, delete it."
+            )
+        if writes and self.id_map is not None:
+            _writers[self.weights.address] = self
+            Revision.advance()
+
+    def _is_tied(self) -> bool:
+        """Whether a table of another map has written to these weights."""
+        address = self.weights.address
+        other = _writers.get(address) if address else None
+        if other is None or not other.is_alive or other.weights.address != address:
+            return False
+        # Two objects are one map if they share its tensors, as after load_state_dict(assign=True).
+        return self.id_map is None or other.managed_map.ids.data_ptr() != self.id_map.ids.data_ptr()
 
     def sharers(self) -> list["Table"]:
-        """The tables whose rows this one's map hands out. The one with a store comes first."""
-        return self.shared.with_one_store(self)
+        """The tables whose rows this one's map hands out. Only the first's weights have a store."""
 
-    def keeper(self) -> "Table":
+        def has_two_stores() -> bool:
+            first, *rest = self._behind_map()
+            return any(
+                own.store and not (own.store is first.store and own.weights.is_same(first.weights))
+                for own in rest
+            )
+
+        if self.shared.with_weights > 1 and still_holds(has_two_stores):
+            raise RuntimeError(
+                f"Table '{self.name}': two collections share its map, and both have a store. "
+                "Give the store to one of them."
+            )
+        return self._behind_map()
+
+    def _behind_map(self) -> list["Table"]:
+        """The tables with weights that a step of this one changes, or else itself."""
+        others = [
+            own
+            for own in self.shared.tables()
+            if own is not self and own.has_weights and own.weight.device == self.managed_map.device
+        ]
+        tables = [self] * self.has_weights + others
+        return sorted(tables, key=lambda own: own.own_store is None) or [self]
+
+    def store_owner(self) -> "Table":
         """The table whose store, if it has one, takes the ids that this one's map evicts."""
         return self.sharers()[0]
+
+    def has_all_weights(self) -> bool:
+        """Whether no weights but these are behind its map."""
+        return all(own is self or own.weights.is_same(self.weights) for own in self.sharers())
 
     def rules(self, has_store: bool, is_write: bool) -> Rules:
         """The map's rules for its next step.
@@ -271,20 +381,3 @@ class Table:
         """Refresh the rows of a step that was interrupted, if there is one."""
         if self.id_map is not None and (finish := self.id_map.activity.log.unfinished) is not None:
             finish()
-
-    def save_evicted(self, admissions: Admissions, copies: dict[int, Records], key: int) -> None:
-        """Give the store the rows of the evicted ids. A repeat takes them from `copies[key]`."""
-        if key not in copies and len(reused := admissions.reused.nonzero().view(-1)):
-            columns = admissions.rows, admissions.evicted_ids, admissions.evicted_uses
-            rows, ids, uses = (column.index_select(0, reused) for column in columns)
-            vectors, states = self.weights.read(self.managed_map.kernels(rows), rows)
-            if key not in copies:  # or a signal's handler has just finished this step
-                copies[key] = Records(ids, uses, vectors, states)
-                self.managed_map.counters.store_writes += len(ids)
-        if key in copies and self.own_store is not None:
-            self.own_store.put(copies[key])
-
-    def warn_once(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(f"Table '{self.name}': {message}", RuntimeWarning, stacklevel=2)

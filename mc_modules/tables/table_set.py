@@ -21,7 +21,7 @@ from ..store.locations import AnyStore
 from ..store.memory_store import MemoryStore
 from ..store.table_store import TableStore
 from .ranks import Ranks
-from .sharing import claim_weights, still_holds
+from .sharing import still_holds
 from .stack import Stack, Step
 from .table import Table
 from .wrappers import by_prefix
@@ -60,7 +60,7 @@ class TableSet(nn.Module):
         self.tables = {table.name: table for table in tables}
         self.outline, self.ranks, self.recipe = outline, tables[0].ranks, recipe
         self.own_stores = dict(stores or {})
-        self.attached: list[Any] = []  # an optimizer that its user may hold no longer
+        self.attached: list[torch.optim.Optimizer] = []  # its user may hold it no longer
         self.sharded_copy: Callable[[], object] = lambda: None  # until this is loaded again
         self.is_loading = False  # whether the latest state dict had any of these tables
         self.sharded_as: str | None = None  # that copy's path in its model
@@ -76,7 +76,7 @@ class TableSet(nn.Module):
         own = [self.tables[lookup.table] for lookup in self.lookups]
         self._plain = [(i, t) for i, t in enumerate(own) if t.id_map is None and t.has_weights]
         spans = {table: (own.index(table), i + 1) for i, table in enumerate(own)}
-        self.lookup_spans = np.array([spans[table] for table in tables])
+        self._lookup_spans = np.array([spans[table] for table in tables])
         read_only = [
             table.mapping is not None and table.mapping.is_read_only(lookup.feature)
             for table, lookup in zip(own, self.lookups, strict=True)
@@ -130,11 +130,11 @@ class TableSet(nn.Module):
         """Start to read from the stores the ids that have no row. It changes nothing."""
         stack = self._stacks.get(self.training)
         if stack is not None and stack.is_current():
-            stack.read_ahead(reads.ids, self.spans(reads))
+            stack.read_ahead(reads.ids, self._spans(reads))
 
-    def spans(self, reads: Reads) -> np.ndarray:
+    def _spans(self, reads: Reads) -> np.ndarray:
         """[tables, 2]: where each one's ids are."""
-        return edges_of(reads.sizes)[self.lookup_spans]
+        return edges_of(reads.sizes)[self._lookup_spans]
 
     def remap(self, reads: Reads) -> Step:
         """Find each id's row: one step of each map that is learning. `refresh` must follow."""
@@ -150,7 +150,7 @@ class TableSet(nn.Module):
         if self._signs is not None:  # the kernels take a read-only feature's counts negated
             signs = repeat(self._signs, reads.sizes, reads.ids.device)
             counts = signs if counts is None else counts * signs
-        return stack.remap(reads.ids, self.spans(reads), counts)
+        return stack.remap(reads.ids, self._spans(reads), counts)
 
     def refresh(self, step: Step) -> None:
         """Bring the weights and the stores up to the step that the maps have taken."""
@@ -160,6 +160,11 @@ class TableSet(nn.Module):
         """Refresh the rows of a step that was interrupted, if there is one."""
         for table in self._managed:
             table.finish_step()
+
+    def call(self, name: str, table: str) -> AbstractContextManager[list[object]]:
+        """Open a call on one table, which every rank makes. See `Ranks.call`."""
+        self.refuse_if_sharded()
+        return self.ranks.call(name, table)
 
     def refuse_if_sharded(self) -> None:
         """Raise if a sharded copy has taken this set's place, and would not see the call."""
@@ -174,25 +179,13 @@ class TableSet(nn.Module):
         """Raise if a table's weights hold the ids of another map, before they are overwritten."""
         for table in self.tables.values():
             if table.has_weights:
-                claim_weights(table, writes=False)
+                table.claim_weights(writes=False)
 
     def flush(self) -> None:
         """Return once the stores have every row that this rank evicted. It waits for no other."""
         self.finish_step()
         for store in self.stores:
             store.flush()
-
-    def flush_together(self, closes: bool = False) -> None:
-        """`flush` on every rank. If that has failed on none, it `closes` this set's own stores."""
-        # A program may close its stores after its process group.
-        ranks = self.ranks if self.own_stores and torch.distributed.is_initialized() else Ranks()
-        with ranks.call("close" if closes else "flush"):
-            self.flush()
-        if closes:
-            with ranks.together():
-                for table in map(self.tables.__getitem__, self.own_stores):
-                    assert table.own_store is not None
-                    table.own_store.disconnect(for_good=True)
 
     def traced_rows(self, batch: Batch) -> torch.Tensor:
         """The rows that `batch` reads in evaluation, in ops that a graph can hold."""
@@ -208,14 +201,14 @@ class TableSet(nn.Module):
             pieces.append(ids if id_map is None else id_map.traced_forward(ids))
         return torch.cat(pieces)
 
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "TableSet":
+    def _apply(self, fn: object, recurse: bool = True) -> "TableSet":
         self._stacks.clear()  # they would keep the maps' old tensors
         return self
 
-    def _save_to_state_dict(self, *args: Any) -> None:
+    def _save_to_state_dict(self, *args: object) -> None:
         self.flush()  # a checkpoint is whole only together with its stores
 
-    def _load_from_state_dict(self, *args: Any) -> None:
+    def _load_from_state_dict(self, *args: object) -> None:
         """This set comes after the maps in its collection, so they have been loaded."""
         self.sharded_copy = lambda: None
         for table in self._managed:
@@ -236,7 +229,7 @@ class TableSet(nn.Module):
         stores = {own.name: own.store for own in self.stores if own.name in self.tables}
         return self.recipe.func, (*self.recipe.args, stores)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TableSet":
+    def __deepcopy__(self, memo: dict[int, object]) -> "TableSet":
         build, (*parts, stores) = self.__reduce__()
         stores = {
             name: copy.deepcopy(store, memo) if isinstance(store, MemoryStore) else store

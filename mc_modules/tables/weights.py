@@ -16,7 +16,6 @@ import torch
 from ..batch.features import Reads
 from ..core.backends import Backend
 from ..store.records import Records, state_dtype
-from .row_access import fill_rows, gather_rows, scatter_rows
 
 NEVER = 1 << 62  # in place of a step
 
@@ -176,22 +175,16 @@ class Weights(ABC):
         self, kernels: Backend, rows: torch.Tensor
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """Copies of the vectors of `rows`, and of their optimizer state."""
-        states = {name: gather_rows(kernels, s.tensor, rows) for name, s in self.states().items()}
+        states = {name: _gather_rows(kernels, s.tensor, rows) for name, s in self.states().items()}
         return kernels.gather_rows(self.tensor, rows), states
 
-    def write(
-        self,
-        kernels: Backend,
-        rows: torch.Tensor,
-        vectors: torch.Tensor,
-        states: Mapping[str, torch.Tensor],
-    ) -> None:
+    def write(self, kernels: Backend, rows: torch.Tensor, records: Records) -> None:
         """Set the vectors of freshly cleared `rows`, and what is given of their state."""
-        scatter_rows(kernels, self.tensor, rows, vectors)
+        scatter_rows(kernels, self.tensor, rows, records.vectors)
         self.copy_to_states(rows)
         for name, state in self.states().items():
-            if name in states:
-                scatter_rows(kernels, state.tensor, rows, states[name])
+            if name in records.states:
+                scatter_rows(kernels, state.tensor, rows, records.states[name])
 
     def with_states(self, records: Records, widths: Mapping[str, int]) -> Records:
         """Records that have no optimizer state, with a new row's, or zeros if that is unknown."""
@@ -220,7 +213,47 @@ class Weights(ABC):
 
     def copy_to_states(self, rows: torch.Tensor) -> None:
         """Give the new vectors of `rows` to the states that start as the weights."""
-        for tensor, initial in self.states().values():
+        for tensor, initial in self.states().values() if self.has_copies else ():
             if isinstance(initial, torch.Tensor):
                 own = rows[rows >= 0]
                 tensor.data[own.to(tensor.device)] = initial[own].to(tensor)
+
+
+def suits_kernels(tensor: torch.Tensor, device: torch.device) -> bool:
+    """Whether they can take it. Any other that autograd or an optimizer leaves needs PyTorch."""
+    is_dense = type(tensor) is torch.Tensor and not tensor.is_sparse
+    return is_dense and tensor.device == device and tensor.is_contiguous()
+
+
+def fill_rows(tensor: torch.Tensor, rows: torch.Tensor, value: float) -> None:
+    """`tensor[rows] = value`, skipping negative rows."""
+    if tensor.is_sparse:
+        tensor._values()[torch.isin(tensor._indices()[0], rows)] = value
+    else:
+        tensor.data[rows[rows >= 0].to(tensor.device)] = value
+
+
+def _gather_rows(kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """`tensor[rows]`, as [rows, width]."""
+    if tensor.is_sparse:
+        values = tensor.coalesce().index_select(0, rows).to_dense()
+    elif suits_kernels(tensor, rows.device):
+        values = kernels.gather_rows(tensor, rows)
+    else:
+        values = tensor[rows.to(tensor.device)]
+    return values.reshape(len(rows), -1)
+
+
+def scatter_rows(
+    kernels: Backend, tensor: torch.Tensor, rows: torch.Tensor, values: torch.Tensor
+) -> None:
+    """`tensor[rows] = values`. A sparse tensor's rows must have been zeroed."""
+    values = values.to(tensor.device, tensor.dtype).view(len(rows), *tensor.shape[1:])
+    if tensor.is_sparse:
+        tensor.add_(
+            torch.sparse_coo_tensor(rows[None], values, tensor.shape, check_invariants=True)
+        )
+    elif suits_kernels(tensor, rows.device):
+        kernels.scatter_rows(tensor, rows, values)
+    else:
+        tensor.data[rows.to(tensor.device)] = values

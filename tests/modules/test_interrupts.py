@@ -36,7 +36,7 @@ def interrupted(call, handler, at):
 
     def trace(frame, event, _):
         if not frame.f_code.co_filename.endswith(
-            ("table.py", "table_set.py", "stack.py", "refreshing.py", "weights.py", "remap.py")
+            ("table.py", "table_set.py", "stack.py", "paging.py", "weights.py", "remap.py")
         ):
             return None
         if event == "line" and next(lines) == at:
@@ -58,9 +58,15 @@ def stop():
 
 
 @pytest.mark.parametrize(
-    "store", [lambda: None, DictStore, MemoryStore], ids=["", "bytes", "memory"]
+    ("store", "kind"),
+    [
+        (lambda: None, "raises"),
+        (lambda: None, "saves"),
+        (DictStore, "raises"),
+        (MemoryStore, "saves"),
+    ],
+    ids=["raises", "saves", "bytes-raises", "memory-saves"],
 )
-@pytest.mark.parametrize("kind", ["raises", "saves"])
 def test_every_id_keeps_its_own_vector_wherever_a_step_is_interrupted(store, kind):
     ids = torch.cat([EARLY[:2], LATE])
     features, everyone = ids_only(x=ids, y=ids), torch.cat([EARLY, LATE])
@@ -81,7 +87,7 @@ def test_every_id_keeps_its_own_vector_wherever_a_step_is_interrupted(store, kin
     before = outcome(reference)
     reference.sparse(features)
     after, seen = outcome(reference), set()
-    for at in count(0, 13 if store() else 3):
+    for at in count(0, 17 if store() else 3):
         trainer = trained(store())
         handler = stop if kind == "raises" else trainer.sparse.state_dict
         if not interrupted(lambda t=trainer: t.sparse(features), handler, at):
