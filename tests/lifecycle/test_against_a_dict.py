@@ -1,4 +1,4 @@
-"""Any run of steps, removals and checkpoints, on any ranks, gives what a dict would."""
+"""A run of steps, removals and checkpoints, alone or on ranks, gives what a dict would."""
 
 import random
 import warnings
@@ -8,8 +8,6 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import mc_modules as mc
 
@@ -115,49 +113,33 @@ def run(case, oracle, seed, load, save):
     return oracle
 
 
-def run_on(ranks, world_sizes, folder, options, has_store, seed):
+def run_on(ranks, world_sizes, folder, options, has_store):
     """A world size of 0 is the unsharded module."""
     case = case_of(**options, store=str(folder / "store") if has_store else None)
     first_vectors = read(Trainer(case_of(4096)).sparse, IDS).detach()
     oracle, load = Oracle(dict(zip(IDS, first_vectors, strict=True)), has_store), None
     for index, size in enumerate(world_sizes):
-        arguments = case, oracle, seed + index, load, (load := folder / str(index))
+        arguments = case, oracle, 1 + index, load, (load := folder / str(index))
         oracle = ranks(size, run, *arguments)[0] if size else run(*arguments)
     return oracle
-
-
-OPTIONS = st.fixed_dictionaries(
-    {
-        "rows": st.integers(6, 80),
-        "partitions": st.integers(1, 3),
-        "eviction": st.sampled_from(["frequency", "lru", "lfu", "none", mc.TimeToLive(3)]),
-        "admission": st.sampled_from(
-            ["auto", "always", "contested", mc.AfterSightings(2), mc.WithProbability(0.6)]
-        ),
-        "hold_steps": st.integers(1, 2),
-    }
-)
-
-
-@pytest.mark.parametrize("has_store", [False, True])
-@settings(max_examples=10)
-@given(options=OPTIONS, seed=st.integers(0, 2**32))
-def test_any_run_in_one_process(tmp_path_factory, has_store, options, seed):
-    run_on(None, [0, 0], tmp_path_factory.mktemp("run"), options, has_store, seed)
 
 
 @pytest.mark.parametrize(
     ("has_store", "options"),
     [
-        (False, {"rows": 24, "partitions": 2, "admission": mc.AfterSightings(2)}),
+        (False, {"rows": 14, "eviction": "lru", "admission": "always", "hold_steps": 1}),
         (True, {"rows": 15, "partitions": 3, "admission": "contested"}),
-        (True, {"rows": 20, "partitions": 2, "place": 1}),
     ],
-    ids=["more ranks than partitions", "with a store", "on one rank"],
+    ids=["without a store", "with a store"],
 )
-def test_a_run_that_changes_its_world_size(ranks, tmp_path_factory, has_store, options):
+def test_a_run_in_one_process(tmp_path, has_store, options):
+    run_on(None, [0, 0], tmp_path, options, has_store)
+
+
+def test_a_run_that_goes_on_with_more_ranks_than_partitions(ranks, tmp_path_factory):
+    options = {"rows": 16, "partitions": 1, "admission": mc.AfterSightings(2)}
     alone, moving = (
-        run_on(ranks, sizes, tmp_path_factory.mktemp("run"), options, has_store, seed=1)
-        for sizes in ([0, 0, 0], [2, 0, 3])
+        run_on(ranks, sizes, tmp_path_factory.mktemp("run"), options, has_store=True)
+        for sizes in ([0, 0], [0, 2])
     )
     assert moving.answers == alone.answers

@@ -34,8 +34,9 @@ def in_chunks(size, options):
     return written, found
 
 
-@pytest.mark.parametrize("options", [{}, {"eviction": "lru", "hold_steps": 1}], ids=str)
-@pytest.mark.parametrize("size", [7, 100, 600])
+@pytest.mark.parametrize(
+    ("size", "options"), [(20, {"eviction": "lru", "hold_steps": 1}), (100, {}), (600, {})], ids=str
+)
 def test_an_id_that_is_reported_written_is_there(ranks, size, options):
     written, found = in_chunks(size, options)
     assert torch.equal(written, found) and 350 < found.sum() < 400
@@ -53,6 +54,13 @@ def test_chunks_do_not_age_the_trained_ids_past_their_time_to_live(size):
     for ids in (100 + trained).split(size):
         assert not sparse.write_vectors("a", ids, torch.ones(len(ids), 4)).any()
     assert sparse.read_vectors("a", trained)[1].all()
+
+
+def test_the_warning_of_a_write_with_no_room_names_the_callers_line():
+    sparse = Trainer(Case((Spec("a", ("x",), rows=9, partitions=1),))).sparse
+    with pytest.warns(RuntimeWarning, match="had no room for 2 of") as said:
+        sparse.write_vectors("a", torch.arange(10), torch.ones(10, 4, requires_grad=True))
+    assert [own.filename for own in said] == [__file__]
 
 
 def test_training_makes_written_ids_ordinary_ones():

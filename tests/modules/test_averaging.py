@@ -48,7 +48,7 @@ def test_every_use_of_averaged_maps_is_refused_until_they_are_copied(tmp_path, f
     assert average.read_vectors("a", ids)[1].all()
 
 
-def test_a_load_mends_averaged_maps():
+def test_a_load_repairs_averaged_maps():
     sparse, average = averaged(ids := torch.arange(50) + 1000, 0.9, use_buffers=True)
     average.load_state_dict(sparse.state_dict())
     assert average.read_vectors("a", ids)[1].all()

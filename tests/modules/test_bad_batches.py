@@ -57,19 +57,11 @@ def broken(draw, name, value):
     return value
 
 
-BUILDS = {
-    "pooled": lambda: managed(Case(TABLES, weighted=True)),
-    "sequence": lambda: managed(Case(TABLES, sequence=True)),
-    "maps": lambda: maps_alone(Case(TABLES)),
-}
-
-
-@pytest.mark.parametrize("kind", BUILDS)
-@settings(max_examples=120)
-@given(valid_arguments(), st.data())
-def test_any_one_broken_field_is_refused(kind, arguments, data):
-    sparse = BUILDS[kind]()
-    names = [name for name in arguments if name != "weights" or kind == "pooled"]
+@settings(max_examples=150)
+@given(st.sampled_from([managed, maps_alone]), valid_arguments(), st.data())
+def test_any_one_broken_field_is_refused(build, arguments, data):
+    sparse = build(Case(TABLES, weighted=True))
+    names = [name for name in arguments if name != "weights" or build is managed]
     name = data.draw(st.sampled_from(names))
     bad = arguments | {name: broken(data.draw, name, arguments[name])}
     with pytest.raises(ValueError, match="Table 'a'"):

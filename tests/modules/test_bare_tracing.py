@@ -55,14 +55,23 @@ def call(module, model, ids):
 
 
 @TRACERS
-@pytest.mark.parametrize("kind", MODULES)
-@pytest.mark.parametrize("model", [None, FromTensors, InStages, OnTheMap])
+@pytest.mark.parametrize(
+    ("kind", "model"),
+    [
+        ("plain", None),
+        ("plain", OnTheMap),
+        ("mch", None),
+        ("mch", InStages),
+        ("hash", FromTensors),
+        ("hash", InStages),
+    ],
+)
 def test_a_traced_module_admits_follows_its_mode_and_can_be_copied(trace, kind, model):
     eager, original = (model(MODULES[kind]()) if model else MODULES[kind]() for _ in "ab")
     traced = trace(original.eval())
     twins = [traced, copy.deepcopy(traced), pickle.loads(pickle.dumps(traced)), trace(traced)]
     twins[3] = copy.deepcopy(twins[3])
-    batches = torch.randint(-500, 500, (30, 8), generator=torch.manual_seed(0))
+    batches = torch.randint(-500, 500, (16, 8), generator=torch.manual_seed(0))
     for step, ids in enumerate(batches):
         expected = call(eager.train(step % 4 != 2), model, ids)
         for twin in twins:

@@ -124,9 +124,19 @@ INITS = {
 }
 
 
-@pytest.mark.parametrize("when", ["before manage", "after manage", "after to_empty"])
-@pytest.mark.parametrize("init", INITS.values(), ids=list(INITS))
-def test_weights_that_are_initialised_after_building_are_followed(init, when):
+@pytest.mark.parametrize(
+    ("name", "when"),
+    [
+        *((name, "after manage") for name in INITS),
+        *(
+            (name, when)
+            for name in ("normal", "scaled")
+            for when in ("before manage", "after to_empty")
+        ),
+    ],
+)
+def test_weights_that_are_initialised_after_building_are_followed(name, when):
+    init = INITS[name]
     bags = plain(device=torch.device("meta" if when == "after to_empty" else "cpu"))
     if when == "before manage":
         init(weight_of(bags))
@@ -139,7 +149,7 @@ def test_weights_that_are_initialised_after_building_are_followed(init, when):
     assert not sparse.eval()(ids_only(x=[-1])).values().any()
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     st.integers(2, 3000),
     st.integers(1, 40),

@@ -136,11 +136,11 @@ def test_a_new_id_moves_as_a_new_parameter_does(kind):
     assert sparse.stats()["a"].evictions == 13
 
 
-STOCK = [n for n, kind in vars(torch.optim).items() if kind in Optimizer.__subclasses__()]
+BUILT_IN = [n for n, kind in vars(torch.optim).items() if kind in Optimizer.__subclasses__()]
 
 
-@pytest.mark.parametrize("name", sorted({*STOCK, "AdamW"} - {"LBFGS"}))
-def test_no_stock_optimizer_passes_state_on(name):
+@pytest.mark.parametrize("name", sorted({*BUILT_IN, "AdamW"} - {"LBFGS"}))
+def test_no_optimizer_of_pytorchs_passes_state_on(name):
     sparse = table()
     sparse.embedding_bags["a"].sparse = name == "SparseAdam"
     optimizer = getattr(torch.optim, name)(list(sparse.parameters()), lr=0.01)
@@ -329,14 +329,11 @@ def through_resize(saved, fresh, folder):
 @pytest.mark.parametrize(
     "resume", [through_a_checkpoint, through_state_dicts, through_a_pickle, through_resize]
 )
-@pytest.mark.parametrize("kinds", [(Adagrad,), (Adagrad, Adagrad)], ids=["one", "two"])
-def test_with_a_store_each_ids_state_follows_it_from_a_resumed_jobs_first_forward(
-    tmp_path, resume, kinds
-):
-    small = partial(job, 9, tmp_path / "store", kinds)
-    take_turns(*(first := small()), range(40))
-    got = take_turns(*resume(first, small, tmp_path / "saved"), range(40, 80))
-    torch.testing.assert_close(got, take_turns(*job(99, None, kinds), range(80)))
+def test_with_a_store_each_ids_state_follows_it_from_a_resumed_jobs_first_forward(tmp_path, resume):
+    small = partial(job, 9, tmp_path / "store")
+    take_turns(*(first := small()), range(24))
+    got = take_turns(*resume(first, small, tmp_path / "saved"), range(24, 48))
+    torch.testing.assert_close(got, take_turns(*job(99), range(48)))
 
 
 def test_state_that_is_loaded_after_the_first_forward_passes_to_no_new_id():

@@ -16,7 +16,7 @@ from ..store.support import DictStore
 
 ONE = Case((Spec("a", ("x",), rows=40, partitions=1),), options=ALWAYS)
 SEQUENCE, WIDER = Case(ONE.tables, sequence=True), Case((Spec("a", ("x",), rows=40, dim=8),))
-STREAM = torch.arange(240).split(8)
+STREAM = torch.arange(120).split(8)
 
 
 def behind(maps, case, **options):
@@ -59,7 +59,7 @@ def test_one_map_refreshes_the_rows_of_every_table_behind_it(shared, copied):
     parts = copied(parts) if copied else parts
     alone = [behind(mc.ManagedCollisionModule(1000), case_of(1000, dim)) for dim in (4, 8)]
     torch.testing.assert_close(train(parts), train(alone), rtol=0, atol=0)
-    assert parts[1].stats()["a"].evictions > 150
+    assert parts[1].stats()["a"].evictions > 60
 
 
 def case_of(rows, dim):

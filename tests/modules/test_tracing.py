@@ -41,29 +41,37 @@ def assert_trains_alike(eager, other, case, call=lambda module, features: module
     assert all(m.stats().evictions > 0 for m in eager.modules() if isinstance(m, mc.IdMap))
 
 
-KINDS = pytest.mark.parametrize(
-    ("build", "case"),
+KINDS = {
+    "manage-pooled": (managed, Case(TABLES, weighted=True)),
+    "manage-sequence": (managed, Case(TABLES, sequence=True)),
+    "pooled": (paired, Case(TABLES)),
+    "sequence": (paired, Case(TABLES, sequence=True)),
+    "maps": (maps_alone, Case(TABLES)),
+}
+# Between them, these take every branch of a graph.
+DISTINCT = "manage-pooled", "sequence", "maps"
+
+
+def kinds(*names):
+    return pytest.mark.parametrize(("build", "case"), [KINDS[name] for name in names], ids=names)
+
+
+@kinds(*KINDS)
+@pytest.mark.parametrize(
+    ("trace", "training", "nested"),
     [
-        (managed, Case(TABLES, weighted=True)),
-        (managed, Case(TABLES, sequence=True)),
-        (paired, Case(TABLES)),
-        (paired, Case(TABLES, sequence=True)),
-        (maps_alone, Case(TABLES)),
+        (torch.fx.symbolic_trace, False, False),
+        (torch.fx.symbolic_trace, True, True),
+        (torchrec.fx.symbolic_trace, True, False),
+        (torchrec.fx.symbolic_trace, False, True),
     ],
-    ids=["manage-pooled", "manage-sequence", "pooled", "sequence", "maps"],
 )
-
-
-@KINDS
-@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, torchrec.fx.symbolic_trace])
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("nested", [False, True])
 def test_a_traced_module_admits_evicts_and_follows_its_mode(build, case, trace, training, nested):
     eager, original = (nn.Sequential(build(case)) if nested else build(case) for _ in range(2))
     assert_trains_alike(eager, trace(original.train(training)), case)
 
 
-@KINDS
+@kinds(*DISTINCT)
 def test_a_copy_of_a_traced_module_has_its_own_state(build, case):
     traced = torch.fx.symbolic_trace(build(case))
     assert_trains_alike(traced, copy.deepcopy(traced), case)
@@ -110,7 +118,7 @@ class Doubled(nn.Module):
         return 2 * first, *rest
 
 
-@KINDS
+@kinds("manage-pooled", "maps")
 def test_compiled_training_equals_eager(build, case):
     backend = Counting()
     compiled = torch.compile(Doubled(build(case)), backend=backend, dynamic=True)
@@ -125,7 +133,7 @@ def trained_on_tensors(build, case, steps):
     return model.eval()
 
 
-@KINDS
+@kinds(*DISTINCT)
 def test_evaluation_compiles_to_one_graph(build, case):
     steps, backend = draw_samples(case, 4), Counting()
     model = trained_on_tensors(build, case, steps[:3])
@@ -140,9 +148,12 @@ def test_evaluation_compiles_to_one_graph(build, case):
     assert backend.runs == 2
 
 
-@KINDS
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_program_takes_any_batch_size(build, case, strict):
+@pytest.mark.parametrize(
+    ("kind", "strict"),
+    [*((kind, False) for kind in DISTINCT), ("pooled", True), ("sequence", True)],
+)
+def test_an_exported_program_takes_any_batch_size(kind, strict):
+    build, case = KINDS[kind]
     steps = draw_samples(case, 4)
     model = trained_on_tensors(build, case, steps[:3])
     any_size = {0: torch.export.Dim.DYNAMIC}

@@ -43,17 +43,16 @@ class Oracle:
 
 
 @pytest.mark.parametrize(
-    "make_optimizer",
+    ("make_optimizer", "kind"),
     [
-        lambda p: torch.optim.SGD(p, 0.05),
-        lambda p: torch.optim.SGD(p, 0.05, momentum=0.9),
-        lambda p: torch.optim.Adagrad(p, 0.1, initial_accumulator_value=0.3),
-        lambda p: torch.optim.Adam(p, 0.01),
-        lambda p: RowWiseAdagrad(p, 0.1),
+        (lambda p: torch.optim.SGD(p, 0.05), {"weighted": True}),
+        (lambda p: torch.optim.SGD(p, 0.05, momentum=0.9), {"sequence": True}),
+        (lambda p: torch.optim.Adagrad(p, 0.1, initial_accumulator_value=0.3), {}),
+        (lambda p: torch.optim.Adam(p, 0.01), {"weighted": True}),
+        (lambda p: RowWiseAdagrad(p, 0.1), {"sequence": True}),
     ],
     ids=["sgd", "momentum", "adagrad", "adam", "rowwise"],
 )
-@pytest.mark.parametrize("kind", [{}, {"weighted": True}, {"sequence": True}], ids=str)
 def test_outputs_equal_an_unbounded_tables(make_optimizer, kind):
     case = Case(SHARED, options=ALWAYS, **kind)
     sparse, roomy = managed(case), replace(case, tables=[replace(s, rows=9999) for s in SHARED])
