@@ -128,11 +128,15 @@ class _Backward:
     def pass_on(self, table: int, gradients: _Gradients, _: object) -> _Gradients | None:
         if self._task != (task := torch._C._current_graph_task_id()):
             self._removed, self._task = self._guard.admit(self._learning, waits=True), task
-        if table not in self._removed or gradients[0] is None:
-            return None
-        own = gradients[0].clone()  # a sparse one shares its values with the output's gradient
-        fill_rows(own, self._removed[table], 0.0)
-        return own, *gradients[1:]
+        return _without(gradients, self._removed[table]) if table in self._removed else None
+
+
+def _without(gradients: _Gradients, rows: torch.Tensor) -> _Gradients | None:
+    if gradients[0] is None:
+        return None
+    own = gradients[0].clone()  # a sparse one shares its values with the output's gradient
+    fill_rows(own, rows, 0.0)
+    return own, *gradients[1:]
 
 
 def _embed(weight: torch.Tensor, rows: torch.Tensor, holder: Holder) -> torch.Tensor:
