@@ -9,7 +9,7 @@ from .embedding import (  # noqa: E402
     ShardedManagedCollisionEmbeddingBagCollection,
     ShardedManagedCollisionEmbeddingCollection,
 )
-from .planner import ManagedCollisionStorageEstimator, default_planner  # noqa: E402
+from .plans import ManagedCollisionStorageEstimator, default_planner  # noqa: E402
 from .sharders import (  # noqa: E402
     ManagedCollisionCollectionSharder,
     ManagedCollisionEmbeddingBagCollectionSharder,

@@ -1,52 +1,28 @@
 """The maps of several tables, spread over ranks."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
-from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
+from torchrec.distributed.embedding_sharding import EmbeddingSharding, KJTListSplitsAwaitable
 from torchrec.distributed.embedding_types import KJTList
-from torchrec.distributed.types import ParameterSharding, ShardedModule, ShardingEnv
+from torchrec.distributed.types import Awaitable, ShardedModule, ShardingEnv
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
-from torchrec.streamable import Multistreamable
 
 from mc_modules.batch.features import Outline
 from mc_modules.collection import ManagedCollisionCollection, MapsByTable
 from mc_modules.core.lifecycle import digest_of
 from mc_modules.tables.ranks import Ranks
-from mc_modules.tables.stack import Step
 from mc_modules.tables.table import Table
 from mc_modules.tables.table_set import TableSet
 
-from .deferred import Deferred
-from .exchange import Exchange, Received, Sent
-from .gathering import mend_gathering
-from .parcel import Parcel
-from .placement import align_plan, owners
-from .state import ShardedMapState
-from .torchrec_internals import offer_for_fusion, refuse_raw_id_tracker
+from .exchange import Context, Exchange
+from .plans import Plan, align_plan, owners
+from .state_dicts import ShardedMapState, repair_gathering
+from .torchrec_internals import Codecs, offer_for_fusion, refuse_raw_id_tracker
+from .transport import Deferred
 
-
-@dataclass
-class Context(Multistreamable):
-    """One batch on its way. A pipeline has several at once."""
-
-    sent: Any = None  # a `Sent`, or the error of a bad batch
-    sharding_contexts: list[Parcel] = field(default_factory=list)  # TorchRec fills these in
-    received: Received = field(init=False)
-    step: Step = field(init=False)
-
-    def send(self, exchange: Exchange, features: KeyedJaggedTensor) -> Any:
-        """Start to send the sizes of the requests for `features`."""
-        parcel, self.sent = exchange.send(features)
-        self.sharding_contexts = [parcel]
-        return exchange.input_dist(parcel)
-
-    def record_stream(self, stream: torch.Stream) -> None:
-        if isinstance(self.sent, Sent):
-            self.sent.record_stream(stream)
+Output = Deferred | tuple[Deferred, Awaitable]  # the second gives the remapped features, or None
 
 
 class OwnsItsState(ShardedModule):
@@ -56,11 +32,11 @@ class OwnsItsState(ShardedModule):
         return Context()
 
     @torch.compiler.disable
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: KeyedJaggedTensor, **kwargs: KeyedJaggedTensor) -> Output:
         return super().forward(*args, **kwargs)
 
     @torch.compiler.disable
-    def compute_and_output_dist(self, ctx: Context, input: KJTList) -> Any:
+    def compute_and_output_dist(self, ctx: Context, input: KJTList) -> Output:
         """What a pipeline calls in place of `forward`."""
         return super().compute_and_output_dist(ctx, input)
 
@@ -84,18 +60,18 @@ class ShardedManagedCollisionCollection(OwnsItsState, MapsByTable):
     def __init__(
         self,
         module: ManagedCollisionCollection,
-        table_name_to_parameter_sharding: Mapping[str, ParameterSharding],
+        table_name_to_parameter_sharding: Plan,
         env: ShardingEnv,
         device: torch.device,
-        embedding_shardings: Sequence[Any] | None = None,
-        qcomm_codecs_registry: Any = None,
+        embedding_shardings: Sequence[EmbeddingSharding] | None = None,
+        qcomm_codecs_registry: Codecs | None = None,
         use_index_dedup: bool = False,
         restore_dedup_feature_boundary: bool = True,
     ) -> None:
         super().__init__(qcomm_codecs_registry)
         plan = table_name_to_parameter_sharding
         align_plan(module, plan, env, device)
-        mend_gathering()
+        repair_gathering()
         self.training, self._embedding_configs = module.training, module.embedding_configs()
         ranks, whole = Ranks(env.process_group, device), module.table_set
         whole.finish_step()
@@ -109,9 +85,8 @@ class ShardedManagedCollisionCollection(OwnsItsState, MapsByTable):
             if table.mapping is not None:
                 shards[name] = module.managed_collision_modules[name].shard(spans[env.rank], device)
                 mapping = shards[name].table_map(table.mapping.input_hash is not None)
-                placements = [planned.placement for planned in plan[name].sharding_spec.shards]
                 self._states[f"_managed_collision_modules.{name}.id_map."] = ShardedMapState(
-                    mapping.id_map, spans, placements, env.process_group
+                    mapping.id_map, spans, plan[name].sharding_spec.shards, env.process_group
                 )
             tables.append(Table(table.config, mapping, None, ranks, spans))
         self._managed_collision_modules = nn.ModuleDict(shards)
@@ -124,19 +99,18 @@ class ShardedManagedCollisionCollection(OwnsItsState, MapsByTable):
 
     def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
         """Send ids to their owners. A pipeline runs this a batch ahead, so it changes nothing."""
-        return KJTListSplitsAwaitable([ctx.send(self._exchange, features)], ctx)
+        return KJTListSplitsAwaitable([self._exchange.send(ctx, features)], ctx)
 
     def compute(self, ctx: Context, dist_input: KJTList) -> torch.Tensor:
         """Remap the ids that this rank owns, to its local rows."""
-        ctx.received = self._exchange.receive(ctx.sent, dist_input[0])
+        ctx.received = self._exchange.receive(ctx, dist_input[0])
         ctx.step = self._tables.remap(ctx.received.reads)
         self._tables.refresh(ctx.step)
         return ctx.step.rows
 
     def output_dist(self, ctx: Context, output: torch.Tensor) -> Deferred:
         """Return the rows to the ranks that asked."""
-        features = self._exchange.reply_with_rows(ctx.sent, ctx.received, output)
-        return Deferred(lambda: features)
+        return self._exchange.reply_with_rows(ctx, output)
 
     @property
     def unsharded_module_type(self) -> type[nn.Module]:
@@ -151,22 +125,29 @@ def _refuse_unequal_copies(whole: TableSet, ranks: Ranks) -> None:
         if (own := table.id_map) is not None and not own.ids.is_meta
     }
     gathered = ranks.gather(digests)
-    if names := sorted(
-        {n for own in gathered for n in own if any(g.get(n, 0) != own[n] for g in gathered)}
-    ):
+    known = sorted(set().union(*gathered))
+    if names := [name for name in known if len({own.get(name, 0) for own in gathered}) > 1]:
         raise ValueError(
             f"The tables {names} hold other ids on each rank, and sharding them would lose some. "
             "Shard the model first and fill it then, or give every rank's copy the same ids."
         )
 
 
-def _wrap_state(module: ShardedManagedCollisionCollection, state: Any, prefix: str, _: Any) -> None:
+def _wrap_state(
+    module: ShardedManagedCollisionCollection,
+    state: dict[str, torch.Tensor],
+    prefix: str,
+    _: object,
+) -> None:
     for path, map_state in module._states.items():
         map_state.wrap(state, prefix + path)
 
 
 def _unwrap_state(
-    module: ShardedManagedCollisionCollection, state: Any, prefix: str, *_: Any
+    module: ShardedManagedCollisionCollection,
+    state: dict[str, torch.Tensor],
+    prefix: str,
+    *_: object,
 ) -> None:
     for path, map_state in module._states.items():
         if f"{prefix}{path}ids" in state:

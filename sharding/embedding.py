@@ -1,16 +1,29 @@
 """Sharded embedding collections that take raw ids."""
 
 import weakref
-from collections.abc import Mapping
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import nn
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
-from torchrec.distributed.embedding_types import KJTList
-from torchrec.distributed.types import CommOp, NoWait, ParameterSharding, ShardingEnv
-from torchrec.modules.embedding_configs import DataType, data_type_to_dtype
+from torchrec.distributed.embedding_types import (
+    BaseEmbeddingSharder,
+    KJTList,
+    ShardedEmbeddingModule,
+)
+from torchrec.distributed.types import (
+    CommOp,
+    ModuleSharder,
+    NoWait,
+    QuantizedCommCodecs,
+    ShardingEnv,
+)
+from torchrec.modules.embedding_configs import (
+    DataType,
+    EmbeddingBagConfig,
+    EmbeddingConfig,
+    data_type_to_dtype,
+)
 from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.optim.keyed import CombinedOptimizer
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
@@ -18,23 +31,18 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 import mc_modules as mc
 from mc_modules.interface import ManagedEmbeddings
 from mc_modules.settings import check_sharding
+from mc_modules.store.locations import AnyStore
 from mc_modules.tables.lookup import look_up
-from mc_modules.tables.ranks import Ranks, numbers_in
+from mc_modules.tables.ranks import Ranks
 from mc_modules.tables.starting import start_tables
-from mc_modules.tables.table_set import stage
+from mc_modules.tables.table_set import TableSet, stage
 
 from . import torchrec_internals as internals
-from .collection import Context, OwnsItsState, ShardedManagedCollisionCollection
-from .deferred import Deferred
-from .exchange import Exchange
-from .fused import options
-from .fused.building import fused_tables
-from .fused.optimizer import fused_optimizer
-from .parcel import Parcel
-from .placement import ROW_WISE, TABLE_WISE, align_plan
-from .stores import Arrival, carry_over_stores
-
-Plan = Mapping[str, ParameterSharding]
+from .collection import Output, OwnsItsState, ShardedManagedCollisionCollection
+from .exchange import Context, Exchange, ReadingAhead
+from .fused import optimizer
+from .fused.weights import fused_tables
+from .plans import ROW_WISE, TABLE_WISE, Plan, align_plan
 
 
 class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
@@ -44,14 +52,14 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
     optimizer and their state dict.
     """
 
-    _embedding_module: Any
+    _embedding_module: ShardedEmbeddingModule
     _managed_collision_collection: ShardedManagedCollisionCollection
 
     def __init__(
         self,
         module: ManagedEmbeddings,
         plan: Plan,
-        sharders: tuple[Any, Any],
+        sharders: tuple[BaseEmbeddingSharder, ModuleSharder],
         env: ShardingEnv,
         device: torch.device,
         step_in_backward: bool,
@@ -70,22 +78,23 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         if device.type != "meta":
             with ranks.together():  # judged whole, so that no plan changes the result
                 start_tables([table for table in whole.tables.values() if not table.is_meta])
-        stores = carry_over_stores(whole, ranks)
-        hidden = options.NOT_FOR_FBGEMM
+        stores = _carry_over_stores(whole, ranks)
+        hidden = optimizer.NOT_FOR_FBGEMM
         managed = module.managed_collision_collection.managed_collision_modules
         embeddings = internals.copy_to_shard(module.embedding_module, managed)
         with internals.taking_options(embedding_sharder, embeddings, hidden) as (sharder, by_table):
-            options.refuse_unsupported(by_table)
+            optimizer.refuse_unsupported(by_table)
             child = sharder.shard(embeddings, plan, env=env, device=device)
         internals.retire_input_dist(child)
         internals.refuse_trackers(child, list(whole.tables))
         maps = mc_sharder.shard(module.managed_collision_collection, plan, env=env, device=device)
         internals.offer_for_fusion(maps, [])
         self._managed_collision_collection, self._embedding_module = maps, child
+        accumulators = optimizer.accumulators(by_table)
         self._tables, self._weights = fused_tables(
-            whole, maps.table_set, child, stores, options.accumulators(by_table), step_in_backward
+            whole, maps.table_set, child, stores, accumulators, step_in_backward
         )
-        self._optimizer = fused_optimizer(child, self._weights, ranks)
+        self._optimizer = optimizer.fused_optimizer(child, self._weights, ranks)
 
         self._return_remapped_features = module.returns_remapped_features
         self._exchange = Exchange(
@@ -93,7 +102,7 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
             self._return_remapped_features,
             _codecs(plan, whole.outline.pooled, sharder.qcomm_codecs_registry or {}),
             _output_dtype(plan, sharder.fused_params or {}),
-            options.gradient_limits(by_table),
+            optimizer.gradient_limits(by_table),
         )
         self._reads_ahead = not all(store.is_in_memory for store in self._tables.stores)
         internals.offer_for_fusion(self, [] if self._reads_ahead else [self._exchange.input_dist])
@@ -102,35 +111,36 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
 
     def input_dist(self, ctx: Context, features: KeyedJaggedTensor) -> KJTListSplitsAwaitable:
         with stage("route"):
-            sending = ctx.send(self._exchange, features)
+            sending = self._exchange.send(ctx, features)
         if self._reads_ahead:
-            sending = Arrival(sending, ctx, self._read_ahead)
+            sending = ReadingAhead(self._exchange, ctx, sending)
         return KJTListSplitsAwaitable([sending], ctx)
 
     def compute(self, ctx: Context, dist_input: KJTList) -> list[torch.Tensor]:
         with stage("remap"):
             self._weights.wait_for_update()
-            ctx.received = self._exchange.receive(ctx.sent, dist_input[0])
+            ctx.received = self._exchange.receive(ctx, dist_input[0])
             ctx.step = self._tables.remap(ctx.received.reads)
         with stage("refresh"):
             self._tables.refresh(ctx.step)
         with stage("look_up"):
             return look_up(ctx.step, ctx.received.reads, pooled=True)
 
-    def output_dist(self, ctx: Context, output: list[torch.Tensor]) -> Any:
+    def output_dist(self, ctx: Context, output: list[torch.Tensor]) -> Output:
         with stage("return"):
-            result = Deferred(self._exchange.reply(ctx.sent, ctx.received, output[0]))
-            if not self._return_remapped_features:
-                return (result, NoWait(None)) if self.returns_pair else result
-            features = self._exchange.reply_with_rows(ctx.sent, ctx.received, ctx.step.rows)
-        return result, Deferred(lambda: features)
-
-    def _read_ahead(self, parcel: Parcel) -> None:
-        if numbers_in(parcel.headers) is not None:
-            self._tables.read_ahead(self._exchange.receive(None, parcel).reads)
+            result = self._exchange.reply(ctx, output[0])
+            if self._return_remapped_features:
+                return result, self._exchange.reply_with_rows(ctx, ctx.step.rows)
+            return (result, NoWait(None)) if self.returns_pair else result
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *args: Any
+        self,
+        state_dict: dict[str, torch.Tensor],
+        prefix: str,
+        metadata: dict[str, object],
+        strict: bool,
+        missing: list[str],
+        *args: list[str],
     ) -> None:
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *args)
         # TorchRec's sharded EmbeddingCollection fails on a missing key, whatever `strict` is.
@@ -156,7 +166,28 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         return self._unsharded_type
 
 
-def _codecs(plan: Plan, pooled: bool, registry: Mapping[str, Any]) -> Any:
+def _carry_over_stores(unsharded: TableSet, ranks: Ranks) -> dict[str, AnyStore]:
+    """The stores of a collection that is being sharded, once it has flushed and let go of them."""
+    stores = unsharded.own_stores
+    if not stores:
+        return stores
+    with ranks.together():
+        unsharded.flush()
+        for own in unsharded.stores:
+            own.disconnect()
+        own_places = {own.name: own.place() for own in unsharded.stores}
+    gathered = ranks.gather(own_places)
+    for name in stores:
+        if len(places := {str(theirs.get(name)) for theirs in gathered}) > 1:
+            raise ValueError(
+                f"Table '{name}': its ranks have different stores, {sorted(places)}, so another "
+                "plan would not find its rows. Give all ranks one folder, or one Redis database if "
+                "they are on several machines."
+            )
+    return stores
+
+
+def _codecs(plan: Plan, pooled: bool, registry: internals.Codecs) -> QuantizedCommCodecs | None:
     """Those that TorchRec would take under this plan; the row-wise ones if it mixes both kinds."""
     kinds = {entry.sharding_type for entry in plan.values()}
     wanted = [
@@ -167,7 +198,7 @@ def _codecs(plan: Plan, pooled: bool, registry: Mapping[str, Any]) -> Any:
     return next((registry[op.name] for op, used in wanted if used and op.name in registry), None)
 
 
-def _output_dtype(plan: Plan, fused_params: Mapping[str, Any]) -> torch.dtype:
+def _output_dtype(plan: Plan, fused_params: internals.FusedParams) -> torch.dtype:
     """The widest that any table is to give, by its plan or else by `fused_params`."""
     wanted = [entry.output_dtype or fused_params.get("output_dtype") for entry in plan.values()]
     dtypes = [
@@ -185,8 +216,8 @@ class ShardedManagedCollisionEmbeddingBagCollection(_ShardedEmbeddings):
         self,
         module: mc.ManagedCollisionEmbeddingBagCollection,
         table_name_to_parameter_sharding: Plan,
-        ebc_sharder: Any,
-        mc_sharder: Any,
+        ebc_sharder: BaseEmbeddingSharder,
+        mc_sharder: ModuleSharder,
         env: ShardingEnv,
         device: torch.device,
         step_in_backward: bool = True,
@@ -199,7 +230,7 @@ class ShardedManagedCollisionEmbeddingBagCollection(_ShardedEmbeddings):
     def _embedding_bag_collection(self) -> nn.Module:
         return self._embedding_module
 
-    def embedding_bag_configs(self) -> list[Any]:
+    def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
         return self._configs
 
     def is_weighted(self) -> bool:
@@ -213,8 +244,8 @@ class ShardedManagedCollisionEmbeddingCollection(_ShardedEmbeddings):
         self,
         module: mc.ManagedCollisionEmbeddingCollection,
         table_name_to_parameter_sharding: Plan,
-        ec_sharder: Any,
-        mc_sharder: Any,
+        ec_sharder: BaseEmbeddingSharder,
+        mc_sharder: ModuleSharder,
         env: ShardingEnv,
         device: torch.device,
         step_in_backward: bool = True,
@@ -227,7 +258,7 @@ class ShardedManagedCollisionEmbeddingCollection(_ShardedEmbeddings):
     def _embedding_collection(self) -> nn.Module:
         return self._embedding_module
 
-    def embedding_configs(self) -> list[Any]:
+    def embedding_configs(self) -> list[EmbeddingConfig]:
         return self._configs
 
     def embedding_dim(self) -> int:

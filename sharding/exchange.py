@@ -5,16 +5,19 @@ What a rank sends follows from its own batch, and so does not grow with the numb
 
 import math
 import zlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torchrec.distributed.comm_ops import get_gradient_division
 from torchrec.distributed.dist_data import KJTAllToAll
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
+from torchrec.distributed.types import Awaitable, QuantizedCommCodecs
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.streamable import Multistreamable
 
 from mc_modules.batch.features import Batch, Reads
 from mc_modules.batch.outputs import keyed, remapped_features, sequences, written_out
@@ -22,36 +25,48 @@ from mc_modules.batch.select import select
 from mc_modules.core import requests as wire
 from mc_modules.core.bags import Bags, edges_of
 from mc_modules.core.memory import empty, repeat, upload
-from mc_modules.core.requests import Form, Layout
+from mc_modules.core.requests import Form, WireLayout
 from mc_modules.tables.ranks import PREFIX, describe_failure, error_in, headers_of, numbers_in
+from mc_modules.tables.stack import Step
 from mc_modules.tables.table_set import TableSet
 
-from .parcel import Parcel
-from .replies import Replies, Wire
-from .torchrec_internals import InputDist
+from .fused.weights import FusedStack
+from .torchrec_internals import InputDist, mark_as_waited
+from .transport import Deferred, PackedRequests, Replies, Wire
 
 # A sum of many gradients fits these types if each of them does.
 _WIDE_RANGE = torch.float32, torch.bfloat16
 
 
-@dataclass
-class Sent:
+class Sent(NamedTuple):
     """What a rank keeps of its own batch. None of it shares memory with the user's features."""
 
     batch: Batch  # for the output
     terms: Bags  # its bags, with the starts of replies for ids
-    layout: Layout
-
-    def record_stream(self, stream: torch.Stream) -> None:
-        self.batch.record_stream(stream)
-        self.terms.record_stream(stream)
+    layout: WireLayout
 
 
 class Received(NamedTuple):
     """What all ranks ask of this one."""
 
     reads: Reads  # with a bag for each request
-    layout: Layout
+    layout: WireLayout
+
+
+@dataclass
+class Context(Multistreamable):
+    """One batch on its way. A pipeline has several at once."""
+
+    error: Exception | None = None  # if the batch is bad, in place of `sent`
+    sharding_contexts: list[PackedRequests] = field(default_factory=list)  # TorchRec fills them in
+    sent: Sent = field(init=False)
+    received: Received = field(init=False)
+    step: Step = field(init=False)
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        if hasattr(self, "sent"):
+            self.sent.batch.record_stream(stream)
+            self.sent.terms.record_stream(stream)
 
 
 class Exchange:
@@ -69,7 +84,7 @@ class Exchange:
         self,
         tables: TableSet,
         needs_rows: bool,
-        codecs: Any = None,
+        codecs: QuantizedCommCodecs | None = None,
         dtype: torch.dtype = torch.float32,
         gradient_limits: Mapping[str, float] | None = None,
     ) -> None:
@@ -94,15 +109,14 @@ class Exchange:
         routes[:, wire.PARTITIONS] = [t.id_map.num_partitions if t.id_map else 0 for t in own]
         routes[:, wire.NUM_ROWS] = owned.sum(1) * [t.has_weights and not t.id_map for t in own]
         routes[:, wire.OWNERS] = np.count_nonzero(owned, axis=1)
-        routes[:, wire.REQUEST_BYTES] = 4 + self._dims * sum(
-            own.itemsize for own in self._wire.dtypes
-        )
+        both_ways = sum(dtype.itemsize for dtype in self._wire.dtypes)
+        routes[:, wire.REQUEST_BYTES] = 4 + self._dims * both_ways
         routes[:, wire.ID_BYTES] = 12 if tables.outline.is_weighted else 8
         routes[:, wire.LOOKUP_FIELDS :] = owned.cumsum(axis=1) - owned
         self.input_dist = InputDist(KJTAllToAll(self._ranks.group, [1] * self._ranks.size))
 
-    def send(self, features: KeyedJaggedTensor) -> tuple[Parcel, Sent | Exception]:
-        """What `input_dist` is to send. It changes nothing, so a pipeline runs it a batch ahead.
+    def send(self, ctx: Context, features: KeyedJaggedTensor) -> Awaitable:
+        """Start to send the requests' sizes. It changes nothing, so a pipeline runs it ahead.
 
         A bad batch is not raised here: its error travels instead, and `receive` raises it.
         """
@@ -113,20 +127,22 @@ class Exchange:
             )
         ranks, digest = self._ranks.size, self._call_digest()
         try:
-            sent, words, counts = self._requests(features)
+            ctx.sent, words, counts = self._requests(features)
         except Exception as error:
             headers = headers_of(digest, f"\0{describe_failure(error)}", np.empty((ranks, 0)))
             words = torch.empty(headers.size, dtype=torch.int32, device=self._device)
-            return Parcel.of(headers, words, [headers.shape[1]] * ranks), error
-        headers = headers_of(digest, "", counts.reshape(-1, ranks).T)
-        return Parcel.of(headers, words, sent.layout.words), sent
+            ctx.error, splits = error, [headers.shape[1]] * ranks
+        else:
+            headers = headers_of(digest, "", counts.reshape(-1, ranks).T)
+            splits = ctx.sent.layout.words
+        ctx.sharding_contexts = [packed := PackedRequests.of(headers, words, splits)]
+        return self.input_dist(packed)
 
     def _call_digest(self) -> int:
-        weights: Any = self._tables.weights
-        learning = (
-            b"" if weights is None else (weights.learning & torch.is_grad_enabled()).tobytes()
-        )
-        return zlib.crc32(bytes([self._tables.training]) + learning, self._digest)
+        mode, weights = bytes([self._tables.training]), self._tables.weights
+        if isinstance(weights, FusedStack):
+            mode += (weights.learning & torch.is_grad_enabled()).tobytes()
+        return zlib.crc32(mode, self._digest)
 
     def _requests(self, features: KeyedJaggedTensor) -> tuple[Sent, torch.Tensor, np.ndarray]:
         batch, pooled = select(features, self._outline, wait=True), self._outline.pooled
@@ -153,49 +169,56 @@ class Exchange:
         terms = counted.write(layout.segments, words)
         return Sent(self._kept(batch, learns_scales), terms, layout), words, counted.counts
 
-    def _layout(self, counts: np.ndarray, order: np.ndarray | None = None) -> Layout:
+    def _layout(self, counts: np.ndarray, order: np.ndarray | None = None) -> WireLayout:
         header, scaled = PREFIX + 2 * len(self._dims), self._outline.is_weighted
-        return Layout.of(counts, self._dims, scaled, self._wire.unit, header, order)
+        return WireLayout.of(counts, self._dims, scaled, self._wire.unit, header, order)
 
     def _kept(self, batch: Batch, learns_scales: bool) -> Batch:
         """A pipeline may free the user's features as soon as they have been sent."""
         outline, inverse = self._outline, batch.inverse
+        weights = batch.weights if self._needs_rows else None
         needs_lengths = outline.means or self._needs_rows or not outline.pooled
         return replace(
             batch,
             ids=batch.ids.clone() if outline.need_indices else batch.offsets[:0],
             scales=batch.scales.clone() if learns_scales and batch.scales is not None else None,
             lengths=batch.lengths.clone() if needs_lengths else batch.offsets[:0],
-            weights=batch.weights.clone()
-            if self._needs_rows and batch.weights is not None
-            else None,
+            weights=None if weights is None else weights.clone(),
             written_out=None if inverse is None or outline.pooled else written_out(batch),
         )
 
-    def receive(self, sent: Sent | Exception | None, parcel: Parcel) -> Received:
+    def receive(self, ctx: Context, packed: PackedRequests) -> Received:
         """The requests that have arrived. If any rank had a bad batch, every rank raises."""
         ranks, scaled = self._ranks.size, self._outline.is_weighted
-        if (numbers := numbers_in(parcel.headers)) is None:
+        if (numbers := numbers_in(packed.headers)) is None:
             preface = "Rank {} has a bad batch, so this collection took no step. "
-            error = error_in(parcel.words, parcel.splits, preface)
-            raise error from sent if isinstance(sent, Exception) else None  # type: ignore[misc]
+            error = error_in(packed.words, packed.splits, preface)
+            assert error is not None
+            raise error from ctx.error
         counts = numbers.T.reshape(2, -1, ranks).astype(np.int64)
         layout = self._layout(counts, self._order)
         layout.segments[:, :, wire.BASE] = self._bases[:, None]
-        own = self._tables.kernels.unpack_requests(layout.segments, parcel.words, scaled)
+        own = self._tables.kernels.unpack_requests(layout.segments, packed.words, scaled)
         sizes, bags = counts.sum(2)[:, self._order].tolist()
         reads = Reads(self._tables.lookups, own.ids, sizes, own.offsets, bags, own.scales)
         reads.places, reads.extent, reads.counts = own.places, sum(layout.replies), own.counts
         return Received(reads, layout)
 
-    def reply(self, sent: Sent, received: Received, replies: torch.Tensor) -> Callable[[], Any]:
-        """Start to return the vectors. The result waits for this rank's, and gives its output."""
-        pending = Replies(self._wire, replies, received.layout.replies, sent.layout.replies)
-        return partial(self._output, sent, pending)
+    def read_ahead(self, ctx: Context, packed: PackedRequests) -> None:
+        """Have the stores start on requests that have arrived, unless any batch was bad."""
+        if numbers_in(packed.headers) is not None:
+            self._tables.read_ahead(self.receive(ctx, packed).reads)
 
-    def _output(self, sent: Sent, replies: Replies) -> Any:
+    def reply(self, ctx: Context, vectors: torch.Tensor) -> Deferred:
+        """Start to return the `vectors`. The result waits for this rank's, and is its output."""
+        replies = Replies(self._wire, ctx.received.layout.replies, ctx.sent.layout.replies)
+        return Deferred(partial(self._output, ctx.sent, replies, replies.send(vectors)))
+
+    def _output(
+        self, sent: Sent, replies: Replies, link: torch.Tensor
+    ) -> KeyedTensor | dict[str, JaggedTensor]:
         batch, outline, dims = sent.batch, self._outline, self._dims
-        sums = replies.summed(self._tables.kernels, sent.terms, batch, dims)
+        sums = replies.summed(link, self._tables.kernels, sent.terms, batch, dims)
         self._clip_gradient(sums, batch)
         if outline.pooled:
             return keyed(outline, batch, dims.tolist(), sums, self._dtype)
@@ -212,22 +235,19 @@ class Exchange:
                 limits = repeat(own, batch.sizes, sums.device)[:, None]
             sums.register_hook(lambda gradient: gradient.clamp(-limits, limits))
 
-    def reply_with_rows(
-        self, sent: Sent, received: Received, rows: torch.Tensor
-    ) -> KeyedJaggedTensor:
+    def reply_with_rows(self, ctx: Context, rows: torch.Tensor) -> Deferred:
         """This rank's features, with rows of the whole tables for ids."""
-        reads, by_rank = received.reads, torch.empty_like(rows)
-        by_rank[_numbered(reads.places, received.layout)] = rows + repeat(
-            self._first_rows, reads.sizes, rows.device
-        )
-        sizes = (
-            own.layout.segments[:, :, wire.REQUESTS].sum(0).tolist() for own in (received, sent)
-        )
+        sent, (reads, layout), by_rank = ctx.sent, ctx.received, torch.empty_like(rows)
+        assert reads.places is not None and sent.terms.picks is not None
+        firsts = repeat(self._first_rows, reads.sizes, rows.device)
+        by_rank[_numbered(reads.places, layout)] = rows + firsts
+        sizes = (own.segments[:, :, wire.REQUESTS].sum(0).tolist() for own in (layout, sent.layout))
         by_rank = self._ranks.all_to_all(by_rank, *sizes)
-        return remapped_features(sent.batch, by_rank[_numbered(sent.terms.picks, sent.layout)])
+        features = remapped_features(sent.batch, by_rank[_numbered(sent.terms.picks, sent.layout)])
+        return Deferred(lambda: features)
 
 
-def _numbered(starts: Any, layout: Layout) -> torch.Tensor:
+def _numbered(starts: torch.Tensor, layout: WireLayout) -> torch.Tensor:
     """For the replies that have these `starts`, how many come before each."""
     segments = layout.segments[layout.segments[:, :, wire.REQUESTS] > 0]
     segments = segments[segments[:, wire.REPLIES_AT].argsort()]
@@ -236,3 +256,23 @@ def _numbered(starts: Any, layout: Layout) -> torch.Tensor:
     lines = upload(np.stack([*columns, before]), starts.device)
     firsts, dims, earlier = lines[:, torch.searchsorted(lines[0], starts, right=True) - 1]
     return earlier + (starts - firsts) // dims
+
+
+class ReadingAhead(Awaitable):
+    """Waits for the exchange of a batch's sizes, then for its requests, and shows the stores those.
+
+    In a pipeline that is before the backward of the batch ahead, so reads from a store can overlap
+    it. A fused exchange shows its requests to nobody until their own forward, so a collection
+    with a store outside memory stays out of the fusion.
+    """
+
+    def __init__(self, exchange: Exchange, ctx: Context, sizes: Awaitable) -> None:
+        super().__init__()
+        self._exchange, self._ctx, self._sizes = exchange, ctx, sizes
+
+    def _wait_impl(self) -> Awaitable:
+        (requests,) = KJTListSplitsAwaitable([self._sizes], self._ctx).wait().awaitables
+        packed = requests.wait()
+        self._exchange.read_ahead(self._ctx, packed)
+        mark_as_waited(requests, packed)
+        return requests

@@ -5,19 +5,34 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen as TableBatchedBags,
+)
 from torch import nn
 from torch.utils import _foreach_utils
 from torchrec.distributed.dist_data import KJTAllToAll
-from torchrec.modules.embedding_configs import PoolingType
+from torchrec.distributed.embedding_types import BaseEmbeddingSharder, ShardedEmbeddingModule
+from torchrec.distributed.planner.types import ShardingOption
+from torchrec.distributed.types import (
+    Awaitable,
+    QuantizedCommCodec,
+    QuantizedCommCodecs,
+    ShardedModule,
+)
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig, PoolingType
 
 from mc_modules.core.bags import edges_of
 from mc_modules.core.memory import upload
+
+FusedParams = dict[str, Any]  # FBGEMM's keyword arguments
+Codecs = dict[str, QuantizedCommCodecs]  # by the name of a `CommOp`
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 
 class InputDist(nn.Module):
@@ -27,7 +42,7 @@ class InputDist(nn.Module):
         super().__init__()
         self._dist = all_to_all
 
-    def forward(self, features: Any) -> Any:
+    def forward(self, features: object) -> Awaitable:
         return self._dist(features)
 
 
@@ -36,17 +51,17 @@ def offer_for_fusion(module: nn.Module, input_dists: list[InputDist]) -> None:
     vars(module).update(_input_dists=input_dists, _has_uninitialized_input_dist=False)
 
 
-def mark_as_waited(exchange: Any, features: Any) -> None:
+def mark_as_waited(exchange: Awaitable, features: object) -> None:
     """Have an exchange that we have waited for give the same `features` when TorchRec waits."""
     exchange.wait = lambda: features
 
 
-def retire_input_dist(child: Any) -> None:
+def retire_input_dist(child: ShardedEmbeddingModule) -> None:
     """Make a sharded embedding collection, whose input dist we never call, report it ready."""
     child._has_uninitialized_input_dist = False
 
 
-def copy_to_shard(embeddings: Any, managed: Collection[str]) -> Any:
+def copy_to_shard(embeddings: nn.Module, managed: Collection[str]) -> nn.Module:
     """An embedding collection with the same parameters, for TorchRec's sharder.
 
     Its bags pool by sum: means are taken after the ranks' sums have met, so that no plan changes
@@ -64,7 +79,7 @@ def copy_to_shard(embeddings: Any, managed: Collection[str]) -> Any:
     return result
 
 
-def as_sequences(option: Any, lengths: list[float]) -> Any:
+def as_sequences(option: ShardingOption, lengths: list[float]) -> ShardingOption:
     """A copy of a planner's `ShardingOption` that is not pooled, and has these input lengths."""
     result = copy.copy(option)
     result._is_pooled, result.input_lengths = False, lengths
@@ -72,22 +87,22 @@ def as_sequences(option: Any, lengths: list[float]) -> Any:
     return result
 
 
-def name_of_codec(codec: Any) -> str:
+def name_of_codec(codec: QuantizedCommCodec) -> str:
     """That of its `CommType`."""
     return getattr(getattr(codec, "_comm_precision", None), "name", type(codec).__name__)
 
 
-def with_bags(processed: Any, bags: nn.Module) -> nn.Module:
+def with_bags(processed: nn.Module, bags: nn.Module) -> nn.Module:
     """A `FeatureProcessedEmbeddingBagCollection` with the same processors, around other `bags`."""
     result = copy.copy(processed)
     result._modules = processed._modules | {"_embedding_bag_collection": bags}
     return result
 
 
-def refuse_trackers(child: Any, tables: list[str]) -> None:
+def refuse_trackers(child: ShardedEmbeddingModule, tables: list[str]) -> None:
     """A delta tracker would attach to the sharded child, which is never called, and see nothing."""
 
-    def refuse(_: Any) -> NoReturn:
+    def refuse(_: object) -> NoReturn:
         raise RuntimeError(
             f"TorchRec's model delta tracker cannot follow the managed tables {tables}, whose rows "
             "change hands. Publish their changes with mc_modules.serving.export, and put "
@@ -99,10 +114,10 @@ def refuse_trackers(child: Any, tables: list[str]) -> None:
         lookup.register_optim_state_tracker_fn = refuse
 
 
-def refuse_raw_id_tracker(maps: Any, configs: Sequence[Any]) -> None:
+def refuse_raw_id_tracker(maps: ShardedModule, configs: Sequence[BaseEmbeddingConfig]) -> None:
     """That tracker passes over all but the classes that it lists, so `maps` joins the list."""
 
-    def refuse(_: Any) -> NoReturn:
+    def refuse(_: object) -> NoReturn:
         raise RuntimeError(
             "TorchRec's raw id tracker cannot follow the managed tables "
             f"{[config.name for config in configs]}. Read last_changes() after each step, or put "
@@ -110,17 +125,17 @@ def refuse_raw_id_tracker(maps: Any, configs: Sequence[Any]) -> None:
         )
 
     # DistributedModelParallel imports it, in the versions that have it.
-    home: Any = sys.modules.get("torchrec.distributed.model_tracker.trackers.raw_id_tracker")
+    home = sys.modules.get("torchrec.distributed.model_tracker.trackers.raw_id_tracker")
     if home is not None and type(maps) not in home.SUPPORTED_TRACKING_MODULES:
-        home.SUPPORTED_TRACKING_MODULES += (type(maps),)
+        vars(home)["SUPPORTED_TRACKING_MODULES"] += (type(maps),)
     maps._table_name_to_config = {config.name: config for config in configs}
     maps.register_post_lookup_tracker_fn = refuse
 
 
 @contextmanager
 def taking_options(
-    sharder: Any, embeddings: Any, names: Collection[str]
-) -> Iterator[tuple[Any, dict[str, dict[str, Any]]]]:
+    sharder: BaseEmbeddingSharder, embeddings: nn.Module, names: Collection[str]
+) -> Iterator[tuple[BaseEmbeddingSharder, dict[str, FusedParams]]]:
     """Hide the optimizer's options of these `names` from FBGEMM while TorchRec builds the tables.
 
     Gives a sharder without them, and all of each table's options: from `fused_params`, or from the
@@ -139,12 +154,12 @@ def taking_options(
         yield plain, by_table
 
 
-def without(options: dict[str, Any] | None, names: Collection[str]) -> dict[str, Any] | None:
+def without(options: FusedParams | None, names: Collection[str]) -> FusedParams | None:
     return options and {name: value for name, value in options.items() if name not in names}
 
 
 @contextmanager
-def without_a_step(module: Any) -> Iterator[None]:
+def without_a_step(module: TableBatchedBags) -> Iterator[None]:
     """FBGEMM counts each forward as a step of Adam and its like, also one that nothing follows."""
     before = int(getattr(module, "iter_cpu", 0))
     yield
@@ -161,7 +176,7 @@ class Slots:
     give float32 sums, whatever it was built for.
     """
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: TableBatchedBags) -> None:
         self._module = module
         module.pooling_mode, module.is_nobag = PoolingMode.SUM, False
         module.output_dtype = SparseType.FP32.as_int()
@@ -196,13 +211,13 @@ def mark_as_fused(parameter: nn.Parameter) -> nn.Parameter:
     return parameter
 
 
-def allow_foreach(kind: type[torch.Tensor]) -> Any:
+def allow_foreach(kind: type[_Tensor]) -> type[_Tensor]:
     """Or one gradient of this `kind` would have clipping take all the others one at a time."""
     _foreach_utils._foreach_supported_types.append(kind)
     return kind
 
 
-def _optimizer_states(tbe: Any) -> list[dict[str, torch.Tensor]]:
+def _optimizer_states(tbe: TableBatchedBags) -> list[dict[str, torch.Tensor]]:
     try:
         return tbe.get_optimizer_state()
     except NotImplementedError:  # FBGEMM has no names for LARS's state
@@ -213,12 +228,12 @@ def _optimizer_states(tbe: Any) -> list[dict[str, torch.Tensor]]:
 class FbgemmModule(NamedTuple):
     """One of FBGEMM's table-batched modules on this rank."""
 
-    module: Any
-    options: dict[str, Any]  # the `fused_params` that it was built with
+    module: TableBatchedBags
+    options: FusedParams  # those that it was built with
     tables: dict[str, tuple[torch.Tensor, dict[str, torch.Tensor]]]  # live weights and state
 
 
-def fbgemm_modules(child: Any) -> Iterator[FbgemmModule]:
+def fbgemm_modules(child: ShardedEmbeddingModule) -> Iterator[FbgemmModule]:
     """The FBGEMM modules that a sharded embedding collection has on this rank."""
     for lookup in child._lookups:
         for kernel in lookup._emb_modules:

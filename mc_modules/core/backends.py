@@ -30,7 +30,7 @@ class Backend(Protocol):
     neither count nor admit it. State and counters are as if the entry had come k times.
     """
 
-    # Whether it has `step_sgd` and `step_adagrad`. Otherwise FBGEMM reads and updates sharded rows.
+    # Whether it is a `SteppingBackend`. Otherwise FBGEMM reads and updates sharded rows.
     STEPS_ROWS: bool
 
     def find(self, maps: np.ndarray, ids: torch.Tensor, rows: torch.Tensor) -> None:
@@ -82,6 +82,17 @@ class Backend(Protocol):
 
     def dot_rows(self, parts: np.ndarray, bags: Bags, dots: torch.Tensor) -> None:
         """Write the product of each term's row with its bag's sum."""
+
+
+class SteppingBackend(Backend, Protocol):
+    """One that `STEPS_ROWS`. The sums are the bags' gradients, and no two parts share a row."""
+
+    def step_sgd(self, parts: np.ndarray, bags: Bags, rate: float) -> None: ...
+
+    def step_adagrad(
+        self, parts: np.ndarray, bags: Bags, most_terms: int, rate: float, epsilon: float
+    ) -> None:
+        """Step each row once, by its total gradient. No part has over `most_terms` picks."""
 
 
 def check_backend_name(name: str) -> None:

@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from .hashing import id_hash, partition_of
 from .layout import Layout
-from .shards import shards_of
+from .shards import Shards, shards_of
 from .state import FORMAT_VERSION, OCCUPIED, STEP
 
 # The version is in the key because torch.distributed.checkpoint writes into live tensors before
 # any hook runs, and compares only keys and shapes first. `clock` shows it the partition count.
 FORMAT_KEY = f"format_v{FORMAT_VERSION}"
+StateDict = Mapping[str, torch.Tensor]
 _CHECKED_ROWS = 1 << 17
 _OF_TABLE = re.compile(r"(?:_managed_collision_modules|embedding_bags|embeddings)\.([^.]+)\.")
 
@@ -32,7 +32,7 @@ def format_record(layout: Layout) -> torch.Tensor:
     return torch.tensor([FORMAT_VERSION, layout.num_rows, layout.num_partitions], device="cpu")
 
 
-def check_format(state: Mapping[str, Any], prefix: str, layout: Layout, owner: str) -> None:
+def check_format(state: Mapping[str, object], prefix: str, layout: Layout, owner: str) -> None:
     """Refuse a map that was saved in another format or layout."""
     record = state.get(prefix + FORMAT_KEY)
     if record is None:
@@ -61,9 +61,7 @@ def check_format(state: Mapping[str, Any], prefix: str, layout: Layout, owner: s
         )
 
 
-def check_entries(
-    state: Mapping[str, Any], prefix: str, expected: Mapping[str, Any], owner: str
-) -> None:
+def check_entries(state: StateDict, prefix: str, expected: StateDict, owner: str) -> None:
     """Refuse a state dict whose keys under `prefix`, shapes or dtypes are not as `expected`."""
     given = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
     if any("._mch_" in key or "._hash_zch_" in key for key in given):
@@ -81,19 +79,18 @@ def check_entries(
             f"{owner}: the state dict has keys that the module lacks: {extra}. Build the module "
             "with the same tables. To drop a table, pass strict=False."
         )
-    for key, wanted in expected.items():
-        value = given[key]
-        if not isinstance(value, torch.Tensor):
+    for key in expected:
+        if not isinstance(given[key], torch.Tensor):
             raise CheckpointError(f"{owner}: '{prefix}{key}' is no tensor. Use another checkpoint.")
-        (shape, dtype, *_), (wanted_shape, wanted_dtype, *_) = shards_of(value), shards_of(wanted)
-        convertible = dtype.is_floating_point and wanted_dtype.is_floating_point
-        if shape != wanted_shape or not (convertible or dtype == wanted_dtype):
+        saved, wanted = shards_of(given[key]), shards_of(expected[key])
+        convertible = saved.dtype.is_floating_point and wanted.dtype.is_floating_point
+        if saved.shape != wanted.shape or not (convertible or saved.dtype == wanted.dtype):
             raise CheckpointError(
-                f"{owner}: '{prefix}{key}' is {dtype}{list(shape)} in the state dict and "
-                f"{wanted_dtype}{list(wanted_shape)} in the module. Build the module as it was "
+                f"{owner}: '{prefix}{key}' is {saved.dtype}{list(saved.shape)} in the state dict "
+                f"and {wanted.dtype}{list(wanted.shape)} in the module. Build the module as it was "
                 "saved, and do not cast the state dict's integers."
             )
-        if _local_rows(value) not in (None, _local_rows(wanted)):
+        if not saved.is_whole and (wanted.is_whole or _extents(saved) != _extents(wanted)):
             raise CheckpointError(
                 f"{owner}: '{prefix}{key}' holds one rank's rows under another plan or world size. "
                 "Save and load with torch.distributed.checkpoint, which reshards."
@@ -101,7 +98,7 @@ def check_entries(
 
 
 def check_contents(
-    state: Mapping[str, Any], prefix: str, layout: Layout, partitions: range, owner: str
+    state: StateDict, prefix: str, layout: Layout, partitions: range, owner: str
 ) -> set[int]:
     """Refuse a map whose tensors do not belong together in `partitions`. Returns their step.
 
@@ -139,10 +136,13 @@ def mixed_up(owner: str, cause: str) -> CheckpointError:
     )
 
 
-def _own(value: Any, span: range) -> torch.Tensor:
-    if hasattr(value, "local_shards"):
-        return value.local_shards()[0].tensor
-    return value if len(value) == len(span) else value[span.start : span.stop]
+def _own(value: torch.Tensor, span: range) -> torch.Tensor:
+    (local,) = shards_of(value).local.values()
+    return local if len(local) == len(span) else local[span.start : span.stop]
+
+
+def _extents(shards: Shards) -> dict[tuple[int, ...], torch.Size]:
+    return {offsets: own.shape for offsets, own in shards.local.items()}
 
 
 def _disagreement(
@@ -168,10 +168,3 @@ def _disagreement(
     if ((tags == 0) & (uses != 0)).index_fill_(0, ends - 1, False).any():
         return "some of its free rows have been used"
     return None
-
-
-def _local_rows(value: Any) -> list[tuple[int, int]] | None:
-    """The (offset, size) of a ShardedTensor's local shards; None for a whole tensor."""
-    if not hasattr(value, "local_shards"):
-        return None
-    return [(s.metadata.shard_offsets[0], s.metadata.shard_sizes[0]) for s in value.local_shards()]

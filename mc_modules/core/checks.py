@@ -1,7 +1,6 @@
 """Checks of arguments that several modules take."""
 
 import operator
-from typing import Any
 
 import torch
 
@@ -9,7 +8,7 @@ import torch
 _LONGEST_ASSERTION = 254
 
 
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
+def whole_number(name: str, value: object, low: int, high: int) -> int:
     """`value` as an int, refused unless it is an integer in [low, high]."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}.")

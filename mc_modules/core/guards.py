@@ -4,12 +4,11 @@ import time
 from collections.abc import Callable
 
 import torch
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
-def refuse_replicas(id_map: nn.Module, owner: str, was_left_whole: bool) -> None:
+def refuse_replicas(id_map: object, owner: str, was_left_whole: bool) -> None:
     """Raise if an unsharded map is about to train under a wrapper that replicates it."""
     ddp = DistributedDataParallel._get_active_ddp_module()
     if "_is_fsdp_managed_module" in vars(id_map):

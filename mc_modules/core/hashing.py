@@ -21,9 +21,7 @@ MIX_1 = 0xBF58476D1CE4E5B9
 MIX_2 = 0x94D049BB133111EB
 SPREAD = 0xD6E8FEB86659FD93
 
-InputHashFunc = Callable[
-    [torch.Tensor, int], torch.Tensor
-]  # a user's, which comes before this hash
+InputHashFunc = Callable[[torch.Tensor, int], torch.Tensor]  # a user's, which comes before ours
 
 
 def signed(value: int) -> int:
@@ -36,7 +34,7 @@ def _shift_right(x: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def mix(x: torch.Tensor) -> torch.Tensor:
-    """Scramble int64 values, in stock PyTorch ops."""
+    """Scramble int64 values, in plain PyTorch's ops."""
     x = (x ^ _shift_right(x, 30)) * signed(MIX_1)
     x = (x ^ _shift_right(x, 27)) * signed(MIX_2)
     return x ^ _shift_right(x, 31)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .state import MapState
+from .policies import Rules
 
 # A map: addresses, layout, rules, its share of the batch, and two results.
 TAGS, IDS, USES, HISTORY, CLOCK, COUNTERS, STARTS = range(7)
@@ -35,6 +35,21 @@ _UNIFORM_KINDS = {
 }
 # Elements are moved as integers, which keeps every bit and serves every dtype.
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class MapState(NamedTuple):
+    """What a kernel needs of one map, or of the consecutive partitions that one rank holds."""
+
+    tags: torch.Tensor
+    ids: torch.Tensor
+    uses: torch.Tensor
+    history: torch.Tensor
+    clock: torch.Tensor
+    counters: torch.Tensor
+    starts: torch.Tensor  # see layout.local_starts
+    num_partitions: int  # of the whole table
+    first_partition: int
+    rules: Rules
 
 
 class Uniform(NamedTuple):

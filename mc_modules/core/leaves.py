@@ -26,7 +26,7 @@ class Leaf(nn.Module):
         )
 
 
-def proxy_in(argument: Any) -> torch.fx.Proxy | None:
+def proxy_in(argument: object) -> torch.fx.Proxy | None:
     """`argument`, or one of its values if it is a dict, if that is being traced."""
     candidates = argument.values() if isinstance(argument, dict) else (argument,)
     for candidate in candidates:
@@ -35,16 +35,16 @@ def proxy_in(argument: Any) -> torch.fx.Proxy | None:
     return None
 
 
-def record(module: Leaf, method: str, argument: Any) -> Any:
+def record(module: Leaf, method: str, argument: object) -> Any:
     """Add `module.method(argument)` to the graph that `argument` is part of."""
-    tracer: Any = proxy_in(argument).tracer  # type: ignore[union-attr]
+    tracer: torch.fx.Tracer = proxy_in(argument).tracer  # type: ignore[union-attr, assignment]
     if tracer.root is not module:
         return call_method(module, method, argument, *module.children())
     holder = tracer.create_proxy("get_attr", "as_attribute", (), {})
     return call_root(holder, method, argument, *module.children())
 
 
-def kept_by_graph(root: nn.Module, argument: Any) -> list[nn.Module]:
+def kept_by_graph(root: nn.Module, argument: object) -> list[nn.Module]:
     """If `argument` is being traced, more arguments for a leaf: the innermost modules of `root`.
 
     A graph deletes the submodules that it does not name, and shares them with the traced model.

@@ -4,29 +4,26 @@ All of it acts within an id's partition, so the result is the same however a map
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 
-from .backends import RowReset
+from .buffers import MapBuffers
 from .checks import whole_number
 from .hashing import GOLDEN, fingerprint_of, first_draw_of, id_hash, partition_of_hash
+from .jobs import RowReset
 from .layout import local_starts
 from .state import COUNT_BITS, HISTORY_WAYS, MAX_COUNT, OCCUPIED, STEP
-
-if TYPE_CHECKING:
-    from .id_map import IdMap
 
 # Rows or ids that are handled at once. It bounds the temporary memory to some tens of megabytes.
 CHUNK = 1 << 16
 
 
-def steps_of(id_map: "IdMap") -> int:
+def steps_of(id_map: MapBuffers) -> int:
     """The map's training steps so far; 0 on a rank that holds none of it."""
     return 0 if id_map.clock.is_meta or not id_map.partitions else int(id_map.clock[0, STEP])
 
 
-def digest_of(id_map: "IdMap", partitions: range) -> int:
+def digest_of(id_map: MapBuffers, partitions: range) -> int:
     """Of the ids and uses in some of a map's `partitions`. Modulo 2^64, those of parts add up."""
     if not partitions:
         return 0
@@ -42,7 +39,7 @@ def digest_from(ids: torch.Tensor, uses: torch.Tensor) -> int:
     return int(ids.sum()) * GOLDEN + int(uses.sum())
 
 
-def uses_of(id_map: "IdMap", ids: torch.Tensor) -> torch.Tensor:
+def uses_of(id_map: MapBuffers, ids: torch.Tensor) -> torch.Tensor:
     """The `uses` of each id that has a row, and 0 for the others."""
     rows = id_map.find(ids)
     return id_map.uses[rows].masked_fill_(rows < 0, 0) if id_map.partitions else rows + 1
@@ -64,7 +61,7 @@ def newest_expired(before: int, steps: int, owner: str) -> int:
     return (max(step, 0) << COUNT_BITS) - 1
 
 
-def owned_rows(id_map: "IdMap", chunk: int, newest: int | None = None) -> Iterator[torch.Tensor]:
+def owned_rows(id_map: MapBuffers, chunk: int, newest: int | None = None) -> Iterator[torch.Tensor]:
     """The rows that have an id, at most `chunk` at a time; or those with `uses` up to `newest`."""
     tags, uses = id_map.tags, id_map.uses
     for start in range(0, len(tags), chunk):
@@ -80,7 +77,7 @@ def distinct_rows(rows: torch.Tensor) -> torch.Tensor:
     return rows[rows >= 0].unique()
 
 
-def free_rows(id_map: "IdMap", rows: torch.Tensor) -> None:
+def free_rows(id_map: MapBuffers, rows: torch.Tensor) -> None:
     """Make distinct `rows` that have an id as if they had never had one."""
     if not len(rows):
         return
@@ -99,7 +96,7 @@ def free_rows(id_map: "IdMap", rows: torch.Tensor) -> None:
         raise
 
 
-def forget_counts(id_map: "IdMap", ids: torch.Tensor) -> None:
+def forget_counts(id_map: MapBuffers, ids: torch.Tensor) -> None:
     """Clear what the history remembers of `ids`, which belong to this map's partitions."""
     starts = local_starts(id_map.layout, id_map.partitions, id_map.device)
     width = min(HISTORY_WAYS, len(id_map.history))

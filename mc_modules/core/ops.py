@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .backends import backend_for
 from .checks import as_ids, check_tensor
-from .jobs import describe_maps
+from .jobs import MapState, describe_maps
 from .layout import Layout, local_starts
 from .policies import LRU, Rules
-from .state import NUM_COUNTERS, MapState
+from .state import NUM_COUNTERS
 
 _library = torch.library.Library("mc_modules", "DEF")
 # A replayed CUDA graph would read a launch's description from memory that has been freed.

@@ -81,7 +81,7 @@ class Refill:
 
         To make room, ids that have a row can get another. `move` takes their old and new rows.
         """
-        from .cpu.pack import pack  # Numba is imported only by those who run it
+        from .cpu.place import pack  # Numba is imported only by those who run it
 
         id_map = self._map
         while self._offers:

@@ -72,7 +72,7 @@ class Unpacked(NamedTuple):
         )
 
 
-class Layout(NamedTuple):
+class WireLayout(NamedTuple):
     """The segments between one rank and all, and their totals for each of those."""
 
     segments: np.ndarray  # [lookups, ranks, SEGMENT_FIELDS]
@@ -88,7 +88,7 @@ class Layout(NamedTuple):
         unit: int = 1,
         header: int = 0,
         order: np.ndarray | None = None,
-    ) -> "Layout":
+    ) -> "WireLayout":
         """For these `counts`, after an even number of words of `header`.
 
         An owner lists the lookups in an `order` of its own.

@@ -13,7 +13,7 @@ class Shards(NamedTuple):
     is_whole: bool = False  # whether each rank has all of it
 
 
-def is_sharded(value: Any) -> bool:
+def is_sharded(value: object) -> bool:
     """Whether it is a ShardedTensor or a DTensor."""
     return hasattr(value, "local_shards") or hasattr(value, "device_mesh")
 

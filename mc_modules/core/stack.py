@@ -1,27 +1,32 @@
 """Takes several maps through one call, in one launch for those that share a mode and a back end."""
 
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter, itemgetter
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from . import guards, jobs
-from .backends import Backend, backend_for
+from .backends import Backend, BackendName, backend_for
+from .jobs import MapState
 from .memory import empty
 from .policies import Rules
-from .state import ROW_BUFFERS, Admissions, MapState
+from .state import ROW_BUFFERS, Admissions
+from .stats import Counters
 
-if TYPE_CHECKING:
-    from .id_map import IdMap
-
-_Maps = list["weakref.ref[IdMap]"]
+_Maps = list["weakref.ref[Stackable]"]
 _BUFFERS = itemgetter(*ROW_BUFFERS, "clock")
+_FULL = (
+    "{} is full: some ids found every row they could take in use, and read a fallback row. Give "
+    "it more rows, or let it evict sooner. A row is also in use while its gradient waits for the "
+    "optimizer's step() or zero_grad(). stats().overflows counts them; this warning comes once."
+)
 
 
 class Owner(Protocol):
@@ -74,11 +79,40 @@ class Activity:
         self.warned = self.is_replicated = False
         self.state: MapState | None = None
         self.owner: Owner | None = None
-        self.version = self.overwrites = 0  # see `IdMap.count_overwrites`
+        self.version = self.overwrites = 0  # see `MapBuffers.count_overwrites`
 
     def note_reset(self) -> None:
         self.resets += 1
         self.log, self.index, self.state = _NO_LOG, 0, None
+
+
+class Stackable(Protocol):
+    """What a stack needs of an `IdMap`, which in turn takes its own steps in a stack of one."""
+
+    label: str
+    backend: BackendName
+    partitions: range
+    rules: Rules
+    activity: Activity
+    counters: Counters
+    is_shard: bool
+    ids: torch.Tensor
+    _buffers: dict[str, torch.Tensor]
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def is_learning(self) -> bool: ...
+
+    @property
+    def screens_ids(self) -> bool: ...
+
+    def screen(self, ids: torch.Tensor, counts: torch.Tensor, rules: Rules) -> None: ...
+
+    def state(self, rules: Rules | None = None) -> MapState: ...
+
+    def refuse_call(self, ids: torch.Tensor) -> None: ...
 
 
 class _Launch(NamedTuple):
@@ -98,7 +132,7 @@ class MapStack:
         rules: For each map that is to take training steps, under which. None has it read.
     """
 
-    def __init__(self, maps: Sequence["IdMap"], rules: Sequence[Rules | None]) -> None:
+    def __init__(self, maps: Sequence[Stackable], rules: Sequence[Rules | None]) -> None:
         self.maps, self.activities = maps, [id_map.activity for id_map in maps]
         self.steps = np.array([own is not None for own in rules], bool)
         self._stepping = [(i, self.activities[i]) for i in np.flatnonzero(self.steps).tolist()]
@@ -205,11 +239,12 @@ class MapStack:
                 maps = waiting.popleft()[1]
                 for index in overflows.nonzero()[0]:
                     if (id_map := maps[index]()) is not None and not id_map.activity.warned:
-                        id_map.warn_of_overflow()
+                        id_map.activity.warned = True
+                        warnings.warn(_FULL.format(id_map.label), RuntimeWarning, stacklevel=2)
 
 
 def map_ids(
-    maps: Sequence["IdMap"],
+    maps: Sequence[Stackable],
     ids: torch.Tensor,
     bounds: Sequence[int],
     counts: torch.Tensor | None = None,

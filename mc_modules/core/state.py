@@ -12,12 +12,7 @@ The state has one form under every policy, so a checkpoint can be resumed under 
 A module holds and saves `tags` as `tag_bytes`, uint8[rows, 2]: neither gloo nor NCCL sends int16.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
-
 import torch
-
-if TYPE_CHECKING:
-    from .policies import Rules
 
 FORMAT_VERSION = 1
 
@@ -48,21 +43,6 @@ def buffer_outlines(rows: int, partitions: int) -> dict[str, tuple[torch.dtype, 
         **{name: (ROW_TENSORS[name], (rows,)) for name in ROW_BUFFERS[1:]},
         "clock": (torch.int64, (partitions, CLOCK_FIELDS)),
     }
-
-
-class MapState(NamedTuple):
-    """What a kernel needs of one map, or of the consecutive partitions that one rank holds."""
-
-    tags: torch.Tensor
-    ids: torch.Tensor
-    uses: torch.Tensor
-    history: torch.Tensor
-    clock: torch.Tensor
-    counters: torch.Tensor
-    starts: torch.Tensor  # see layout.local_starts
-    num_partitions: int  # of the whole table
-    first_partition: int
-    rules: "Rules"
 
 
 class Admissions:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, InitVar, astuple, dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -90,13 +90,6 @@ class Counters:
         self.training = torch.zeros(NUM_COUNTERS, dtype=torch.int64, device=device)
         self.evaluation = torch.zeros_like(self.training)
         self.store_reads = self.store_writes = self.evaluation_store_reads = 0
-
-    @classmethod
-    def from_values(cls, values: dict[str, Any]) -> "Counters":
-        """From some or all of the `vars` of another."""
-        counters = cls(values["training"].device)
-        vars(counters).update(values)
-        return counters
 
     def move_to(self, device: torch.device) -> None:
         self.training, self.evaluation = (

@@ -1,7 +1,7 @@
 """Reads and updates the tables of one FBGEMM module: by its kernels, or by the back end's."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
 from mc_modules.batch.features import Reads
 from mc_modules.core import bags as fields
-from mc_modules.core.backends import Backend
+from mc_modules.core.backends import Backend, SteppingBackend
 from mc_modules.core.bags import FLOAT_BYTES, Bags, edges_of, parts_of
 from mc_modules.core.memory import upload, use_huge_pages
 
@@ -29,19 +29,31 @@ _OUR_OPTIONS = {
 _SLOTS_PER_LOOKUP = 8
 
 
+class Forward(NamedTuple):
+    """FBGEMM's output, where the sums of its bags belong, and the bags of each of its slots."""
+
+    output: torch.Tensor
+    places: torch.Tensor | None
+    columns: np.ndarray  # each slot's first byte in a line of the output
+    dims: np.ndarray
+    edges: np.ndarray
+
+
 class RowKernels(ABC):
     """For the tables of a `module`. `tables` has the place among those of each lookup's table.
 
     Those lookups follow each other in a step's reads, from `first` on.
     """
 
-    def __init__(self, kernels: Any, module: FbgemmModule, tables: np.ndarray, first: int) -> None:
+    def __init__(
+        self, kernels: Backend, module: FbgemmModule, tables: np.ndarray, first: int
+    ) -> None:
         self._kernels, self.module = kernels, module.module
         self._tables, self.lookups = tables, first + np.arange(len(tables))
         self._dims = np.array([weight.shape[1] for weight, _ in module.tables.values()])
 
     @abstractmethod
-    def read(self, reads: Reads, sums: torch.Tensor, learning: np.ndarray) -> Any:
+    def read(self, reads: Reads, sums: torch.Tensor, learning: np.ndarray) -> Forward | None:
         """Write the sum of each bag. `update` may follow for the lookups that are `learning`.
 
         Returns what makes an update of the very same reads cheaper, or None.
@@ -49,7 +61,11 @@ class RowKernels(ABC):
 
     @abstractmethod
     def update(
-        self, reads: Reads, gradient: torch.Tensor, learning: np.ndarray, kept: Any = None
+        self,
+        reads: Reads,
+        gradient: torch.Tensor,
+        learning: np.ndarray,
+        kept: Forward | None = None,
     ) -> None:
         """Take one step of the optimizer, for the lookups that are `learning`."""
 
@@ -73,7 +89,11 @@ def row_kernels(
 class OwnKernels(RowKernels):
     """FBGEMM's backward on a CPU sorts every id, and takes several times as long as these."""
 
-    def __init__(self, kernels: Any, module: FbgemmModule, tables: np.ndarray, first: int) -> None:
+    _kernels: SteppingBackend
+
+    def __init__(
+        self, kernels: Backend, module: FbgemmModule, tables: np.ndarray, first: int
+    ) -> None:
         super().__init__(kernels, module, tables, first)
         # The first lookup of each table, and then the end of the last.
         self._edges = first + np.searchsorted(tables, np.arange(len(self._dims) + 1))
@@ -102,7 +122,11 @@ class OwnKernels(RowKernels):
         self._kernels.sum_rows(self._parts_for(reads, sums), reads.for_kernels(), sums.device)
 
     def update(
-        self, reads: Reads, gradient: torch.Tensor, learning: np.ndarray, kept: Any = None
+        self,
+        reads: Reads,
+        gradient: torch.Tensor,
+        learning: np.ndarray,
+        kept: Forward | None = None,
     ) -> None:
         if not len(parts := self._parts_for(reads, gradient)[learning[self._edges[:-1]]]):
             return
@@ -123,7 +147,9 @@ class FbgemmKernels(RowKernels):
     eighth more bags, however unequal the lookups are, and under any optimizer.
     """
 
-    def __init__(self, kernels: Any, module: FbgemmModule, tables: np.ndarray, first: int) -> None:
+    def __init__(
+        self, kernels: Backend, module: FbgemmModule, tables: np.ndarray, first: int
+    ) -> None:
         super().__init__(kernels, module, tables, first)
         self._slots = Slots(module.module)
         # On a CPU, row-wise Adagrad follows these only in a table of several slots. There a lookup
@@ -132,31 +158,34 @@ class FbgemmKernels(RowKernels):
         has_options = any(map(module.options.get, ("weight_decay_mode", "max_norm")))
         self._keeps_slots = module.module.use_cpu and is_row_wise and has_options
 
-    def read(self, reads: Reads, sums: torch.Tensor, learning: np.ndarray) -> Any:
+    def read(self, reads: Reads, sums: torch.Tensor, learning: np.ndarray) -> Forward | None:
         if learning[self.lookups].all():
-            kept = output, places, parts = self._forward(reads, self.lookups)
+            kept = forward = self._forward(reads, self.lookups)
         else:
             with without_a_step(self.module):
-                kept, (output, places, parts) = None, self._forward(reads, self.lookups)
-        columns, dims, edges = parts
+                kept, forward = None, self._forward(reads, self.lookups)
+        output, places, columns, dims, edges = forward
         rows = output.data_ptr() + columns
         copies = parts_of(rows, output.shape[1], sums.data_ptr(), 1, dims, edges)
         self._kernels.sum_rows(copies, Bags(None, places=places), sums.device)
         return kept
 
     def update(
-        self, reads: Reads, gradient: torch.Tensor, learning: np.ndarray, kept: Any = None
+        self,
+        reads: Reads,
+        gradient: torch.Tensor,
+        learning: np.ndarray,
+        kept: Forward | None = None,
     ) -> None:
         if len(lookups := self.lookups[learning[self.lookups]]):
-            output, places, (columns, dims, edges) = kept or self._forward(reads, lookups)
+            output, places, columns, dims, edges = kept or self._forward(reads, lookups)
             own = torch.empty_like(output)  # the lines of empty bags are never used
             sums = own.data_ptr() + columns
             copies = parts_of(gradient.data_ptr(), 1, sums, own.shape[1], dims, edges)
             self._kernels.sum_rows(copies, Bags(places), own.device)
             output.backward(own)
 
-    def _forward(self, reads: Reads, lookups: np.ndarray) -> tuple[torch.Tensor, Any, Any]:
-        """FBGEMM's output, its bags' places, and each slot's first byte, width and bags."""
+    def _forward(self, reads: Reads, lookups: np.ndarray) -> Forward:
         reads, device = reads.pick(lookups), reads.ids.device
         edges = edges_of(reads.bags)
         height = max(-(-int(edges[-1]) // (_SLOTS_PER_LOOKUP * len(lookups))), 1)
@@ -166,10 +195,8 @@ class FbgemmKernels(RowKernels):
             height, counts = max(*reads.bags, 1), np.ones_like(counts)
         lookup = np.arange(len(lookups)).repeat(counts)
         firsts = edges[lookup] + height * (np.arange(len(lookup)) - edges_of(counts)[lookup])
-        edges, tables = (
-            np.append(firsts, edges[-1]),
-            self._tables[lookups - self.lookups[0]][lookup],
-        )
+        edges = np.append(firsts, edges[-1])
+        tables = self._tables[lookups - self.lookups[0]][lookup]
         bounds = upload(np.append(edges, edges[-1])[:, None], device)
         bags = (bounds[:-1] + torch.arange(height, device=device)).clamp_(max=bounds[1:])
         offsets = reads.offsets[bags.view(-1)[: len(lookup) * height + 1]]
@@ -177,4 +204,4 @@ class FbgemmKernels(RowKernels):
         with torch.enable_grad():
             output = self.module(reads.ids, offsets, reads.scales)
         dims = self._dims[tables]
-        return output, reads.places, (FLOAT_BYTES * edges_of(dims)[:-1], dims, edges)
+        return Forward(output, reads.places, FLOAT_BYTES * edges_of(dims)[:-1], dims, edges)

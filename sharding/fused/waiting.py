@@ -7,9 +7,8 @@ the probes. So what was done can be read off, and done again.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +24,7 @@ from mc_modules.tables.ranks import Ranks
 
 from ..torchrec_internals import allow_foreach, mark_as_fused
 
-BYTES_PER_ROW, STAND_IN = 4, "waiting_gradients"
+STAND_IN = "waiting_gradients"
 _PROBE = 2.0**-60
 _WHAT = "The gradients that wait in a managed collection"
 _NORMS = torch._foreach_norm, torch.linalg.vector_norm, torch.norm, torch.Tensor.norm
@@ -38,7 +37,13 @@ class _Norm(torch.Tensor):
     is_clipped = False
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         ours = [own for own in tree_leaves(args[:1]) if isinstance(own, cls)]
         if func in _NORMS:

@@ -15,7 +15,7 @@ import mc_modules as mc
 from benchmarks import waiting
 from mc_modules.core.backends import RowReset
 from mc_modules.core.bags import Bags, parts_of
-from mc_modules.core.requests import LOOKUP_FIELDS, Form, Layout
+from mc_modules.core.requests import LOOKUP_FIELDS, Form, WireLayout
 
 from .twins import look_up, remap
 
@@ -24,7 +24,7 @@ def exchange_everything(gpu, ids):
     """No kernel runs, so all that counts is what each is given."""
     one, size = np.ones(1, np.int64), len(ids)
     lookups, parts = np.ones((1, LOOKUP_FIELDS + 2), np.int64), parts_of(0, 1, 0, 1, one, [0, size])
-    segments = Layout.of(np.full((2, 1, 2), size), one, True).segments
+    segments = WireLayout.of(np.full((2, 1, 2), size), one, True).segments
     words, weights = torch.zeros(99, dtype=torch.int32), torch.ones(99)[ids.storage_offset() :]
     for offsets, scales in [(None, None), (ids, weights[:size])]:
         terms = gpu.count_requests(lookups, Bags(ids, offsets, scales), Form.BY_ID).write(

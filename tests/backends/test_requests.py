@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from mc_modules.core import requests as wire
 from mc_modules.core.bags import FLOAT_BYTES, Bags, edges_of, parts_of
 from mc_modules.core.hashing import partition_of
-from mc_modules.core.requests import Form, Layout
+from mc_modules.core.requests import Form, WireLayout
 
 from .test_races import trace  # noqa: F401 (a fixture)
 
@@ -52,7 +52,7 @@ class Job:
         """The terms of its bags, and by the start of its reply each request's segment and ids."""
         counted = self.count(target, form)
         assert not counted.is_bad.any()
-        layout = Layout.of(counted.counts, self.dims, self.weighted)
+        layout = WireLayout.of(counted.counts, self.dims, self.weighted)
         words = torch.empty(sum(layout.words), dtype=torch.int32, device=target.device)
         terms = counted.write(layout.segments, words)
         got = target.kernels.unpack_requests(layout.segments, words, self.weighted)

@@ -100,7 +100,7 @@ def test_regular_ids_spread_evenly_over_ranks(ranks, stride):
 
 
 def shard_one_partition():
-    with mock.patch.object(logging.getLogger("sharding.placement"), "warning") as warning:
+    with mock.patch.object(logging.getLogger("sharding.plans"), "warning") as warning:
         trainer = Trainer(Case((Spec("a", ("x",), partitions=1),)))
     return trainer.model.plan.plan["sparse"]["a"].sharding_type, warning.call_args.args[:2]
 

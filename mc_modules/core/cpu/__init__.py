@@ -1,6 +1,6 @@
 """The Numba back end. `backends.Backend` describes these functions."""
 
-from .find import find, read
+from .probe import find, read
 from .remap import remap
 from .requests import count_requests, unpack_requests
 from .rows import gather_rows, launch_resets, reset_rows, scatter_rows

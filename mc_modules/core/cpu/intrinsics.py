@@ -1,158 +1,150 @@
-"""What Numba lacks: raw pointers, stack arrays, prefetch, atomics and bit counts."""
+"""What Numba lacks: raw pointers, stack arrays, prefetch, atomics, bit counts and vectors.
 
-from typing import Any
+LLVM's vectors compile to the host's SIMD instructions. Their lanes are 32 bits at most and their
+loads are whole: AVX2 is slow at masks and at 64-bit comparisons.
+"""
+
+from collections.abc import Callable
+from functools import wraps
 
 from llvmlite import ir
-from numba import types
+from llvmlite.ir import IRBuilder, Value
+from numba import boolean, int64, types, void
 from numba.core import cgutils
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+POINTER = types.voidptr  # among an instruction's parameters, a pointer to any type
+
+Emitter = Callable[..., Value | None]
+Definition = tuple[Signature, Emitter]  # what an intrinsic makes of the types of its arguments
 
 
-def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
+def instruction(result: types.Type, *parameters: types.Type) -> Callable[[Emitter], Callable]:
+    """Decorates `emit(builder, *values)`, so that kernels can call it with those values."""
+
+    def decorate(emit: Emitter) -> Callable:
+        @wraps(emit)
+        def define(_: Context, *given: types.Type) -> Definition:
+            pairs = zip(parameters, given, strict=True)
+            signature = result(*(own if wanted is POINTER else wanted for wanted, own in pairs))
+            return signature, lambda _context, builder, _signature, values: emit(builder, *values)
+
+        return intrinsic(define)
+
+    return decorate
+
+
+def call_llvm(builder: IRBuilder, name: str, result: ir.Type, *args: Value) -> Value:
     """Emit a call of the LLVM intrinsic `name`."""
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def splat(builder: Any, value: Any, lanes: int) -> Any:
+def splat(builder: IRBuilder, value: Value, lanes: int) -> Value:
     """Emit a vector with `value` in every lane."""
     single = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, I32(0))
     return builder.shuffle_vector(single, single, ir.VectorType(I32, lanes)(None))
 
 
+def load_vector(
+    builder: IRBuilder, base: Value, index: Value, vector: ir.VectorType, skipped_bytes: int = 0
+) -> Value:
+    """Emit an unaligned load from `base[index]` on."""
+    address = builder.bitcast(builder.gep(base, [index]), I8.as_pointer())
+    address = builder.gep(address, [I64(skipped_bytes)])
+    return builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
+
+
+def equal_lanes(builder: IRBuilder, vector: Value, value: Value) -> Value:
+    """Emit an int64 whose bit `i` tells whether lane `i` is the int64 `value`, cut to its width."""
+    lanes = vector.type.count
+    wanted = splat(builder, builder.trunc(value, vector.type.element), lanes)
+    flags = builder.icmp_signed("==", vector, wanted)
+    return builder.zext(builder.bitcast(flags, ir.IntType(lanes)), I64)
+
+
 @intrinsic
-def pointer(_: Any, address: Any, dtype: Any) -> Any:
+def pointer(_: Context, address: types.Type, dtype: types.NumberClass) -> Definition:
     """An address as a pointer to `dtype`. Indexing it is 64-bit and unchecked."""
     result = types.CPointer(dtype.dtype)
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(result))
-
-    return result(types.int64, dtype), emit
+    return result(int64, dtype), lambda context, builder, _, values: builder.inttoptr(
+        values[0], context.get_value_type(result)
+    )
 
 
 @intrinsic
-def address_of(_: Any, base: Any) -> Any:
-    """A pointer as an address."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.ptrtoint(args[0], I64)
-
-    return types.int64(base), emit
-
-
-@intrinsic
-def advance(_: Any, base: Any, count: Any) -> Any:
+def advance(_: Context, base: types.CPointer, count: types.Type) -> Definition:
     """`base + count`, in elements."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.gep(args[0], [args[1]])
-
-    return base(base, types.int64), emit
+    return base(base, int64), lambda _c, builder, _s, values: builder.gep(values[0], values[1:])
 
 
 @intrinsic(prefer_literal=True)
-def stack_array(_: Any, size: Any) -> Any:
+def stack_array(_: Context, size: types.Type) -> Definition | None:
     """int64[size] on the stack. The compiler knows that nothing aliases it, and so vectorises."""
     if not isinstance(size, types.IntegerLiteral):
         return None
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return cgutils.alloca_once(builder, I64, size=size.literal_value)
-
-    return types.CPointer(types.int64)(size), emit
+    signature, length = types.CPointer(int64)(size), size.literal_value
+    return signature, lambda _context, builder, *_: cgutils.alloca_once(builder, I64, size=length)
 
 
-@intrinsic
-def prefetch(_: Any, base: Any, index: Any) -> Any:
-    """Start loading the cache line of `base[index]`. Any address is safe."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), I8.as_pointer())
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
-        return context.get_dummy_value()
-
-    return types.void(base, types.int64), emit
+@instruction(int64, POINTER)
+def address_of(builder: IRBuilder, base: Value) -> Value:
+    """A pointer as an address."""
+    return builder.ptrtoint(base, I64)
 
 
-@intrinsic
-def atomic_add(_: Any, base: Any, index: Any, amount: Any) -> Any:
+@instruction(void, POINTER, int64)
+def prefetch(builder: IRBuilder, base: Value, index: Value) -> None:
+    """Start loading the cache line of `base[index]`. No address can fault."""
+    address = builder.bitcast(builder.gep(base, [index]), I8.as_pointer())
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
+@instruction(int64, POINTER, int64, int64)
+def atomic_add(builder: IRBuilder, base: Value, index: Value, amount: Value) -> Value:
     """Add to the int64 `base[index]`, and return its old value."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), args[2], "monotonic")
-
-    return types.int64(base, types.int64, types.int64), emit
+    return builder.atomic_rmw("add", builder.gep(base, [index]), amount, "monotonic")
 
 
-@intrinsic
-def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
-    """`memcpy` between two pointers."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        cgutils.raw_memcpy(builder, args[0], args[1], args[2], 1)
-        return context.get_dummy_value()
-
-    return types.void(target, source, types.int64), emit
+@instruction(void, POINTER, POINTER, int64)
+def copy_bytes(builder: IRBuilder, target: Value, source: Value, size: Value) -> None:
+    """`memcpy`."""
+    cgutils.raw_memcpy(builder, target, source, size, 1)
 
 
-@intrinsic
-def shift_right(_: Any, value: Any, bits: Any) -> Any:
+@instruction(int64, int64, int64)
+def shift_right(builder: IRBuilder, value: Value, bits: Value) -> Value:
     """A logical shift of an int64. Kernels avoid uint64, which Numba mixes with int64 as float."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.lshr(*args)
-
-    return types.int64(types.int64, types.int64), emit
+    return builder.lshr(value, bits)
 
 
-@intrinsic
-def wrapping_add(_: Any, left: Any, right: Any) -> Any:
+@instruction(int64, int64, int64)
+def wrapping_add(builder: IRBuilder, left: Value, right: Value) -> Value:
     """`left + right` modulo 2^64. Numba's own operator lets LLVM assume that it cannot overflow."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.add(*args)
-
-    return types.int64(types.int64, types.int64), emit
+    return builder.add(left, right)
 
 
-@intrinsic
-def wrapping_multiply(_: Any, left: Any, right: Any) -> Any:
+@instruction(int64, int64, int64)
+def wrapping_multiply(builder: IRBuilder, left: Value, right: Value) -> Value:
     """`left * right` modulo 2^64."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.mul(*args)
-
-    return types.int64(types.int64, types.int64), emit
+    return builder.mul(left, right)
 
 
-@intrinsic
-def lowest_bit(_: Any, mask: Any) -> Any:
+@instruction(int64, int64)
+def lowest_bit(builder: IRBuilder, mask: Value) -> Value:
     """The index of the lowest set bit, or 64."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.cttz(args[0], I1(0))
-
-    return types.int64(types.int64), emit
+    return builder.cttz(mask, I1(0))
 
 
-@intrinsic
-def count_bits(_: Any, mask: Any) -> Any:
+@instruction(int64, int64)
+def count_bits(builder: IRBuilder, mask: Value) -> Value:
     """The number of set bits."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.ctpop(args[0])
-
-    return types.int64(types.int64), emit
+    return builder.ctpop(mask)
 
 
-@intrinsic
-def unlikely(_: Any, condition: Any) -> Any:
+@instruction(boolean, boolean)
+def unlikely(builder: IRBuilder, condition: Value) -> Value:
     """`condition`, with a hint to keep what it guards out of the hot path."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return call_llvm(builder, "llvm.expect.i1", I1, args[0], I1(0))
-
-    return types.boolean(types.boolean), emit
+    return call_llvm(builder, "llvm.expect.i1", I1, condition, I1(0))

@@ -17,18 +17,19 @@ from array import array
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Protocol, cast
 
 import numba
 import torch
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.core.compiler import Compiler
+from numba.core.compiler_machinery import PassManager
 from numba.core.errors import NumbaError
 
 from .. import IMPORTING_PROCESS
 from .intrinsics import atomic_add
 
-Pointer = Any
 # The index of a kernel's first argument in its job.
 ARGS = 2
 # Less work than this, in ids, is done before another thread has woken.
@@ -38,6 +39,27 @@ inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=T
 compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True)
 
 _compiling = threading.Lock()
+
+
+class Pointer(Protocol):
+    """In compiled code, a raw pointer to integers. It knows no bounds."""
+
+    def __getitem__(self, index: int, /) -> int: ...
+
+    def __setitem__(self, index: int, value: int, /) -> None: ...
+
+
+class FloatPointer(Protocol):
+    """The same to float32 values."""
+
+    def __getitem__(self, index: int, /) -> float: ...
+
+    def __setitem__(self, index: int, value: float, /) -> None: ...
+
+
+def addresses(*tensors: torch.Tensor | None) -> list[int]:
+    """Each tensor's address, or 0 for None."""
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def _after_fork() -> None:
@@ -98,12 +120,12 @@ def _say_compiling() -> None:
 class _AnnouncedCompiler(Compiler):
     """Numba turns to its compiler only for a function that is not in the cache."""
 
-    def define_pipelines(self) -> Any:
+    def define_pipelines(self) -> list[PassManager]:
         _say_compiling()
         return super().define_pipelines()
 
 
-def _build(function: Callable[[Pointer], None]) -> Any:
+def _build(function: Callable[[Pointer], None]) -> CFunc:
     """The C function, by way of Numba's cache if that is sound or can be written afresh."""
     signature = numba.void(numba.types.CPointer(numba.int64))
     cfunc = partial(numba.cfunc, signature, error_model="numpy", pipeline_class=_AnnouncedCompiler)
@@ -124,26 +146,27 @@ class Kernel:
 
     def __init__(self, function: Callable[[Pointer], None]) -> None:
         self._function = function
-        self._compiled: Any = None
+        self._address = 0
 
     def _compile(self) -> None:
         # Numba's cache notices edits to the kernel's own file only. Its name covers the rest.
         self._function.__qualname__ = f"{self._function.__name__}_{_source_digest()}"
-        result = _build(self._function)
-        self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(result.address)
-        self._compiled = result
+        self._compiled = _build(self._function)  # which owns the machine code
+        address = cast(int, self._compiled.address)
+        self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+        self._address = address
 
     def __call__(self, args: Sequence[int], tasks: int = 1, threads: int = 1) -> "array[int]":
         """Run without the GIL, and return the job, in which a kernel can leave results."""
-        if self._compiled is None:
+        if not self._address:
             with _compiling:
-                if self._compiled is None:
+                if not self._address:
                     self._compile()
         job = array("q", (0, tasks, *args))
         address = job.buffer_info()[0]
         if threads > 1 and tasks > 1 and (parallel := _openmp_parallel()):
             # Always the whole team: OpenMP ends and restarts threads when its size changes.
-            parallel(self._compiled.address, address, torch.get_num_threads(), 0)
+            parallel(self._address, address, torch.get_num_threads(), 0)
         else:
             self._call(address)
         return job

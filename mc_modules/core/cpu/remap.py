@@ -9,30 +9,24 @@ import numpy as np
 import torch
 from numba import int32, int64
 
-from .. import jobs
+from .. import jobs, state
 from ..policies import BY_BALANCE, MAX_AGE
-from ..state import (
-    ADMISSIONS,
-    CLOCK_FIELDS,
-    COUNT_BITS,
-    EVICTIONS,
-    FALLBACK_READS,
-    HITS,
-    LOOKUPS,
-    MAX_COUNT,
-    OVERFLOWS,
-    RATE,
-    RATE_SHIFT,
-    RATE_WINDOW,
-    STEP,
-)
+from ..state import CLOCK_FIELDS, COUNT_BITS, MAX_COUNT, RATE, RATE_SHIFT, RATE_WINDOW, STEP
 from . import probe
-from .balance import AGES, RETURNS, TALLY_FIELDS, settle
-from .find import CHUNK, find_chunk
+from .history import remember_evicted
 from .intrinsics import address_of, advance, atomic_add, pointer, prefetch, stack_array
-from .launch import ARGS, Kernel, Pointer, compiled, inlined, next_task, threads_for
-from .order import MISS_LINES, Misses, misses_at, next_run, sort_by_hash, sort_by_strength
-from .place import place_misses, remember_evicted, turnover_of
+from .launch import ARGS, Kernel, Pointer, addresses, compiled, inlined, next_task, threads_for
+from .place import (
+    MISS_LINES,
+    Misses,
+    misses_at,
+    next_run,
+    place_misses,
+    sort_by_hash,
+    sort_by_strength,
+)
+from .probe import CHUNK, find_chunk
+from .rules import AGES, RETURNS, TALLY_FIELDS, settle_balances
 
 # Each of the WORKERS has WORKER_WORDS of SCRATCH, which it uses again for each task: tallies for
 # its partitions, a list of the misses, and the lines by which those are sorted.
@@ -45,14 +39,14 @@ def _select(
     job: Pointer, map_: Pointer, at: int, size: int, low: int, high: int, places: Pointer
 ) -> int:
     """List the places of a chunk's ids that are in partitions [low, high), and say how many."""
-    batch, parts, count = advance(pointer(job[_BATCH], int64), at), stack_array(CHUNK), 0
+    batch, partitions, count = advance(pointer(job[_BATCH], int64), at), stack_array(CHUNK), 0
     total, offset = map_[jobs.PARTITIONS], map_[jobs.FIRST_PARTITION]
     local = map_[jobs.LOCAL_PARTITIONS]
     for i in range(size):
-        parts[i] = probe.local_partition(probe.id_hash(batch[i]), total, offset, local)
+        partitions[i] = probe.local_partition(probe.id_hash(batch[i]), total, offset, local)
     for i in range(size):
         places[count] = at + i
-        count += (parts[i] >= low) & (parts[i] < high)
+        count += (partitions[i] >= low) & (partitions[i] < high)
     return count
 
 
@@ -61,7 +55,7 @@ def _mark(
     map_: Pointer,
     size: int,
     rows: Pointer,
-    parts: Pointer,
+    partitions: Pointer,
     counts: int,
     step: int,
     missed: Pointer,
@@ -76,7 +70,9 @@ def _mark(
     for i in range(size):
         row = rows[i]
         prefetch(uses, row)
-        clocks[parts[i] * CLOCK_FIELDS + RATE] += max(probe.count_at(counts, i), 0) << RATE_SHIFT
+        clocks[partitions[i] * CLOCK_FIELDS + RATE] += (
+            max(probe.count_at(counts, i), 0) << RATE_SHIFT
+        )
         hits[num_hits] = missed[i - num_hits] = i
         num_hits += row >= 0
     for i in range(num_hits):
@@ -84,7 +80,7 @@ def _mark(
         last, seen = uses[row] >> COUNT_BITS, uses[row] & MAX_COUNT
         uses[row] = step << COUNT_BITS | min(seen + count, MAX_COUNT)
         if by_balance:
-            tally = advance(tallies, parts[hits[i]] * TALLY_FIELDS)
+            tally = advance(tallies, partitions[hits[i]] * TALLY_FIELDS)
             tally[AGES] += min(max(step - last, 0), MAX_AGE)
             tally[RETURNS] += (seen == 1) & (count > 0)
     return size - num_hits
@@ -100,7 +96,7 @@ def _mark_hits(
     """
     batch, output = pointer(job[_BATCH], int64), pointer(job[_ROWS], int64)
     starts, whole = pointer(map_[jobs.STARTS], int64), high - low == map_[jobs.LOCAL_PARTITIONS]
-    places, parts, missed = stack_array(CHUNK), stack_array(CHUNK), stack_array(CHUNK)
+    places, partitions, missed = stack_array(CHUNK), stack_array(CHUNK), stack_array(CHUNK)
     own_ids, own_rows, own_counts = stack_array(CHUNK), stack_array(CHUNK), stack_array(CHUNK)
     lookups = fallback_reads = num_misses = 0
     for at in range(map_[jobs.BEGIN], map_[jobs.END], CHUNK):
@@ -115,25 +111,25 @@ def _mark_hits(
                 counts = address_of(own_counts)
                 for i in range(size):
                     pointer(counts, int32)[i] = probe.count_at(job[_COUNTS], places[i])
-        find_chunk(map_, ids, size, rows, parts)
+        find_chunk(map_, ids, size, rows, partitions)
         if counts:
-            misses = _mark(map_, size, rows, parts, counts, step, missed, tallies)
+            misses = _mark(map_, size, rows, partitions, counts, step, missed, tallies)
         else:  # a copy of the same code, compiled for ones
-            misses = _mark(map_, size, rows, parts, 0, step, missed, tallies)
+            misses = _mark(map_, size, rows, partitions, 0, step, missed, tallies)
         for i in range(size):
             lookups += abs(probe.count_at(counts, i))
         for miss in range(misses):
             i = missed[miss]
-            rows[i] = starts[parts[i] + 1] - 1
+            rows[i] = starts[partitions[i] + 1] - 1
             listed[num_misses + miss] = at + i if whole else places[i]
             fallback_reads += abs(probe.count_at(counts, i))
         num_misses += misses
         for i in range(0 if whole else size):
             output[places[i]] = rows[i]
     counters = pointer(map_[jobs.COUNTERS], int64)
-    atomic_add(counters, LOOKUPS, lookups)
-    atomic_add(counters, HITS, lookups - fallback_reads)
-    atomic_add(counters, FALLBACK_READS, fallback_reads)
+    atomic_add(counters, state.LOOKUPS, lookups)
+    atomic_add(counters, state.HITS, lookups - fallback_reads)
+    atomic_add(counters, state.FALLBACK_READS, fallback_reads)
     return num_misses
 
 
@@ -160,19 +156,9 @@ def _hand_over(
     if evictions:
         remember_evicted(map_, advance(log, 3 * stride), misses.evicted_uses, admitted, step)
     counters = pointer(map_[jobs.COUNTERS], int64)
-    atomic_add(counters, ADMISSIONS, admitted)
-    atomic_add(counters, EVICTIONS, evictions)
-    atomic_add(counters, FALLBACK_READS, -lookups)
-
-
-@compiled
-def _settle(map_: Pointer, tallies: Pointer, low: int, high: int) -> None:
-    """Bring the balances of partitions [low, high) up to this step, if the map keeps any."""
-    starts, clocks = pointer(map_[jobs.STARTS], int64), pointer(map_[jobs.CLOCK], int64)
-    for partition in range(low, high if map_[jobs.CONTESTS] == BY_BALANCE else low):
-        size = starts[partition + 1] - starts[partition]
-        turnover = turnover_of(advance(clocks, partition * CLOCK_FIELDS), size)
-        settle(map_, advance(tallies, partition * TALLY_FIELDS), partition, turnover)
+    atomic_add(counters, state.ADMISSIONS, admitted)
+    atomic_add(counters, state.EVICTIONS, evictions)
+    atomic_add(counters, state.FALLBACK_READS, -lookups)
 
 
 @compiled
@@ -196,11 +182,11 @@ def _admit(
         end, distinct = next_run(map_, misses, end, count, job[_COUNTS])
         if map_[jobs.CONTESTS] and distinct:
             sort_by_strength(map_, misses, distinct, tallies)
-            _settle(map_, tallies, settled, misses.partitions[distinct - 1] + 1)
+            settle_balances(map_, tallies, settled, misses.partitions[distinct - 1] + 1)
             settled = misses.partitions[distinct - 1] + 1
         admitted, overflows = place_misses(map_, misses, distinct, step, batch, rows)
         _hand_over(job, map_, misses, end, admitted, step)
-        atomic_add(pointer(map_[jobs.COUNTERS], int64), OVERFLOWS, overflows)
+        atomic_add(pointer(map_[jobs.COUNTERS], int64), state.OVERFLOWS, overflows)
         atomic_add(map_, jobs.OVERFLOWED, overflows)
     return settled
 
@@ -222,7 +208,7 @@ def _step(job: Pointer, map_: Pointer, low: int, high: int, scratch: Pointer) ->
     for partition in range(low, high):
         clocks[partition * CLOCK_FIELDS + RATE] //= window
     settled = _admit(job, map_, listed, num_misses, step, tallies, low) if num_misses else low
-    _settle(map_, tallies, settled, high)
+    settle_balances(map_, tallies, settled, high)
 
 
 @Kernel
@@ -253,6 +239,6 @@ def remap(
     needs = (maps[:, jobs.END] - maps[:, jobs.BEGIN]) * (1 + MISS_LINES)
     words = int((needs + maps[:, jobs.LOCAL_PARTITIONS] * TALLY_FIELDS).max())
     scratch = np.empty(threads * words, np.int64)
-    args = (*probe.addresses(ids, counts, rows, log), scratch.ctypes.data, words, threads)
+    args = (*addresses(ids, counts, rows, log), scratch.ctypes.data, words, threads)
     _remap_kernel((*args, len(ids), pieces, maps.ctypes.data), len(maps) * pieces, threads)
     return lambda: maps[:, jobs.OVERFLOWED]

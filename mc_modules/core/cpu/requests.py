@@ -22,7 +22,7 @@ from .intrinsics import (
     shift_right,
     wrapping_multiply,
 )
-from .launch import ARGS, Kernel, Pointer, compiled, inlined, next_task, threads_for
+from .launch import ARGS, Kernel, Pointer, addresses, compiled, inlined, next_task, threads_for
 
 # Between counting and writing, a lookup keeps these from its first id's place on: each id's number
 # among its DISTINCT ids, how often each of those came, and the RANKS that own those or else all.
@@ -126,10 +126,8 @@ def _surely_over(ids: Pointer, size: int, most: int, seen: Pointer) -> bool:
 @compiled
 def _find_distinct(job: Pointer, first: int, size: int, most: int, table: Pointer) -> int:
     """Number the distinct ids, and return how many; or _BY_PART once there are over `most`."""
-    ids, distinct = (
-        pointer(job[_IDS] + 8 * first, int64),
-        pointer(job[_DISTINCT] + 8 * first, int64),
-    )
+    ids = pointer(job[_IDS] + 8 * first, int64)
+    distinct = pointer(job[_DISTINCT] + 8 * first, int64)
     numbers = pointer(job[_NUMBERS] + 4 * first, int32)
     tallies = pointer(job[_TALLIES] + 4 * first, int32)
     if job[_FORM] == _SINGLY:
@@ -194,9 +192,8 @@ def _write_by_id(
         segment, at = advance(segments, rank * wire.SEGMENT_FIELDS), cursors[rank]
         cursors[rank] = at + 1
         pointer(words + 4 * segment[wire.IDS_AT], int64)[at] = ids[i]
-        pointer(words, int32)[segment[wire.KINDS_AT] + at] = pointer(job[_TALLIES], int32)[
-            first + i
-        ]
+        tally = pointer(job[_TALLIES], int32)[first + i]
+        pointer(words, int32)[segment[wire.KINDS_AT] + at] = tally
         if job[_SCALES]:
             pointer(words, float32)[segment[wire.SCALES_AT] + at] = 1.0
         ids[i] = segment[wire.REPLIES_AT] + at * segment[wire.DIM]
@@ -219,7 +216,7 @@ def _write_by_part(
     ranks, words, scales = job[_NUM_RANKS], job[_WORDS], job[_SCALES]
     ids, offsets = pointer(job[_IDS], int64), pointer(job[_OFFSETS], int64)
     owners, picks = pointer(job[_RANKS], uint16), pointer(job[_PICKS], int64)
-    marks, asked = advance(cursors, ranks), advance(cursors, 2 * ranks)
+    marks, requests = advance(cursors, ranks), advance(cursors, 2 * ranks)
     for bag in range(lookup[wire.FIRST_BAG], lookup[wire.FIRST_BAG] + lookup[wire.BAGS]):
         pointer(job[_TERM_OFFSETS], int64)[bag] = term
         for i in range(offsets[bag], offsets[bag + 1]):
@@ -233,12 +230,12 @@ def _write_by_part(
             rank = i if ranks <= length else int64(owners[offsets[bag] + i])
             if cursors[rank] > marks[rank]:
                 segment = advance(segments, rank * wire.SEGMENT_FIELDS)
-                pointer(words, int32)[segment[wire.KINDS_AT] + asked[rank]] = -marks[rank]
-                picks[term] = segment[wire.REPLIES_AT] + asked[rank] * segment[wire.DIM]
+                pointer(words, int32)[segment[wire.KINDS_AT] + requests[rank]] = -marks[rank]
+                picks[term] = segment[wire.REPLIES_AT] + requests[rank] * segment[wire.DIM]
                 if scales:  # the owner scales the ids that it sums
                     pointer(job[_TERM_SCALES], float32)[term] = 1.0
                 marks[rank] = cursors[rank]
-                asked[rank] += 1
+                requests[rank] += 1
                 term += 1
 
 
@@ -285,7 +282,7 @@ def count_requests(lookups: np.ndarray, bags: Bags, form: Form) -> Counted:
     memory = np.empty(threads * worker_bytes + 18 * size, np.uint8)
     kept = memory.ctypes.data + threads * worker_bytes
     args = (
-        *(lookups.ctypes.data, ranks, *probe.addresses(*bags[:3]), results.ctypes.data, form),
+        *(lookups.ctypes.data, ranks, *addresses(*bags[:3]), results.ctypes.data, form),
         *(kept + 8 * size, kept, kept + 12 * size, kept + 16 * size),
         *(memory.ctypes.data, worker_bytes, threads),
     )
@@ -313,7 +310,7 @@ def _write(
     if has_parts and offsets is not None:
         offsets = torch.full_like(offsets, total)
     more = segments.ctypes.data, words.data_ptr(), firsts.ctypes.data
-    _write_kernel((*args, *more, *probe.addresses(picks, offsets, scales)), len(terms), args[-1])
+    _write_kernel((*args, *more, *addresses(picks, offsets, scales)), len(terms), args[-1])
     return Bags(picks, offsets, scales)
 
 
@@ -352,6 +349,6 @@ def _unpack_kernel(job: Pointer) -> None:
 
 def unpack_requests(segments: np.ndarray, words: torch.Tensor, scaled: bool) -> Unpacked:
     result = Unpacked.allocate(segments, scaled, words.device)
-    args = words.data_ptr(), segments.ctypes.data, *probe.addresses(*result)
+    args = words.data_ptr(), segments.ctypes.data, *addresses(*result)
     _unpack_kernel(args, segments.size // wire.SEGMENT_FIELDS, threads_for(len(result.ids) // 8))
     return result

@@ -102,11 +102,8 @@ def _reset_kernel(job: Pointer) -> None:
         for i in range(count * piece // pieces, count * (piece + 1) // pieces):
             _prefetch_row(table, rows[min(i + _AHEAD, count - 1)], size)
             if rows[i] >= 0:
-                _reset_row(
-                    reset,
-                    _address(table, rows[i], reset[jobs.WIDTH], reset[jobs.WORD_BYTES]),
-                    pointer(reset[jobs.ROW_IDS], int64)[i],
-                )
+                address = _address(table, rows[i], reset[jobs.WIDTH], reset[jobs.WORD_BYTES])
+                _reset_row(reset, address, pointer(reset[jobs.ROW_IDS], int64)[i])
 
 
 @inlined

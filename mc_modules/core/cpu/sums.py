@@ -1,12 +1,10 @@
 """Sums rows into bags, spreads bags' gradients over rows, and takes SGD's and Adagrad's steps."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import float32, int32, int64, types
-from numba.extending import intrinsic
+from llvmlite.ir import IRBuilder, Value
+from numba import float32, int32, int64, void
 
 from ..bags import (
     DIM,
@@ -22,16 +20,18 @@ from ..bags import (
     Bags,
 )
 from .intrinsics import (
+    POINTER,
     advance,
     atomic_add,
+    instruction,
     pointer,
     prefetch,
     shift_right,
     splat,
     wrapping_multiply,
 )
-from .launch import ARGS, Kernel, Pointer, inlined, next_task, threads_for
-from .probe import GOLDEN, addresses
+from .launch import ARGS, FloatPointer, Kernel, Pointer, addresses, inlined, next_task, threads_for
+from .probe import GOLDEN
 
 _PICKS, _OFFSETS, _SCALES, _PLACES, _PARTS, _OPERATION, _PIECES = range(ARGS, ARGS + 7)
 _FACTOR, _EPSILON, _SCRATCH, _WORKER_BYTES, _MOST_TERMS, _WORKERS = range(ARGS + 7, ARGS + 13)
@@ -42,22 +42,23 @@ _AHEAD = 32
 _LANES = 8
 
 
-@intrinsic
-def _add_lanes(_: Any, target: Any, base: Any, source: Any, at: Any, factor: Any) -> Any:
+@instruction(void, POINTER, POINTER, POINTER, int64, float32)
+def _add_lanes(
+    builder: IRBuilder, target: Value, base: Value, source: Value, at: Value, factor: Value
+) -> None:
     """`target = base + factor * source`, for the eight floats from `at` on."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        kind = ir.VectorType(ir.FloatType(), _LANES).as_pointer()
-        to, first, second = (builder.bitcast(builder.gep(p, [args[3]]), kind) for p in args[:3])
-        scaled = builder.fmul(builder.load(second, align=4), splat(builder, args[4], _LANES))
-        builder.store(builder.fadd(builder.load(first, align=4), scaled), to, align=4)
-        return context.get_dummy_value()
-
-    return types.void(target, base, source, types.int64, types.float32), emit
+    kind = ir.VectorType(ir.FloatType(), _LANES).as_pointer()
+    target, base, source = (
+        builder.bitcast(builder.gep(own, [at]), kind) for own in (target, base, source)
+    )
+    scaled = builder.fmul(builder.load(source, align=4), splat(builder, factor, _LANES))
+    builder.store(builder.fadd(builder.load(base, align=4), scaled), target, align=4)
 
 
 @inlined
-def _add(target: Pointer, base: Pointer, source: Pointer, dim: int, factor: float) -> None:
+def _add(
+    target: FloatPointer, base: FloatPointer, source: FloatPointer, dim: int, factor: float
+) -> None:
     """A loop that LLVM vectorises tests for overlap first, which takes as long as a short row."""
     at = 0
     while at + _LANES <= dim:
@@ -69,7 +70,7 @@ def _add(target: Pointer, base: Pointer, source: Pointer, dim: int, factor: floa
 
 
 @inlined
-def _prefetch_line(base: Pointer, start: int, dim: int) -> None:
+def _prefetch_line(base: FloatPointer, start: int, dim: int) -> None:
     at = 0
     while at < min(dim, 128):
         prefetch(base, start + at)
@@ -101,7 +102,7 @@ def _scale(scales: int, term: int) -> float:
 
 
 @inlined
-def _float(bits: int) -> Any:
+def _float(bits: int) -> np.float32:
     return np.int32(bits).view(np.float32)
 
 
@@ -196,7 +197,9 @@ def _number_rows(job: Pointer, part: Pointer, piece: int, scratch: int) -> int:
 
 
 @inlined
-def _total_rows(job: Pointer, part: Pointer, numbers: Pointer, totals: Pointer, dim: int) -> None:
+def _total_rows(
+    job: Pointer, part: Pointer, numbers: Pointer, totals: FloatPointer, dim: int
+) -> None:
     offsets, scales, sums = job[_OFFSETS], job[_SCALES], pointer(part[SUMS], float32)
     first, last = _offset(offsets, part[FIRST_BAG]), _offset(offsets, part[END_BAG]) - 1
     term = first
@@ -211,7 +214,7 @@ def _total_rows(job: Pointer, part: Pointer, numbers: Pointer, totals: Pointer, 
 
 
 @inlined
-def _mean_square(values: Pointer, dim: int) -> float:
+def _mean_square(values: FloatPointer, dim: int) -> float:
     first = second = third = fourth = float32(0)  # four sums, so that the additions overlap
     for j in range(0, dim - 3, 4):
         first += values[j] * values[j]
@@ -305,12 +308,10 @@ def dot_rows(parts: np.ndarray, bags: Bags, dots: torch.Tensor) -> None:
 
 
 def step_sgd(parts: np.ndarray, bags: Bags, rate: float) -> None:
-    """The sums are the bags' gradients. No two parts have the same rows."""
     _launch(_SPREAD, parts, bags, factors=(-rate, 0.0))
 
 
 def step_adagrad(
     parts: np.ndarray, bags: Bags, most_terms: int, rate: float, epsilon: float
 ) -> None:
-    """Step each row once, by its total gradient. No part has over `most_terms` picks."""
     _launch(_ADAGRAD, parts, bags, factors=(-rate, epsilon), most_terms=most_terms + 1)
