@@ -21,8 +21,23 @@ class Target(NamedTuple):
         return backend_for(self.backend, self.device)
 
     @property
+    def is_interpreted(self):
+        return self == ("triton", torch.device("cpu"))
+
+    @property
     def options(self):
         return {"backend": self.backend, "device": self.device}
+
+
+def on_every_target(names, cases, compiled_only):
+    """Parametrise a test. The slow interpreter leaves out those that take no path of their own."""
+    marks = {"numba": (), "interpreter": (), "cuda": pytest.mark.gpu}
+    values = [
+        pytest.param(target, *case, marks=own)
+        for target, own in marks.items()
+        for case in (cases if target == "interpreter" else [*cases, *compiled_only])
+    ]
+    return pytest.mark.parametrize(("target", *names), values, indirect=["target"], ids=str)
 
 
 @pytest.fixture(scope="session")

@@ -9,24 +9,26 @@ from mc_modules.core.hashing import id_hash, partition_of
 from mc_modules.core.jobs import BEGIN, LOGGED
 from mc_modules.core.state import COUNT_BITS, MAX_COUNT, STEP
 
+from .conftest import on_every_target
 from .twins import Twins, random_ids, remap, skewed_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
 
-POLICIES = [
-    ("frequency", "always"),
-    ("frequency", "auto"),
-    ("frequency", mc.AfterSightings(2)),
-    ("frequency", mc.WithProbability(0.6)),
-    ("lru", "always"),
-    ("lru", mc.AfterSightings(2)),
-    ("lfu", mc.WithProbability(0.6)),
-    ("lfu", ByCount(torch.tensor([1, 2]), torch.tensor([DRAWS // 2, DRAWS]))),
-    (mc.TimeToLive(8), "always"),
-]
+BY_COUNT = ByCount(torch.tensor([1, 2]), torch.tensor([DRAWS // 2, DRAWS]))
 
 
-@pytest.mark.parametrize(("eviction", "admission"), POLICIES, ids=str)
+@on_every_target(
+    ("eviction", "admission"),
+    [("frequency", "auto"), ("lru", mc.AfterSightings(2)), ("lfu", mc.WithProbability(0.6))],
+    compiled_only=[
+        ("frequency", "always"),
+        ("frequency", mc.AfterSightings(2)),
+        ("frequency", mc.WithProbability(0.6)),
+        ("lru", "always"),
+        ("lfu", BY_COUNT),
+        (mc.TimeToLive(8), "always"),
+    ],
+)
 def test_a_full_table_evicts_alike(target, eviction, admission):
     batches = skewed_batches(6000, 70, 102)
     twins = Twins(target).add(1001, eviction=eviction, admission=admission, seed=-5)
@@ -37,7 +39,7 @@ def test_a_full_table_evicts_alike(target, eviction, admission):
     assert twins.stats().hits > 10
 
 
-@pytest.mark.parametrize(("rows", "partitions"), [(2, 1), (7, 3), (20, 1), (33, 1), (34, 1)])
+@on_every_target(("rows", "partitions"), [(7, 3), (34, 1)], [(2, 1), (20, 1), (33, 1)])
 def test_partitions_narrower_than_two_buckets_fill_evict_and_overflow(target, rows, partitions):
     twins = Twins(target).add(rows, partitions, hold_steps=1, admission="always")
     known = random_ids(max(rows - partitions - 2, 0))
@@ -48,8 +50,8 @@ def test_partitions_narrower_than_two_buckets_fill_evict_and_overflow(target, ro
     assert twins.stats().overflows > 0
 
 
-@pytest.mark.parametrize(
-    ("eviction", "rows", "partitions"), [("frequency", 300, 2), ("lru", 100, 1), ("lfu", 36, 3)]
+@on_every_target(
+    ("eviction", "rows", "partitions"), [("lfu", 36, 3)], [("frequency", 300, 2), ("lru", 100, 1)]
 )
 def test_contests_end_alike(target, eviction, rows, partitions):
     batches = skewed_batches(4 * rows, 40, 40)
@@ -61,11 +63,14 @@ def test_contests_end_alike(target, eviction, rows, partitions):
     assert min(twins.stats().evictions, twins.stats().fallback_reads) > 10
 
 
-def test_balances_that_change_sides_decide_alike(target):
-    twins, sides = Twins(target).add(120, 3), set()
-    twins.prepare([torch.arange(24) + 6 * step for step in range(30)])
-    for step in range(30, 36):  # ids that come four times, and then a flood that does not return
-        twins.step(torch.arange(24) + 6 * step if step < 33 else random_ids(150, step))
+@on_every_target(["partitions"], [[1]], compiled_only=[[3]])
+def test_balances_that_change_sides_decide_alike(target, partitions):
+    twins, sides = Twins(target).add(40 * partitions, partitions), set()
+    regulars = [torch.arange(8 * partitions) + 2 * partitions * step for step in range(33)]
+    twins.prepare(regulars[:30])
+    # Ids that come four times, and then a flood that does not return.
+    for ids in regulars[30:] + [random_ids(50 * partitions, step) for step in range(33, 36)]:
+        twins.step(ids)
         sides.update((twins.references[0].uses[39::40] > 0).tolist())
     assert sides == {False, True}
 
@@ -119,8 +124,14 @@ def test_uncounted_ids_hold_their_rows_and_are_not_admitted(target):
     assert twins.stats().admissions == 10
 
 
-@pytest.mark.parametrize(
-    ("eviction", "admission"), [*POLICIES[:2], ("frequency", "contested"), *POLICIES[-2:]], ids=str
+@on_every_target(
+    ("eviction", "admission"),
+    [("frequency", "auto"), ("lfu", BY_COUNT)],
+    compiled_only=[
+        ("frequency", "always"),
+        ("frequency", "contested"),
+        (mc.TimeToLive(8), "always"),
+    ],
 )
 def test_an_entry_with_a_count_is_that_many_entries(target, eviction, admission):
     batches, generator = skewed_batches(900, 24, 46), torch.Generator().manual_seed(1)
@@ -150,7 +161,8 @@ def test_counts_of_any_size_saturate_and_are_summed_in_64_bits(target):
 
 def test_a_callers_log_lists_the_rows_that_changed_hands(target):
     twins = Twins(target).add(30).add(60, hold_steps=1).prepare([random_ids(55)])
-    ids, bounds = random_ids(40, seed=1).repeat_interleave(2).to(target.device), (0, 70, 80)
+    ids = random_ids(12 if target.is_interpreted else 40, seed=1).repeat_interleave(2)
+    ids, bounds = ids.to(target.device), (0, len(ids) - 10, len(ids))
     before = [(id_map.ids.clone(), id_map.uses.clone()) for id_map in twins.tested]
     _, lines, log, _ = remap(target.kernels, [own.state() for own in twins.tested], ids, bounds)
     shares = [log[:, begin:][:, :size] for begin, size in lines[:, [BEGIN, LOGGED]]]
@@ -194,7 +206,7 @@ def test_ids_with_one_tag_are_told_apart(target, rows):
     assert found.tolist() == [*given.tolist(), -1, -1, -1, -1]
 
 
-@pytest.mark.parametrize(("rows", "partitions"), [(8192, 2), (5001, 3)])
+@on_every_target(("rows", "partitions"), [(5001, 3)], [(8192, 2)])
 def test_lookups_reach_every_bucket_and_change_nothing(target, rows, partitions):
     twins = Twins(target).add(rows, partitions).prepare([random_ids(2 * rows)])
     ids, owned = twins.references[0].items()

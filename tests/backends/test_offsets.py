@@ -85,7 +85,7 @@ def init_a_large_table(target, request):
 
 def long_row_list(target, request):
     """Rows 0 to 2 at the places ROWS. The interpreter is slow, and runs the last programs only."""
-    if target == ("triton", torch.device("cpu")):
+    if target.is_interpreted:
         request.getfixturevalue("interpreter").schedule = lambda count: range(count - 16, count)
     rows = torch.full((EDGE + 8,), -1, dtype=torch.int32)
     rows[ROWS] = torch.arange(3, dtype=torch.int32)

@@ -59,11 +59,18 @@ def trace(interpreter, monkeypatch):
     return Trace(interpreter, monkeypatch)
 
 
+def filled(rows, ids):
+    """A map on Triton's kernels, after a step that Numba's took."""
+    quick, id_map = (
+        mc.IdMap(rows, num_partitions=2, hold_steps=1, backend=own) for own in ("numba", "triton")
+    )
+    quick(ids)
+    id_map.load_state_dict(quick.state_dict())
+    return id_map
+
+
 def evicting_step(size):
-    batches, filled = skewed_batches(1500, size, 9), mc.IdMap(300, num_partitions=2, hold_steps=1)
-    filled(random_ids(280, seed=1))
-    id_map = mc.IdMap(300, num_partitions=2, hold_steps=1, backend="triton")
-    id_map.load_state_dict(filled.state_dict())
+    batches, id_map = skewed_batches(1500, size, 9), filled(300, random_ids(280, seed=1))
     batch = torch.cat([batches[0].repeat(3), random_ids(40, seed=1)])
     id_map(batch)
     assert id_map.stats().evictions > 0
@@ -83,9 +90,8 @@ def test_no_kernel_stores_where_another_program_or_unsynchronised_thread_looks(t
 
 
 def test_nor_does_any_in_a_contest(trace):
-    id_map = mc.IdMap(40, num_partitions=2, hold_steps=1, admission="auto", backend="triton")
-    id_map(random_ids(40))
-    id_map(torch.cat([random_ids(20, seed=1).repeat(7), random_ids(9, seed=2)]))
+    id_map = filled(40, random_ids(40))
+    id_map(torch.cat([random_ids(10, seed=1).repeat(7), random_ids(5, seed=2)]))
     assert id_map.stats().evictions > 0
     assert trace.hazards == set()
 

@@ -1,12 +1,12 @@
 """A map with the gaps that removals leave goes on alike on every back end."""
 
-import pytest
 import torch
 
+from .conftest import on_every_target
 from .twins import Twins, skewed_batches
 
 
-@pytest.mark.parametrize("admission", ["always", "contested"])
+@on_every_target(["admission"], [["contested"]], compiled_only=[["always"]])
 def test_steps_between_removals(target, admission):
     twins = Twins(target).add(75, admission=admission, hold_steps=1)
     *earlier, first, second = skewed_batches(400, 40, 12)

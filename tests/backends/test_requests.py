@@ -141,7 +141,7 @@ def check_sums(target, job, terms, extent):
 
 def test_requests_add_up_to_the_batch_and_replies_to_its_sums(target):
     @settings(
-        max_examples=12 if target.device.type == "cpu" and target.backend == "triton" else 100
+        max_examples=12 if target.is_interpreted else 40 if target.backend == "numba" else 100
     )
     @given(jobs(), st.sampled_from(Form))
     def check(job, form):

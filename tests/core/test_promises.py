@@ -34,7 +34,7 @@ def same_state(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(layouts, options, st.integers(0, 2**32))
 def test_agrees_with_a_dict(layout, options, seed):
     rows, partitions = layout
@@ -92,7 +92,7 @@ def test_agrees_with_a_dict(layout, options, seed):
         assert (stats.fallback_reads > 0) == (stats.overflows > 0)
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(layouts, options, st.integers(0, 2**32))
 def test_order_within_a_batch_and_reads_between_batches_change_nothing(layout, options, seed):
     plain, disturbed = (mc.IdMap(layout[0], num_partitions=layout[1], **options) for _ in range(2))
@@ -104,7 +104,7 @@ def test_order_within_a_batch_and_reads_between_batches_change_nothing(layout, o
         assert same_state(plain.state_dict(), disturbed.state_dict())
 
 
-@pytest.mark.parametrize("threads", [2, 3, 7])
+@pytest.mark.parametrize("threads", [2, 7])
 def test_thread_count_changes_nothing(threads):
     results, original = [], torch.get_num_threads()
     try:

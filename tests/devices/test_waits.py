@@ -125,5 +125,5 @@ def test_a_map_alone_does_not_wait(kind):
 @pytest.mark.parametrize("kind", ["pretended"], indirect=True)
 def test_nor_do_the_launchers_of_a_gpus_own_kernels(gpus):
     pytest.importorskip("triton")
-    case = Case(MIXED[1:3] + MIXED[-1:], weighted=True, backend="triton")
-    assert not any(waits := gpus(2, waits_after_the_first_step, case, managed, False)), waits
+    case = Case(MIXED[3:4] + MIXED[-1:], weighted=True, backend="triton")
+    assert not any(waits := gpus(1, waits_after_the_first_step, case, managed, False)), waits

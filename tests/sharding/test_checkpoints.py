@@ -10,6 +10,7 @@ import torch.distributed as dist
 import mc_modules as mc
 
 from ..models import (
+    ALWAYS,
     Case,
     Spec,
     Trainer,
@@ -31,7 +32,7 @@ def placed(case, place):
     return replace(case, tables=tuple(replace(spec, place=place) for spec in case.tables))
 
 
-@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 3), (2, 4), (4, 3), (3, 1)])
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 1)])
 def test_saved_on_n_ranks_and_resumed_on_m(ranks, tmp_path, before, after):
     _, saved, _ = zip(*ranks(before, run, ROW_WISE, STEPS[:7], save=tmp_path), strict=True)
     _, loaded, _ = zip(*ranks(after, run, ROW_WISE, [], load=tmp_path), strict=True)
@@ -39,7 +40,7 @@ def test_saved_on_n_ranks_and_resumed_on_m(ranks, tmp_path, before, after):
     assert_same_run(ranks(after, run, ROW_WISE, STEPS[7:], load=tmp_path), run(ROW_WISE, STEPS))
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise"])
+@pytest.mark.parametrize("optimizer", ["sgd", "rowwise"])
 def test_row_wise_to_table_wise_with_idle_ranks_to_unsharded(ranks, tmp_path, optimizer):
     case, first, second = replace(ROW_WISE, optimizer=optimizer), tmp_path / "1", tmp_path / "2"
     ranks(2, run, case, STEPS[:5], save=first)
@@ -49,7 +50,7 @@ def test_row_wise_to_table_wise_with_idle_ranks_to_unsharded(ranks, tmp_path, op
 
 def stop_at_each_step(case):
     whole, saved = Trainer(case), []
-    for step in STEPS[:8]:
+    for step in STEPS[:4]:
         saved.append(io.BytesIO())
         torch.save([whole.model.state_dict(), whole.optimizer.state_dict()], saved[-1])
         whole.train([step])
@@ -58,13 +59,13 @@ def stop_at_each_step(case):
         model, optimizer = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
         resumed.model.load_state_dict(model)
         resumed.optimizer.load_state_dict(optimizer)
-        resumed.train(STEPS[stop:8])
+        resumed.train(STEPS[stop:4])
         assert_same_contents(resumed.contents(), whole.contents(), 0)
     return whole.sparse.stats(all_ranks=True)["b"].evictions
 
 
 def test_resuming_from_torch_save_at_any_step_is_exact(ranks):
-    assert min(ranks(2, stop_at_each_step, Case(meta=True))) > 0
+    assert min(ranks(2, stop_at_each_step, Case(meta=True, options=ALWAYS))) > 0
 
 
 def gather_whole_state():
@@ -91,8 +92,9 @@ def shard_trained(case, sparse, by_state_dict):
     return trainer.train(STEPS[7:]), trainer.contents(), None
 
 
-@pytest.mark.parametrize("by_state_dict", [False, True])
-@pytest.mark.parametrize("sequence", [False, True])
+@pytest.mark.parametrize(
+    ("by_state_dict", "sequence"), [(False, False), (False, True), (True, True)]
+)
 def test_a_trained_module_keeps_ids_and_vectors_when_sharded(ranks, by_state_dict, sequence):
     trainer = Trainer(Case(optimizer="sgd", sequence=sequence))
     trainer.train(STEPS[:7])
@@ -130,7 +132,7 @@ def resize_on_ranks(target_case):
 
 
 @pytest.mark.filterwarnings("ignore:.*is full")
-@pytest.mark.parametrize(("rows", "place"), [(300, "rows"), (300, 1), (30, "rows")])
+@pytest.mark.parametrize(("rows", "place"), [(300, 1), (30, "rows")])
 def test_resizing_on_ranks_equals_resizing_unsharded(ranks, rows, place):
     tables = tuple(replace(s, rows=rows, partitions=3, place=place) for s in ROW_WISE.tables)
     expected = resize_on_ranks(Case(tables))

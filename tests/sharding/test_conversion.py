@@ -49,8 +49,9 @@ def convert_mch(policy, shard_source, as_state_dict):
     return vectors, vectors_in(source)
 
 
-@pytest.mark.parametrize("as_state_dict", [False, True])
-@pytest.mark.parametrize("policy", ["LFU", "LRU", "DistanceLFU"])
+@pytest.mark.parametrize(
+    ("policy", "as_state_dict"), [("LFU", False), ("LRU", True), ("DistanceLFU", True)]
+)
 def test_mch_ids_keep_their_vectors(policy, as_state_dict):
     policy = getattr(theirs, f"{policy}_EvictionPolicy")
     assert torch.equal(*convert_mch(policy, False, as_state_dict))

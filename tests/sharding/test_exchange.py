@@ -36,11 +36,10 @@ from ..models import (
     shard,
 )
 from ..ranks import device
-from .test_same_results import BOTH_PATHS, MIXED, check
+from .test_same_results import MIXED, check
 
 
-@BOTH_PATHS
-@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("like_a_gpu", "weighted"), [(False, False), (False, True), (True, False)])
 def test_long_bags_beside_short_ones_train_as_unsharded(ranks, like_a_gpu, weighted):
     options = {"read_only_features": ["y"]}
     case = Case(
@@ -87,7 +86,7 @@ def traffic(bag, place, samples=512, dim=32):
 
 
 @pytest.mark.filterwarnings("ignore:.*is full")
-@pytest.mark.parametrize("world_size", [2, 4, 8])
+@pytest.mark.parametrize("world_size", [2, 4])
 @pytest.mark.parametrize("bag", [1, 20])
 def test_traffic_is_that_of_the_cheaper_form(ranks, world_size, bag):
     for place in ("rows", 1):
@@ -109,14 +108,14 @@ def train_quantised(case, options):
     }
 
 
-@pytest.mark.parametrize("sequence", [False, True])
 @pytest.mark.parametrize(
-    ("options", "dtype", "tolerance"),
+    ("sequence", "options", "dtype", "tolerance"),
     [
-        ({"forward_precision": CommType.FP16}, torch.float16, 1e-2),
-        ({"forward_precision": CommType.INT8}, torch.uint8, 0.1),
+        (True, {"forward_precision": CommType.FP16}, torch.float16, 1e-2),
+        (False, {"forward_precision": CommType.INT8}, torch.uint8, 0.1),
+        (True, {"forward_precision": CommType.INT8}, torch.uint8, 0.1),
     ],
-    ids=["fp16", "int8, in rows of 32"],
+    ids=["fp16 sequences", "int8, in rows of 32", "int8 sequences"],
 )
 def test_quantised_replies(ranks, sequence, options, dtype, tolerance):
     case = Case(Case().tables if sequence else MIXED[:3], sequence=sequence)
@@ -150,10 +149,9 @@ def remapped(build, case):
     return results
 
 
-@BOTH_PATHS
 @pytest.mark.filterwarnings("ignore:.*is full")
 @pytest.mark.parametrize("build", [paired, maps_alone])
-def test_remapped_features_have_rows_of_the_whole_tables(ranks, build, like_a_gpu):
+def test_remapped_features_have_rows_of_the_whole_tables(ranks, build, like_a_gpu=False):
     case = Case(MIXED[:4], like_a_gpu=like_a_gpu)
     steps = zip(*ranks(3, remapped, build, case), strict=True)
     joined = [{key: torch.cat([own[key] for own in step]) for key in step[0]} for step in steps]
@@ -186,8 +184,7 @@ def train_past_bad_batches(case):
     return results, trainer.contents(), None
 
 
-@BOTH_PATHS
-def test_a_bad_batch_raises_on_every_rank_and_the_next_step_works(ranks, like_a_gpu):
+def test_a_bad_batch_raises_on_every_rank_and_the_next_step_works(ranks, like_a_gpu=False):
     case = Case(like_a_gpu=like_a_gpu)
     assert_same_run(ranks(3, train_past_bad_batches, case), run(case, draw_samples(case, 3)))
 

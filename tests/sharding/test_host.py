@@ -18,6 +18,7 @@ from ..models import ALWAYS, Case, Spec, Trainer, draw_samples, ids_only, paired
 from .test_same_results import MIXED, MIXED_SEQUENCES, check
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is full")
+READ_ONLY = {"read_only_features": ["y"]}
 
 
 def test_a_further_table_adds_few_lines_to_a_sharded_step(ranks):
@@ -55,30 +56,32 @@ def counts():
         return (
             host.plain_counts(2),
             host.gpu_counts(1),
-            host.gpu_counts(3),
+            host.gpu_counts(2),
             host.gpu_counts(2, True),
         )
 
 
 @pytest.mark.usefixtures("triton")
 def test_a_gpus_ops_and_syncs_are_few_and_the_same_for_any_number_of_tables(ranks):
-    for plain, one, three, mixed in ranks(2, counts):
-        assert one == three
-        assert three["ops"] <= 2 * plain["ops"]
-        assert mixed["syncs"] == three["syncs"] <= min(plain["syncs"], 12)
+    for plain, one, two, mixed in ranks(2, counts):
+        assert one == two
+        assert two["ops"] <= 2 * plain["ops"]
+        assert mixed["syncs"] == two["syncs"] <= min(plain["syncs"], 12)
 
 
 @pytest.mark.usefixtures("triton")
 @pytest.mark.parametrize(
-    "case",
+    ("case", "longest"),
     [
-        Case(MIXED, weighted=True, pipelined=True, options={"read_only_features": ["y"]}),
-        Case(MIXED_SEQUENCES[:2], sequence=True, step_in_backward=False, optimizer="adagrad"),
+        (Case(MIXED[:2] + MIXED[4:], weighted=True, pipelined=True, options=READ_ONLY), 20),
+        (Case(MIXED_SEQUENCES[:2], sequence=True, step_in_backward=False, optimizer="adagrad"), 3),
     ],
     ids=["pooled", "sequences"],
 )
-def test_all_that_a_gpu_runs_trains_as_unsharded(ranks, case):
-    steps = draw_samples(case, 2, size=6) + draw_samples(case, 1, size=4, longest=20, seed=1)
+def test_all_that_a_gpu_runs_trains_as_unsharded(ranks, case, longest):
+    """Few distinct ids keep the interpreter quick, and make the second step read trained rows."""
+    steps = draw_samples(case, 1, size=4, vocabulary=12)
+    steps += draw_samples(case, 1, size=4, vocabulary=20, longest=longest)
     check(ranks, 2, replace(case, backend="triton"), steps, tolerance=1e-3)
 
 

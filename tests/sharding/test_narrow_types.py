@@ -63,17 +63,23 @@ NARROW = {
 }
 
 
-def all_moves(case, build):
-    return {name: moves(case, build, *arguments) for name, arguments in NARROW.items()}
+def all_moves(case, build, names):
+    return {name: moves(case, build, *NARROW[name]) for name in names}
 
 
 @pytest.mark.parametrize(
-    ("sequence", "build", "place"),
-    [(False, managed, 0), (True, managed, "rows"), (False, paired, 1)],
+    ("sequence", "build", "place", "names"),
+    [
+        (False, managed, 0, list(NARROW)),
+        (True, managed, "rows", ["fp16", "bf16", "mx4", "fp16 output"]),
+        (False, paired, 1, ["fp16", "int8"]),
+    ],
 )
-def test_a_hot_id_and_a_rare_one_move_by_their_samples_gradients(ranks, sequence, build, place):
+def test_a_hot_id_and_a_rare_one_move_by_their_samples_gradients(
+    ranks, sequence, build, place, names
+):
     case = Case((Spec("a", ("x",), place=place),), sequence=sequence)
-    for name, moved in ranks(2, all_moves, case, build)[0].items():
+    for name, moved in ranks(2, all_moves, case, build, names)[0].items():
         gradients = NARROW[name][2]
         wanted = -RATE * torch.stack([gradients[1:].sum(), gradients[0]])
         torch.testing.assert_close(moved, wanted, rtol=0.03, atol=0, msg=f"{name}: {moved}")

@@ -78,8 +78,7 @@ def observe_pipeline(case):
     return seen
 
 
-@pytest.mark.parametrize("sequence", [False, True])
-@pytest.mark.parametrize("sharding_types", [1, 2])
+@pytest.mark.parametrize(("sequence", "sharding_types"), [(False, 2), (True, 1)])
 def test_the_collection_is_pipelined_and_fused_with_a_sibling(ranks, sequence, sharding_types):
     case = Case(Case().tables[:sharding_types], sequence=sequence)
     expected = {

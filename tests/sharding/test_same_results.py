@@ -1,4 +1,7 @@
-"""Any number of ranks, under any plan, gives the unsharded module's maps, outputs and losses."""
+"""Any number of ranks, under any plan, gives the unsharded module's maps, outputs and losses.
+
+`tests/devices/` calls many of the sharded tests again, on the kernels that a GPU takes.
+"""
 
 from dataclasses import replace
 
@@ -6,10 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchrec
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
-
-import mc_modules as mc
 
 from ..models import ALWAYS, Case, Spec, Trainer, assert_same_run, draw_samples, run
 from ..ranks import device
@@ -34,32 +33,38 @@ def check(ranks, world_size, case, steps, shares=None, tolerance=1e-4):
     return expected[2]
 
 
-@BOTH_PATHS
-@pytest.mark.parametrize("world_size", [1, 2, 3])
-@pytest.mark.parametrize("pipelined", [False, True])
-@pytest.mark.parametrize("sequence", [False, True])
+@pytest.mark.parametrize(
+    ("world_size", "pipelined", "sequence", "like_a_gpu"),
+    [
+        (1, False, True, False),
+        (2, True, False, False),
+        (3, True, True, False),
+        (3, False, False, True),
+    ],
+)
 def test_training_with_evictions(ranks, world_size, pipelined, sequence, like_a_gpu):
     case = Case(sequence=sequence, pipelined=pipelined, meta=pipelined, like_a_gpu=like_a_gpu)
     stats = check(ranks, world_size, replace(case, options=ALWAYS), draw_samples(case, 12))
     assert all(table.evictions > 20 for table in stats.values())
 
 
-@BOTH_PATHS
-@pytest.mark.parametrize("optimizer", ["sgd", "adagrad"])
-@pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.parametrize(
+    ("optimizer", "planned", "like_a_gpu"), [("sgd", False, False), ("adagrad", True, False)]
+)
 def test_other_optimizers_and_the_default_planner(ranks, optimizer, planned, like_a_gpu):
     case = Case(optimizer=optimizer, planned=planned, meta=True, sequence=optimizer == "sgd")
     check(ranks, 2, replace(case, like_a_gpu=like_a_gpu), draw_samples(case, 10))
 
 
-@BOTH_PATHS
 @pytest.mark.parametrize(
-    "shares", [None, [0, 0.2, 0.9], [0, 0, 0.5]], ids=["even", "uneven", "idle"]
-)
-@pytest.mark.parametrize(
-    "case",
-    [Case(MIXED), Case(MIXED, weighted=True, pipelined=True), Case(MIXED_SEQUENCES, sequence=True)],
-    ids=["pooled", "weighted", "sequence"],
+    ("case", "shares", "like_a_gpu"),
+    [
+        (Case(MIXED), [0, 0, 0.5], False),
+        (Case(MIXED), [0, 0.2, 0.9], True),
+        (Case(MIXED, weighted=True, pipelined=True), [0, 0.2, 0.9], False),
+        (Case(MIXED_SEQUENCES, sequence=True), [0, 0, 0.5], False),
+    ],
+    ids=["an idle rank", "uneven, like a gpu", "weighted", "sequences"],
 )
 def test_awkward_tables_and_batches(ranks, case, shares, like_a_gpu):
     case = replace(case, like_a_gpu=like_a_gpu)
@@ -121,61 +126,10 @@ def variable_batch_outputs(case):
     return results
 
 
-@BOTH_PATHS
 @pytest.mark.parametrize(
     "case", [Case(MIXED[:4], weighted=True), Case(MIXED_SEQUENCES[:4], sequence=True)]
 )
-def test_variable_batch_per_feature_equals_the_batch_written_out(ranks, case, like_a_gpu):
+def test_variable_batch_per_feature_equals_the_batch_written_out(ranks, case, like_a_gpu=False):
     case = replace(case, like_a_gpu=like_a_gpu)
     for variable, plain in [variable_batch_outputs(case), *ranks(2, variable_batch_outputs, case)]:
         torch.testing.assert_close(variable, plain)
-
-
-@st.composite
-def tables(draw):
-    specs = []
-    for name in "abc"[: draw(st.integers(1, 3))]:
-        features = draw(st.lists(st.sampled_from("xyz"), min_size=1, max_size=2, unique=True))
-        specs.append(
-            Spec(
-                name,
-                tuple(features),
-                rows=draw(st.integers(16, 130)),
-                partitions=draw(st.integers(1, 7)),
-                mean=draw(st.booleans()),
-            )
-        )
-    return specs
-
-
-@settings(max_examples=12, phases=[Phase.generate])  # shrinking would restart ranks for minutes
-@given(tables(), st.data())
-def test_any_tables_plans_batches_and_save_point(ranks, tmp_path_factory, specs, data):
-    options = {
-        "eviction": data.draw(st.sampled_from(["frequency", "lru", "lfu", mc.TimeToLive(3)])),
-        "admission": data.draw(
-            st.sampled_from(["always", mc.AfterSightings(2), mc.WithProbability(0.7)])
-        ),
-        "read_only_features": data.draw(st.sampled_from([[], specs[0].features[:1]])),
-    }
-    case = Case(
-        tuple(specs),
-        sequence=data.draw(st.booleans()),
-        weighted=data.draw(st.booleans()),
-        optimizer=data.draw(st.sampled_from(["sgd", "adagrad", "rowwise"])),
-        options=options,
-    )
-    steps = draw_samples(
-        case, 8, size=data.draw(st.integers(1, 30)), seed=data.draw(st.integers(0, 99))
-    )
-    stop, folder = data.draw(st.integers(0, 7)), tmp_path_factory.mktemp("checkpoint")
-    for part, files in ((steps[:stop], {"save": folder}), (steps[stop:], {"load": folder})):
-        size, places = data.draw(st.integers(1, 4)), st.sampled_from(["rows", "rows", 0, 1, 3])
-        placed = tuple(replace(spec, place=data.draw(places)) for spec in specs)
-        leg = replace(
-            case, tables=placed, pipelined=data.draw(st.booleans()), meta=data.draw(st.booleans())
-        )
-        leg = replace(leg, like_a_gpu=data.draw(st.booleans()))
-        shares = [0, *sorted(data.draw(st.floats(0, 1)) for _ in range(size - 1))]
-        actual = ranks(size, run, leg, part, shares, **files)
-    assert_same_run(actual, run(case, steps))

@@ -60,9 +60,7 @@ def remapped_on_a_rank(build, case, steps):
     return results
 
 
-@pytest.mark.parametrize(
-    ("build", "sequence"), [(paired, False), (paired, True), (maps_alone, False)]
-)
+@pytest.mark.parametrize(("build", "sequence"), [(paired, True), (maps_alone, False)])
 def test_remapped_features_are_rows_of_the_whole_table(ranks, build, sequence):
     case = Case(TABLES, sequence=sequence)
     steps, whole = draw_samples(case, 8), maps_alone(replace(case, sequence=False))

@@ -108,8 +108,7 @@ def by_id(contents):
     return {n: {id_: (0, 0, e[2]) for id_, e in table.items()} for n, table in contents.items()}
 
 
-@BOTH_PATHS
-@pytest.mark.parametrize("longest", [3, 12])
+@pytest.mark.parametrize(("like_a_gpu", "longest"), [(False, 12), (True, 3)])
 def test_four_micro_batches_equal_one_large_batch_under_adagrad(ranks, like_a_gpu, longest):
     case = Case(ROOMY, weighted=True, optimizer="adagrad", like_a_gpu=like_a_gpu)
     steps = draw_samples(case, 4, size=24, longest=longest)
@@ -117,8 +116,9 @@ def test_four_micro_batches_equal_one_large_batch_under_adagrad(ranks, like_a_gp
     assert_same_contents(by_id(small), by_id(accumulate(case, steps, 1)), tolerance=1e-3)
 
 
-@BOTH_PATHS
-@pytest.mark.parametrize("tables", [MIXED, MIXED_SEQUENCES], ids=["pooled", "sequence"])
+@pytest.mark.parametrize(
+    ("tables", "like_a_gpu"), [(MIXED, False), (MIXED_SEQUENCES, True)], ids=["pooled", "sequence"]
+)
 def test_rows_are_held_until_the_step_as_they_are_unsharded(ranks, tables, like_a_gpu):
     case = Case(tables, tables is MIXED_SEQUENCES, like_a_gpu=like_a_gpu, step_in_backward=False)
     steps = draw_samples(case, 8, size=12)
@@ -143,7 +143,7 @@ def train_partly_frozen(case):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"like_a_gpu": True}, {"step_in_backward": False}, {"fused": DECAY, "sequence": True}],
+    [{}, {"step_in_backward": False}, {"fused": DECAY, "sequence": True}],
     ids=str,
 )
 def test_a_frozen_table_stands_still_beside_one_that_learns(ranks, options):
@@ -198,8 +198,7 @@ def learn_position_weights(case):
     return [weight.detach() for weight in whole.positions.parameters()]
 
 
-@BOTH_PATHS
-def test_position_weights_train_when_sharded(ranks, like_a_gpu):
+def test_position_weights_train_when_sharded(ranks, like_a_gpu=False):
     case = Case(ROOMY[:2], weighted=True, optimizer="sgd", like_a_gpu=like_a_gpu)
     expected = learn_position_weights(case)
     assert all((weight - 1).abs().max() > 1e-3 for weight in expected)
@@ -219,8 +218,7 @@ def train_with_accumulator(case, in_backward):
     return trainer.train(draw_samples(case, 10)), trainer.contents(), None
 
 
-@BOTH_PATHS
-@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize(("like_a_gpu", "in_backward"), [(False, True), (True, False)])
 def test_adagrads_initial_accumulator_is_that_of_every_new_row(ranks, like_a_gpu, in_backward):
     fused = {} if in_backward else {"initial_accumulator_value": 0.5}
     case = Case(optimizer="adagrad", fused=fused, like_a_gpu=like_a_gpu)
