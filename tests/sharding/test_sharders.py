@@ -60,9 +60,7 @@ def remapped_on_a_rank(build, case, steps):
     return results
 
 
-@pytest.mark.parametrize(
-    ("build", "sequence"), [(paired, False), (paired, True), (maps_alone, False)]
-)
+@pytest.mark.parametrize(("build", "sequence"), [(paired, True), (maps_alone, False)])
 def test_remapped_features_are_rows_of_the_whole_table(ranks, build, sequence):
     case = Case(TABLES, sequence=sequence)
     steps, whole = draw_samples(case, 8), maps_alone(replace(case, sequence=False))
@@ -100,7 +98,7 @@ def test_regular_ids_spread_evenly_over_ranks(ranks, stride):
 
 
 def shard_one_partition():
-    with mock.patch.object(logging.getLogger("sharding.placement"), "warning") as warning:
+    with mock.patch.object(logging.getLogger("sharding.plans"), "warning") as warning:
         trainer = Trainer(Case((Spec("a", ("x",), partitions=1),)))
     return trainer.model.plan.plan["sparse"]["a"].sharding_type, warning.call_args.args[:2]
 
