@@ -80,7 +80,7 @@ class HasTables(nn.Module, metaclass=_NamesItsSharders):
                 if not _is_strict(strict):
                     given, own = _of_common_tables(given, prefix, own)
                 check_entries(given, prefix, own, type(self).__name__)
-                self._tables.refuse_rivals()
+                self._tables.refuse_tied_weights()
             names = {table_in(key.removeprefix(prefix)) for key in given}
             arguments += sorted(filter(None, names)) or ["without this collection's keys"]
         if given:

@@ -247,7 +247,7 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
 
     def reset_parameters(self) -> None:
         """Return to the untrained state: empty maps, and fresh weights. A store keeps its rows."""
-        self._tables.refuse_rivals()
+        self._tables.refuse_tied_weights()
         for table in self._tables.tables.values():
             if not table.weight.is_meta:
                 table.reset()

@@ -11,7 +11,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 
-class Stack(NamedTuple):
+class Releases(NamedTuple):
     """Releases that belong together."""
 
     torch: str
@@ -22,12 +22,12 @@ class Stack(NamedTuple):
 
 # By the minor number of TorchRec and FBGEMM.
 STACKS = {
-    4: Stack("2.9.1", "1.4.2", "1.4.0", "1.4.0"),
-    5: Stack("2.10.0", "1.5.0", "1.5.0", "1.5.1"),
-    6: Stack("2.11.0", "1.6.0", "1.6.0", "1.6.1"),
-    7: Stack("2.12.1", "1.7.0", "1.7.0", "1.7.0"),
-    8: Stack("2.13.0", "1.8.0", "1.8.0", "1.8.0"),
-    9: Stack("2.14.1", "1.9.0", "1.9.0", "1.9.2"),
+    4: Releases("2.9.1", "1.4.2", "1.4.0", "1.4.0"),
+    5: Releases("2.10.0", "1.5.0", "1.5.0", "1.5.1"),
+    6: Releases("2.11.0", "1.6.0", "1.6.0", "1.6.1"),
+    7: Releases("2.12.1", "1.7.0", "1.7.0", "1.7.0"),
+    8: Releases("2.13.0", "1.8.0", "1.8.0", "1.8.0"),
+    9: Releases("2.14.1", "1.9.0", "1.9.0", "1.9.2"),
 }
 _DEFAULT_STACK = 8
 PACKAGES = ("torch", "fbgemm-gpu", "fbgemm-gpu-cpu", "torchrec")

@@ -8,7 +8,7 @@ from torch import nn
 from .collection import HasTables, MapsByTable
 from .core.lifecycle import steps_of
 from .core.stats import Changes, Stats
-from .tables import lifecycle
+from .tables import by_id
 from .tables.ranks import Ranks
 
 
@@ -48,7 +48,7 @@ class ManagedEmbeddings(HasTables):
         A vector in the store is the id's own. Changes nothing. Sharded, every rank must call it,
         each with any ids.
         """
-        return lifecycle.read_vectors(self._tables, table, ids)
+        return by_id.read_vectors(self._tables, table, ids)
 
     def write_vectors(self, table: str, ids: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
         """Give each id a row, whatever the admission rule, and set its vector.
@@ -58,16 +58,18 @@ class ManagedEmbeddings(HasTables):
         wins. Returns which ids were written, and warns unless all were. With a store, ids that
         have no row are written there. Sharded, every rank must call it, with any ids.
         """
-        return lifecycle.write_vectors(self._tables, table, ids, vectors)
+        return by_id.write_vectors(self._tables, table, ids, vectors)
 
     def scan_vectors(self, table: str) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Every id that has a vector of its own, once, in chunks of `(ids, float32 vectors)`.
 
         Stored ids are included. It changes nothing, and raises if the table takes a training step
         before the scan has ended. Sharded, it yields this rank's share, and waits for no other.
+
+        The chunks are copies of about 4 MB on the table's device, in no fixed order.
         """
         self._tables.refuse_if_sharded()
-        return lifecycle.scan_vectors(self._tables[table])
+        return by_id.scan_vectors(self._tables[table])
 
     def steps(self, table: str) -> int:
         """The table's training steps so far, those before a checkpoint included.
@@ -83,8 +85,10 @@ class ManagedEmbeddings(HasTables):
 
         Both are 0 for an id that has no row and is not stored. Changes nothing. Sharded, every rank
         must call it, each with any ids.
+
+        A read-only feature renews an id's last step without raising its count.
         """
-        return lifecycle.usage(self._tables, table, ids)
+        return by_id.usage(self._tables, table, ids)
 
     def remove(self, table: str, ids: torch.Tensor) -> torch.Tensor:
         """Delete ids with their vectors, optimizer state, counts, gradients and stored copies.
@@ -92,15 +96,18 @@ class ManagedEmbeddings(HasTables):
         Returns which of them had a row or were stored. An id that comes back is new. It is no
         training step. Sharded, every rank must call it, each with any ids.
         """
-        return lifecycle.remove(self._tables, table, ids)
+        return by_id.remove(self._tables, table, ids)
 
     def expire(self, table: str, *, before: int) -> int:
         """`remove` every id that training last used before step `before`, stored ones included.
 
         `before` is at most `steps() + 1`. Returns their number, over all ranks. Sharded, every
         rank must call it with the same step.
+
+        It reads all of a store, and lists the ids to delete in a temporary file, at 8 bytes each.
+        If the store fails midway, repeat the call.
         """
-        return lifecycle.expire(self._tables, table, before)
+        return by_id.expire(self._tables, table, before)
 
     def freeze(self, table: str) -> None:
         """Stop a table from learning, and from admitting and counting ids, whatever the mode.

@@ -61,6 +61,12 @@ def _eviction(policy: object) -> str:
 class MCHManagedCollisionModule(ManagedCollisionModule):
     """A `ManagedCollisionModule` built from the arguments of TorchRec's class of this name.
 
+    A threshold filter is called only here, on every count up to 4,096 and on larger ones at steps
+    of 1%. With an `eviction_interval` over 1, a plain threshold becomes `AfterSightings(count,
+    interval=eviction_interval)`, and a filter that ignores counts draws once an interval. Under
+    `probabilistic_threshold_filter`, each occurrence has its own chance. A random filter must draw
+    once, and its draws then follow from `seed`, the id and the step.
+
     Args:
         zch_size: The number of rows.
         device: Where the map lives.

@@ -15,8 +15,7 @@ from .core.stack import Log, map_ids
 from .core.stats import Changes, Stats
 from .legacy.states import module_state
 from .tables.reused import ReusedRows
-from .tables.sharing import still_holds
-from .tables.table import SharedMap, TableMap
+from .tables.table import SharedMap, TableMap, still_holds
 
 
 class ManagedCollisionModule(Leaf):
@@ -75,6 +74,8 @@ class ManagedCollisionModule(Leaf):
         """The rows whose ids were evicted or removed since the last `evict()`, or None.
 
         Inside an embedding collection, which refreshes those rows itself, it is always None.
+
+        If it is not called for eight steps, the module keeps one more byte a row to remember them.
         """
         return self._reused.take()
 

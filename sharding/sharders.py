@@ -19,7 +19,7 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 import mc_modules as mc
 from mc_modules.interface import ManagedEmbeddings
 from mc_modules.tables.module_weights import ModuleWeights
-from mc_modules.tables.sharing import still_holds
+from mc_modules.tables.table import still_holds
 
 from .collection import ShardedManagedCollisionCollection
 from .embedding import (
@@ -139,7 +139,7 @@ def _shared_tables(collection: ManagedEmbeddings) -> list[str]:
         and (
             holders[id(weights.parameter)] > 1
             or model & around(weights.holder)
-            or (table.id_map and len(table.sharers()) > 1)
+            or (table.id_map and len(table.shared_tables()) > 1)
         )
     ]
 

@@ -24,7 +24,9 @@ SOURCES = {
 LAYERS = [
     ["sharding"],
     ["__main__"],
-    ["cli", "adoption"],
+    ["cli"],
+    ["__init__"],
+    ["adoption"],
     ["serving", "checkpoint"],
     ["the public modules"],
     ["inference"],
@@ -39,16 +41,9 @@ LAYERS = [
 OTHERS = {"_replace", "_optimizer", *dir(torch), *dir(torch.Tensor), *dir(torch.nn.Module())}
 
 
-def at_run_time(node):
-    yield node
-    for child in ast.iter_child_nodes(node):
-        if not (isinstance(child, ast.If) and "TYPE_CHECKING" in ast.unparse(child.test)):
-            yield from at_run_time(child)
-
-
 def imports_of(file):
-    """The full name of all that a file imports, inside functions too."""
-    for node in at_run_time(SOURCES[file]):
+    """The full name of all that a file imports, inside functions and for types too."""
+    for node in ast.walk(SOURCES[file]):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

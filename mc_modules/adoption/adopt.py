@@ -54,6 +54,11 @@ def adopt(
     Either can be sharded. Then every rank must call it, each with any number of batches. A refusal
     comes before anything changes.
 
+    Tables are paired by name, and by their collection's path if several have one name. `row_of`
+    gets the name alone, so adopt one collection at a time if two such tables had different hashes.
+    A table that is managed in the source too moves whole, as under `resize`. Learning rates stay
+    the target's.
+
     Args:
         source: An `EmbeddingBagCollection` or `EmbeddingCollection`, or a model that holds some.
         target: A managed collection with tables of the same names, or a model that holds some.
@@ -137,7 +142,7 @@ class _Adoption:
     def _check(self) -> None:
         for table in self._managed:
             table.prepare(writes=True)
-            if any(own.has_weights and own not in self._managed for own in table.sharers()):
+            if any(own.has_weights and own not in self._managed for own in table.shared_tables()):
                 raise ValueError(
                     f"Table '{table.name}' shares its map with a collection outside the target. "
                     "Pass a model that holds both."
@@ -242,15 +247,17 @@ class _Adoption:
 
     def _source_for(
         self, hashed: HashedTable, states: Mapping[str, ShardReader], report: Progress
-    ) -> tuple[moving.Source, int]:
+    ) -> tuple[moving.TableContents, int]:
         """The counted ids, and their number. They are just too old for the next step to hold."""
         ranks, id_map = self._ranks, hashed.table.managed_map
         is_trained = hashed.table in self._trained
         now = max(ranks.gather(steps_of(id_map))) if is_trained else id_map.hold_steps
         stream = hashed.stream(states, max(now - id_map.hold_steps + 1, 1), ranks, report)
-        return moving.Source(stream, ranks, Pace(now), ranking=LFU), ranks.sum(len(hashed.tally))
+        return moving.TableContents(stream, ranks, Pace(now), ranking=LFU), ranks.sum(
+            len(hashed.tally)
+        )
 
-    def _source_of(self, table: Table) -> tuple[moving.Source, int]:
+    def _source_of(self, table: Table) -> tuple[moving.TableContents, int]:
         """All that a managed table holds, and its number of ids."""
         with table.ranks.together(slow=True):
             total = sum(len(chunk.ids) for chunk in table.scan(RUN_ENTRIES, Columns.NONE))

@@ -15,7 +15,7 @@ from ..core.checks import as_ids
 from ..core.hashing import id_hash
 from ..core.state import COUNT_BITS, MAX_COUNT
 from ..store.records import Records
-from ..tables import lifecycle, moving
+from ..tables import by_id, moving
 from ..tables.ranks import Delivery, Ranks
 from ..tables.table import Table
 from ..tables.table_set import TableSet
@@ -166,7 +166,7 @@ class HashedTable:
         uses = step << COUNT_BITS | entries[:, COUNT].clamp(max=MAX_COUNT)
         if self.stored_in is None:
             return uses
-        counts, steps = lifecycle.usage(self.stored_in, self.table.name, entries[:, ID].clone())
+        counts, steps = by_id.usage(self.stored_in, self.table.name, entries[:, ID].clone())
         known = (steps << COUNT_BITS | counts).cpu()
         return known.where(known != 0, uses)
 

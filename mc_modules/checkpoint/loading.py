@@ -47,6 +47,11 @@ def load(
     Raises FileNotFoundError if `folder` has no checkpoint, and CheckpointError if that is damaged
     or does not fit. Nothing has changed then.
 
+    Ids from the checkpoint's store go to the table's store, or take the rows that are left over if
+    it has none. A `dcp` folder has no `extra`, and gives a parameter its optimizer state only if
+    the names are exactly those that the optimizer needs. A parameter group keeps its own `foreach`,
+    `fused` and `capturable`.
+
     Args:
         folder: A path that all ranks see, or an fsspec URL.
         model: Any module, sharded or not.
@@ -161,7 +166,7 @@ def _check(
                     "save it with mc_modules.checkpoint.save, and then load that."
                 )
     for own in model.sets:
-        own.refuse_rivals()
+        own.refuse_tied_weights()
 
 
 def _read_tables(

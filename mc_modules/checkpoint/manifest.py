@@ -21,7 +21,7 @@ from xxhash import xxh3_64_hexdigest
 from ..core.checkpoint import CheckpointError
 from ..files import Folder
 from ..files.commit import Commit
-from ..store.header import decode_note, encode_note
+from ..store.header import from_checked_json, to_checked_json
 from .checksums import Checksum, damaged
 
 FORMAT_VERSION = 2
@@ -83,7 +83,7 @@ def _has_tensors(folder: Folder) -> bool:
 
 def _parsed(text: bytes, folder: Folder) -> Manifest:
     try:
-        fields = decode_note(text)
+        fields = from_checked_json(text)
     except ValueError as error:
         raise damaged(folder, f"{MANIFEST} does not match its checksum") from error
     if (version := fields["format_version"]) > FORMAT_VERSION:
@@ -124,13 +124,13 @@ class CheckpointCommit(Commit):
                 "would replace it. Move it away, or save to another folder."
             )
         with suppress(ValueError):
-            decode_note(self.previous)
+            from_checked_json(self.previous)
             _parsed(self.previous, self.folder)
 
     def publish(self, manifest: Manifest) -> None:
         manifest.beside = _other_checkpoint(self.folder)
         fields = json.loads(json.dumps(asdict(manifest)))
-        with self._marked(text := encode_note(kind=_KIND, **fields)):
+        with self._marked(text := to_checked_json(kind=_KIND, **fields)):
             # A job whose marker was there at the start listed its leftovers before ours existed.
             if any(self.token not in name for name in self._markers() - self._earlier_markers):
                 raise OSError(

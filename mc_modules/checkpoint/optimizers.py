@@ -149,7 +149,7 @@ def given_optimizers(optimizer: object) -> list[Optimizer]:
 
 def all_within(optimizers: Iterable[object]) -> list[Optimizer]:
     """These and those that they wrap, each once."""
-    real = (own for own in optimizers if hasattr(own, "param_groups"))
+    real = (cast(Optimizer, own) for own in optimizers if hasattr(own, "param_groups"))
     return list({id(own): own for root in real for own in nested_optimizers(root)}.values())
 
 

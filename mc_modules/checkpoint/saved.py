@@ -13,13 +13,13 @@ from ..core.lifecycle import digest_from
 from ..core.refill import Pace, pace_of
 from ..files import Folder
 from ..legacy import checkpoints as version_1
-from ..store import worker
+from ..store import io_thread
 from ..store.journal import Journal
-from ..store.keys import Share
+from ..store.keys import PartitionRange
 from ..store.ledger import Moment
 from ..store.records import Records, decode_sound
 from ..store.table_store import TableStore
-from ..tables.moving import Source, Stream, ranges_of
+from ..tables.moving import Stream, TableContents, ranges_of
 from .checksums import CheckedFiles
 from .manifest import MANIFEST, METADATA, Manifest, read_manifest
 from .model import MODEL, Model, PlacedTable
@@ -51,7 +51,7 @@ def open_checkpoint(folder: Folder, model: Model, weights_only: bool) -> Iterato
             raise CheckpointError(f"The ranks see different checkpoints in {folder}.")
         with ranks.together(slow=True):
             if manifest is None:
-                saved.tensors.verify_stock(ranks.rank, ranks.size)
+                saved.tensors.verify_crcs(ranks.rank, ranks.size)
             else:
                 files.verify(sorted(manifest.files)[ranks.rank :: ranks.size])
         files.mark_verified()
@@ -160,9 +160,11 @@ class SavedTable:
         assert layout is not None
         self._layout = layout
         self.stored_states = (self._stored and self._stored.header.states) or {}
-        self._share = Share(id_map.partitions.start, id_map.partitions.stop, id_map.num_partitions)
+        self._share = PartitionRange(
+            id_map.partitions.start, id_map.partitions.stop, id_map.num_partitions
+        )
 
-    def source(self, columns: Mapping[str, str]) -> Source:
+    def source(self, columns: Mapping[str, str]) -> TableContents:
         """The table's own rows. `columns` has the saved key of each state that they are to have."""
         tensors, layout = self._saved.tensors, self._layout
         partitions = self._share.among(layout.num_partitions)
@@ -191,9 +193,11 @@ class SavedTable:
         widths = {name: tensors.entries[key].size[1:].numel() for name, key in columns.items()}
         first = self._rows(self._share).start
         own = read(range(first, first + 1)).pick(0 * ends)  # to be this rank's fallback rows
-        return Source(Stream(records, widths, self._scores), pace=self._pace(), fallback=fallback)
+        return TableContents(
+            Stream(records, widths, self._scores), pace=self._pace(), fallback=fallback
+        )
 
-    def moment(self, share: Share) -> Moment:
+    def moment(self, share: PartitionRange) -> Moment:
         """That of some of its partitions."""
         digest = sum(digest_from(c.ids, c.uses) for c in self._scores(_SCORED_ROWS, share))
         return Moment(self._pace().step, digest % 2**64)
@@ -215,7 +219,7 @@ class SavedTable:
                 store.put_moved(chunk)
             return
         for ids, values in read_rows(self._saved.files, self._stored, self._share):
-            worker.call(store.table.restore, ids, values)
+            io_thread.call(store.table.restore, ids, values)
         for share, files in self._stored.parts:
             if share == self._share:
                 checksums = {file.name: manifest.files[file.name] for file in files}
@@ -246,7 +250,7 @@ class SavedTable:
     def _pace(self) -> Pace:
         return pace_of(self._of_map("clock", range(self._layout.num_partitions)))
 
-    def _rows(self, share: Share) -> range:
+    def _rows(self, share: PartitionRange) -> range:
         return self._layout.rows(share.among(self._layout.num_partitions))
 
     def _of_map(self, name: str, rows: range) -> torch.Tensor:
@@ -255,7 +259,7 @@ class SavedTable:
     def _used(self, rows: range) -> torch.Tensor:
         return self._of_map("tag_bytes", rows).any(dim=1).bool()
 
-    def _scores(self, size: int, share: Share | None = None) -> Iterator[Records]:
+    def _scores(self, size: int, share: PartitionRange | None = None) -> Iterator[Records]:
         for rows in ranges_of(self._rows(self._share if share is None else share), size):
             chunk = Records.bare(self._of_map("ids", rows), self._of_map("uses", rows))
             yield chunk.pick(self._used(rows))

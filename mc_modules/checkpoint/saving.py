@@ -34,6 +34,9 @@ def save(
     CheckpointError for what a load could not put back, and then changes nothing. Stored rows that
     have not changed since this process's last save or load share that checkpoint's files.
 
+    The tensors are always written whole. A module under two names is saved once, and a lazy layer
+    can be saved before its first batch.
+
     Args:
         folder: A path that all ranks see, or an fsspec URL.
         model: Any module, sharded or not.
@@ -60,7 +63,7 @@ def save(
         _warn_of_code({"extra": own, **entries})
     aliases = {key: [MODEL + n for n in whole.names(key[len(MODEL) :])[1:]] for key in of_model}
     with ranks.leading(commit := CheckpointCommit(place)):
-        manifest = Manifest(ranks.gather(commit.token)[0], ranks.size)
+        manifest = Manifest(ranks.broadcast(lambda: commit.token), ranks.size)
         tables = [placed.table for placed in whole.tables]
         with reading_whole(tables, ranks), ranks.together(slow=True):
             writers = _save_stores(place, whole, manifest)

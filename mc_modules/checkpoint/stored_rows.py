@@ -20,7 +20,7 @@ from ..files import Folder
 from ..store.drivers import CHUNK_ROWS
 from ..store.header import Header
 from ..store.journal import Journal
-from ..store.keys import KEY_BYTES, Share, pieces
+from ..store.keys import KEY_BYTES, PartitionRange, pieces
 from ..store.records import Records, encode
 from ..store.table_store import TableStore
 from ..tables.table import Columns, Table
@@ -44,7 +44,7 @@ class RowFile(NamedTuple):
 class RankRows(NamedTuple):
     """One rank's part."""
 
-    share: Share
+    share: PartitionRange
     files: list[RowFile]
 
 
@@ -62,7 +62,7 @@ class SavedRows:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "SavedRows":
         parts = [
-            RankRows(Share(*share), [RowFile(*file) for file in files])
+            RankRows(PartitionRange(*share), [RowFile(*file) for file in files])
             for share, files in fields["parts"]
         ]
         return cls(Header(fields["embedding_dim"], fields["dtype"], fields["states"]), parts)
@@ -178,7 +178,7 @@ class _SortedFile:
         return np.frombuffer(data, np.uint8).reshape(-1, self.width)
 
 
-def _merged(files: Sequence[_SortedFile], share: Share) -> Iterator[np.ndarray]:
+def _merged(files: Sequence[_SortedFile], share: PartitionRange) -> Iterator[np.ndarray]:
     """In ascending ranges of keys, which LMDB writes several times faster than random ones."""
     samples = np.sort(np.concatenate([file.samples for file in files]))
     stride = max(_BATCH_BYTES // (_ROWS_PER_SAMPLE * (max(f.width for f in files) + 128)), 1)
@@ -195,7 +195,7 @@ def _merged(files: Sequence[_SortedFile], share: Share) -> Iterator[np.ndarray]:
 
 
 def read_rows(
-    folder: CheckedFiles, saved: SavedRows, share: Share
+    folder: CheckedFiles, saved: SavedRows, share: PartitionRange
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Chunks of the ids of `share` and their uint8 values. An id's last value counts."""
     files = [file for part in saved.parts if part.share.overlaps(share) for file in part.files]

@@ -273,7 +273,7 @@ class SavedTensors:
                 items += [dataclasses.replace(item, dest_index=index) for item in own]
         self._reader.read_data(dcp.LoadPlan(items), _Targets(places)).wait()
 
-    def verify_stock(self, rank: int = 0, size: int = 1) -> None:
+    def verify_crcs(self, rank: int = 0, size: int = 1) -> None:
         """Check a share of the entries of a folder that has no checksums but `torch.save`'s."""
         with self._parsing(METADATA):
             chunks = [

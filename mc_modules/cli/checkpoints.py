@@ -83,7 +83,7 @@ def describe_folder(folder: Folder, verify: bool) -> dict | None:
     with _reading(), closing(CheckedFiles(folder, {})) as files:
         _check_lengths(sizes, saved := SavedTensors(files))
         if verify:
-            saved.verify_stock()
+            saved.verify_crcs()
         tables = _tables(_tensors(saved), verify)
     return {
         "kind": "checkpoint",

@@ -22,7 +22,7 @@ _HEADER_BYTES_PER_TENSOR = 240
 _MAY_BE_INFINITE = re.compile(r"(?:^|[._])(?:mask|min|max|bound|boundaries)s?(?:_[^.]*)?$")
 
 
-class Stream(NamedTuple):
+class TensorStream(NamedTuple):
     """A tensor that is never whole in memory. Its chunks are consecutive rows."""
 
     dtype: torch.dtype
@@ -91,7 +91,9 @@ def write_extra(
     if not extra:
         yield None
         return
-    tensors = {key: own for key, own in extra.items() if isinstance(own, torch.Tensor | Stream)}
+    tensors = {
+        key: own for key, own in extra.items() if isinstance(own, torch.Tensor | TensorStream)
+    }
     texts = {_PREFIX + key: json.dumps(own) for key, own in extra.items() if key not in tensors}
     lines = sum(len(json.dumps([key, list(own.shape)])) for key, own in tensors.items())
     lines += sum(len(json.dumps(line)) for line in texts.items())
@@ -111,8 +113,8 @@ def _chunks_of(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tensor.detach().reshape(-1).split(CHUNK_BYTES // tensor.itemsize)
 
 
-def _bytes_of(tensor: torch.Tensor | Stream) -> Iterator[np.ndarray]:
-    for rows in tensor.chunks if isinstance(tensor, Stream) else [tensor]:
+def _bytes_of(tensor: torch.Tensor | TensorStream) -> Iterator[np.ndarray]:
+    for rows in tensor.chunks if isinstance(tensor, TensorStream) else [tensor]:
         for chunk in _chunks_of(rows) if rows.numel() else ():
             copy = torch.empty(len(chunk), dtype=tensor.dtype, device="cpu").copy_(chunk)
             yield copy.view(torch.uint8).numpy()

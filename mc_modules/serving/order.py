@@ -91,7 +91,7 @@ def merged(layers: Sequence[Entries]) -> Entries:
     return entries.pick(by_key[is_first])
 
 
-class Slots:
+class SlotOrder:
     """Cuts `positions` into about one slot for every two ids, for a directory to index."""
 
     def __init__(self, positions: range, num_ids: int) -> None:

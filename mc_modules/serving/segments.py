@@ -11,7 +11,7 @@ import numpy as np
 from . import order
 from .encoding import Encoding
 from .manifest import TableSpec
-from .order import Entries, Slots, merged
+from .order import Entries, SlotOrder, merged
 from .tensor_files import MappedFile, address_of
 
 # The kernels are compiled with these three, and Numba's cache notices edits to kernels.py alone.
@@ -36,7 +36,7 @@ class Segment:
         self.file, self.positions, self._managed = file, positions, table.managed
         self.ids = file.rows(f"{prefix}ids", "<i8")
         self.directory = file.rows(f"{prefix}directory", "<u4")
-        self.slots = Slots(positions, len(self.ids))
+        self.slots = SlotOrder(positions, len(self.ids))
         self.vectors = None
         if encoding is not None:
             self.vectors = file.rows(f"{prefix}vectors", encoding.element, [encoding.width])
@@ -154,7 +154,7 @@ class DeltaIndex:
             place = slice(count, count + len(latest.ids))
             ids[place], addresses[place], count = latest.ids, latest.locations, place.stop
         self.ids, self.addresses = ids[:count], addresses[:count]
-        self.slots = Slots(everywhere, count)
+        self.slots = SlotOrder(everywhere, count)
         self.ready = np.ones((self.slots.count >> SPAN_BITS) + 1, np.uint8)
         self.directory = _zeros(self.slots.count + 1, np.uint32)
         # A bit for each 2^-MARK_BITS of a slot, set if an id lies there.

@@ -48,7 +48,10 @@ def load(
 
 
 class Snapshot(SnapshotBase):
-    """Read-only tables by name, made by `load`. Threads may share one, and it can be pickled."""
+    """Read-only tables by name, made by `load`. Threads may share one, and it can be pickled.
+
+    A pickle has only the folder's name and the manifest. Results outlive their snapshot.
+    """
 
     def __init__(self, version: Version, follows: bool) -> None:
         super().__init__(version, follows)
@@ -119,6 +122,9 @@ class Snapshot(SnapshotBase):
 
     def module(self, table: str | None = None, *, frozen: bool = False) -> nn.Module:
         """A module with the inputs and outputs of the trained collection. Needs TorchRec.
+
+        TorchRec's `quantize_embeddings` leaves sequence tables in float32 unless its mapping has
+        `EmbeddingCollection`.
 
         Args:
             table: Any table of the collection, if the snapshot has several collections.

@@ -24,18 +24,28 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, table: str, keys: Sequence[bytes]) -> Sequence[bytes | None]:
-        """The value of each key, or None if it was never written or has been deleted."""
+        """The value of each key, or None if it was never written or has been deleted.
+
+        It is also asked for each key before that is written, to count the rows.
+        """
 
     @abstractmethod
     def write(self, table: str, values: Mapping[bytes, bytes]) -> object:
-        """Set each key, whole or not at all. A write that raised is repeated later."""
+        """Set each key, whole or not at all. A write that raised is repeated later.
+
+        Later reads must see it, from any rank.
+        """
 
     @abstractmethod
     def scan(self, table: str) -> Iterable[tuple[bytes, bytes]]:
         """Every key with its value, each once, in any order."""
 
     def delete(self, table: str, keys: Sequence[bytes]) -> None:
-        """Optional: forget each key that is there. A delete that raised is repeated later."""
+        """Optional: forget each key that is there. A delete that raised is repeated later.
+
+        Without it, ids cannot be removed, and a checkpoint's load overwrites later ids with a value
+        that marks them as gone.
+        """
         raise NotImplementedError(f"{type(self).__name__} has no delete(table, keys).")
 
     def flush(self) -> None:  # noqa: B027  (optional)

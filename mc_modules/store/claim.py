@@ -10,29 +10,29 @@ from contextlib import suppress
 
 from .base import RESTORE, StoreError
 from .drivers import Driver
-from .header import Header, decode_note, encode_note, parsing_metadata
+from .header import Header, from_checked_json, parsing_metadata, to_checked_json
 from .keys import Items
-from .ledger import LEDGER_KEY, OWNER_KEY, Moment, Part, emptied, in_words, part_key
+from .ledger import LEDGER_KEY, OWNER_KEY, LedgerEntry, Moment, emptied, in_words, part_key
 
-BEAT_SECONDS = 2.0
+HEARTBEAT_SECONDS = 2.0
 
 
 class Claim:
     """Making one writes it, with a `header`. All ranks give the same `owner` and `parts`."""
 
     def __init__(
-        self, driver: Driver, header: Header, owner: bytes, parts: Sequence[Part], index: int
+        self, driver: Driver, header: Header, owner: bytes, parts: Sequence[LedgerEntry], index: int
     ) -> None:
-        self._driver, self._token = driver, decode_note(owner)["token"]
+        self._driver, self._token = driver, from_checked_json(owner)["token"]
         self.header = header  # as it was last seen in the store
         self.owner, self.part = owner, parts[index]
         self.keys = OWNER_KEY, part_key(index)  # those that `verify` needs
         self.is_changing = True  # false while it writes only copies of rows that the table has
-        self._written = encode_note(token=self._token, part=self.part)
+        self._written = to_checked_json(token=self._token, part=self.part)
         self._written_at = time.monotonic()
         self._discounted: set[bytes] = set()  # by a delete that has failed, and is to be repeated
         self._needs_flush = True
-        ledger = encode_note(token=self._token, parts=parts)
+        ledger = to_checked_json(token=self._token, parts=parts)
         metadata = {OWNER_KEY: owner, LEDGER_KEY: ledger, self.keys[1]: self._written}
         metadata |= header.encoded(driver.table)
         driver.attempt("lock", lambda: driver.lock(is_first=False))
@@ -46,15 +46,15 @@ class Claim:
         if owner is None:
             raise emptied(label)
         with parsing_metadata(label):
-            if decode_note(owner)["time"] > decode_note(self.owner)["time"]:
+            if from_checked_json(owner)["time"] > from_checked_json(self.owner)["time"]:
                 raise StoreError(
                     f"{label} has been taken over by {in_words(owner, [])}, which took this "
                     "job for dead. Stop one of the two, and resume from a checkpoint."
                 )
-            found = decode_note(own) if own and owner == self.owner else {}
+            found = from_checked_json(own) if own and owner == self.owner else {}
             if (
                 found.get("token") != self._token
-                or Part.parse(found["part"]).writes < self.part.writes
+                or LedgerEntry.parse(found["part"]).writes < self.part.writes
             ):
                 raise StoreError(
                     f"{label} has gone back in time and lost rows, as after a restart from "
@@ -111,7 +111,7 @@ class Claim:
 
     def heartbeat(self) -> None:
         """Show that this process lives, if no lock does and it is time to."""
-        if not self._driver.has_locks and time.monotonic() >= self._written_at + BEAT_SECONDS:
+        if not self._driver.has_locks and time.monotonic() >= self._written_at + HEARTBEAT_SECONDS:
             with suppress(StoreError):
                 self._verified(lambda: self._write_part(self.part), patient=False)
             self._written_at = time.monotonic()
@@ -134,10 +134,10 @@ class Claim:
 
         self._driver.attempt(action, work, patient)
 
-    def _write_part(self, part: Part, items: Items | None = None) -> int:
+    def _write_part(self, part: LedgerEntry, items: Items | None = None) -> int:
         """Replace the part, in the store after any `items`, and then here. Counts the new keys."""
         part = part._replace(updates=part.updates + 1)
-        value = encode_note(token=self._token, part=part)
+        value = to_checked_json(token=self._token, part=part)
         added = self._driver.write((items or {}) | {self.keys[1]: value})
         self.part, self._written, self._written_at = part, value, time.monotonic()
         return added

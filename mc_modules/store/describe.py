@@ -15,17 +15,17 @@ from .header import (
     HEADER_KEYS,
     Header,
     checked,
-    decode_note,
+    from_checked_json,
     header_in,
     states_in_words,
 )
-from .keys import KEY_BYTES, Share, chunks_of, without_metadata
+from .io_thread import off_main_thread
+from .keys import KEY_BYTES, PartitionRange, chunks_of, without_metadata
 from .ledger import FIXED_KEYS, PART_PREFIX, read_ledger
 from .lmdb_environment import file_identity
 from .lmdb_store import opened_to_read
 from .locations import driver_of
 from .redis_store import RedisStore, tables_in
-from .worker import off_main_thread
 
 
 @off_main_thread
@@ -56,7 +56,7 @@ def _outline(store: Store, names: Sequence[str], shown: str, verify: bool) -> di
         driver, label = driver_of(store, table), f"Table '{table}': the store {shown}"
         header = header_in(driver.read(HEADER_KEYS), label)
         if (occupancy := driver.count()) is None:
-            occupancy = sum(len(key) == KEY_BYTES for key, _ in driver.scan(Share()))
+            occupancy = sum(len(key) == KEY_BYTES for key, _ in driver.scan(PartitionRange()))
         if header is not None:
             versions.add(header.version)
             tables[table] = {
@@ -78,7 +78,7 @@ def _verify_header(driver: Driver, header: Header, label: str) -> None:
     if header.is_restoring:
         raise _damaged(label, "it is half restored")
     if header.version > 1:
-        name = decode_note(driver.read([FORMAT_KEY])[FORMAT_KEY])["table"]
+        name = from_checked_json(driver.read([FORMAT_KEY])[FORMAT_KEY])["table"]
         if name != driver.table:
             raise _damaged(label, f"it was written under the name '{name}'")
 
@@ -88,7 +88,7 @@ def _verify_rows(driver: Driver, header: Header, label: str) -> dict[str, int]:
     before = read_ledger(driver)[1]
     counts, old, found = Counter[str](), 0, 0
     examples: list[int] = []
-    for chunk in chunks_of(driver.scan(Share()), CHUNK_ROWS):
+    for chunk in chunks_of(driver.scan(PartitionRange()), CHUNK_ROWS):
         items = without_metadata(chunk)
         others = chunk.keys() - items.keys() - set(FIXED_KEYS)
         sound, damaged = checked(items, header)

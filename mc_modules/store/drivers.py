@@ -10,7 +10,7 @@ from typing import TypeVar, cast
 
 from .base import Store, reporting
 from .header import TOMBSTONE_BYTES, tombstones
-from .keys import Items, Share, chunks_of, ids_of, keys_of
+from .keys import Items, PartitionRange, chunks_of, ids_of, keys_of
 
 T = TypeVar("T")
 CHUNK_ROWS = 1 << 14
@@ -61,7 +61,7 @@ class Driver:
             raise ValueError(f"read() gave {len(values)} values for {len(keys)} keys")
         return {key: value for key, value in zip(keys, values, strict=True) if value is not None}
 
-    def scan(self, share: Share) -> Iterable[tuple[bytes, bytes]]:
+    def scan(self, share: PartitionRange) -> Iterable[tuple[bytes, bytes]]:
         """The ids of `share` with their values, each once, maybe among other keys."""
         return self.store.scan(self.table)
 
@@ -90,7 +90,7 @@ class Driver:
         if self.read(keys[:1]):
             raise ValueError("delete() left a key that read() still finds")
 
-    def clear(self, share: Share) -> None:
+    def clear(self, share: PartitionRange) -> None:
         """Make the ids of `share` gone. Every rank calls it at once, so it may clear theirs too."""
         # The ids come first, since a user's scan need not survive a write.
         chunks = [ids_of(share.pick(items)) for items in chunks_of(self.scan(share), CHUNK_ROWS)]

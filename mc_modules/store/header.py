@@ -44,18 +44,18 @@ _CACHED_ROWS = 1024
 Block = tuple[np.ndarray, np.ndarray]  # int64[n] ids, and their values as uint8[n, length]
 
 
-def encode_note(**fields: object) -> bytes:
+def to_checked_json(**fields: object) -> bytes:
     """`fields` as JSON, with their checksum."""
     checksum = xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())
     return json.dumps({**fields, "checksum": checksum}, sort_keys=True).encode()
 
 
-def decode_note(value: bytes) -> dict[str, Any]:
-    """The fields that `encode_note` was given. Raises ValueError if they are damaged."""
+def from_checked_json(value: bytes) -> dict[str, Any]:
+    """The fields that `to_checked_json` was given. Raises ValueError if they are damaged."""
     fields = json.loads(value)
     if not isinstance(fields, dict) or not fields.pop("checksum", None):
         raise ValueError("it has no checksum")
-    if encode_note(**fields) != value:
+    if to_checked_json(**fields) != value:
         raise ValueError("its checksum is wrong")
     return fields
 
@@ -84,8 +84,8 @@ class Header(NamedTuple):
         """The keys and their values, in the current version."""
         fields = {"table": table, "embedding_dim": self.embedding_dim, "dtype": self.dtype}
         flags = {name: True for name in ("has_version_1", "is_restoring") if getattr(self, name)}
-        format_ = encode_note(format_version=FORMAT_VERSION, **fields, **flags)
-        return {FORMAT_KEY: format_, OPTIMIZER_KEY: encode_note(states=self.states)}
+        format_ = to_checked_json(format_version=FORMAT_VERSION, **fields, **flags)
+        return {FORMAT_KEY: format_, OPTIMIZER_KEY: to_checked_json(states=self.states)}
 
     def value_bytes(self) -> tuple[int, int]:
         """The length of a row's value, without optimizer state and with it."""
@@ -119,7 +119,7 @@ def _parsed(format_: bytes, optimizer: bytes | None, label: str) -> Header:
                 f"{FORMAT_VERSION}. Upgrade mc-modules."
             )
         if version != 1 or "checksum" in fields:
-            fields = decode_note(format_)
+            fields = from_checked_json(format_)
         if fields["dtype"] not in DTYPE_BYTES:
             raise ValueError(fields["dtype"])
         is_old = version == 1 or fields.get("has_version_1", False)
@@ -131,7 +131,7 @@ def _parsed(format_: bytes, optimizer: bytes | None, label: str) -> Header:
 def _states(value: bytes, may_be_old: bool) -> dict[str, int] | None:
     states = json.loads(value)
     if not may_be_old or isinstance(states.get("checksum"), str):
-        states = decode_note(value)["states"]
+        states = from_checked_json(value)["states"]
     return None if states is None else {name: int(width) for name, width in sorted(states.items())}
 
 

@@ -60,7 +60,7 @@ def partitions_of(ids: np.ndarray, count: int) -> np.ndarray:
     return partition_of(torch.from_numpy(ids), count).numpy()
 
 
-class Share(NamedTuple):
+class PartitionRange(NamedTuple):
     """The ids of partitions `start` to `stop`, out of `total`. By default, all ids."""
 
     start: int = 0
@@ -77,7 +77,7 @@ class Share(NamedTuple):
             return range(0)
         return range(self.start * count // self.total, -(-self.stop * count // self.total))
 
-    def overlaps(self, other: "Share") -> bool:
+    def overlaps(self, other: "PartitionRange") -> bool:
         mine = self.among(other.total)
         return max(mine.start, other.start) < min(mine.stop, other.stop)
 

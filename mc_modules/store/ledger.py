@@ -1,7 +1,7 @@
 """The metadata keys that say who owns a table's store, and which moment of the table it fits.
 
     owner            the token of the latest claim, when that was made, and by which program
-    ledger           that token, and each rank's `Part` as it was then
+    ledger           that token, and each rank's `LedgerEntry` as it was then
     ledger part <n>  that token, and the part as it is now
 
 So one key commits a claim, and afterwards each rank writes a key of its own.
@@ -24,12 +24,12 @@ from .header import (
     FORMAT_VERSION,
     HEADER_KEYS,
     Header,
-    decode_note,
-    encode_note,
+    from_checked_json,
     header_in,
     parsing_metadata,
+    to_checked_json,
 )
-from .keys import Share
+from .keys import PartitionRange
 
 OWNER_KEY, LEDGER_KEY, PART_PREFIX = b"owner", b"ledger", b"ledger part "
 FIXED_KEYS = (*HEADER_KEYS, OWNER_KEY, LEDGER_KEY, *PROGRESS_KEYS)
@@ -43,7 +43,11 @@ WAY_ON = (
 
 
 class Moment(NamedTuple):
-    """A table's step, and a digest of the ids and uses in some of its rows, if that is known."""
+    """A table's step, and a digest of the ids and uses in some of its rows, if that is known.
+
+    The digest is the sum of the ids times 0x9E3779B97F4A7C15, plus the sum of their `uses`, modulo
+    2^64.
+    """
 
     step: int
     digest: int | None = None
@@ -83,10 +87,10 @@ def _start_of(pid: int) -> str:
     return "" if fields[0] in "ZX" else fields[19]
 
 
-class Part(NamedTuple):
+class LedgerEntry(NamedTuple):
     """What one rank has done to the store. The table fits it from `since` to `until`."""
 
-    share: Share
+    share: PartitionRange
     process: Process | None  # None once it has let go
     rows: int  # at least so many are there: it is lowered before a delete and raised after a write
     since: Moment | None  # the first flush after the last write; None until there has been one
@@ -95,10 +99,10 @@ class Part(NamedTuple):
     updates: int = 0  # of its key, heartbeats included
 
     @classmethod
-    def parse(cls, fields: list[Any]) -> "Part":
+    def parse(cls, fields: list[Any]) -> "LedgerEntry":
         share, process, rows, since, until, *rest = fields
         moments = since and Moment(*since), Moment(*until)
-        return cls(Share(*share), process and Process(*process), rows, *moments, *rest)
+        return cls(PartitionRange(*share), process and Process(*process), rows, *moments, *rest)
 
     def objection(self, table: Moment) -> str | None:
         """How the store differs from a `table`; None if they belong together."""
@@ -125,7 +129,7 @@ class Part(NamedTuple):
 
 class Ledger(NamedTuple):
     owner: bytes | None  # the value of that key
-    parts: list[Part]
+    parts: list[LedgerEntry]
 
     @property
     def rows(self) -> int:
@@ -147,26 +151,32 @@ def read_ledger(driver: Driver) -> tuple[Header | None, Ledger]:
     if LEDGER_KEY not in metadata and (header is None or header.version < FORMAT_VERSION):
         rows = driver.count_of_version_2() if metadata else 0
         with parsing_metadata(driver.label):
-            decoded = {key: decode_note(metadata[key]) for key in STEP_KEYS if key in metadata}
+            decoded = {
+                key: from_checked_json(metadata[key]) for key in STEP_KEYS if key in metadata
+            }
             steps = steps_in_version_2(decoded)
-        parts = [Part(Share(), None, rows, Moment(steps[0]), Moment(steps[1]))] if steps else []
+        parts = (
+            [LedgerEntry(PartitionRange(), None, rows, Moment(steps[0]), Moment(steps[1]))]
+            if steps
+            else []
+        )
         return header, Ledger(metadata.get(OWNER_KEY), parts)
     with parsing_metadata(driver.label):
-        first, owner = decode_note(metadata[LEDGER_KEY]), metadata[OWNER_KEY]
-        parts = list(map(Part.parse, first["parts"]))
-        decode_note(owner)
+        first, owner = from_checked_json(metadata[LEDGER_KEY]), metadata[OWNER_KEY]
+        parts = list(map(LedgerEntry.parse, first["parts"]))
+        from_checked_json(owner)
     later = driver.read(list(map(part_key, range(len(parts)))))
     with parsing_metadata(driver.label):
         for key, value in later.items():
-            if (latest := decode_note(value))["token"] == first["token"]:
-                parts[int(key.removeprefix(PART_PREFIX))] = Part.parse(latest["part"])
+            if (latest := from_checked_json(value))["token"] == first["token"]:
+                parts[int(key.removeprefix(PART_PREFIX))] = LedgerEntry.parse(latest["part"])
     return header, Ledger(owner, parts)
 
 
 def new_owner() -> bytes:
     """A value of `owner` for this program. Its arguments stay out, as they can hold a password."""
     program = os.path.basename(sys.argv[0]) if sys.argv else ""
-    return encode_note(token=uuid.uuid4().hex, time=time.time(), program=program)
+    return to_checked_json(token=uuid.uuid4().hex, time=time.time(), program=program)
 
 
 def in_words(owner: bytes | None, processes: Sequence[Process]) -> str:
@@ -175,7 +185,7 @@ def in_words(owner: bytes | None, processes: Sequence[Process]) -> str:
     if Process.current() in processes:
         words = "another collection of this process"
     with suppress(ValueError):
-        fields = decode_note(owner or b"")
+        fields = from_checked_json(owner or b"")
         began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(fields["time"]))
         words += f" ({fields['program'] or 'python'}, since {began})"
     return words

@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from .base import NAMESPACE, StoreError, client_library
-from .worker import fork_lock
+from .io_thread import fork_lock
 
 if TYPE_CHECKING:
     from lmdb import Transaction, _Database

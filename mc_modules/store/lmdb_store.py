@@ -15,10 +15,10 @@ from xxhash import xxh3_64_hexdigest
 from ..files import local_path
 from .base import Store, StoreError, reporting
 from .drivers import Driver
-from .keys import Items, Share
+from .io_thread import fork_lock, off_main_thread
+from .keys import Items, PartitionRange
 from .ledger import FIXED_KEYS, PART_PREFIX
 from .lmdb_environment import TABLE_KEY, Environment, create_if_missing, file_identity, keys_with
-from .worker import fork_lock, off_main_thread
 
 if TYPE_CHECKING:
     from lmdb import Transaction
@@ -189,7 +189,7 @@ class LmdbDriver(Driver):
         with _using(self.store) as environment:
             return not environment.read_only and super().can_delete()
 
-    def clear(self, share: Share) -> None:
+    def clear(self, share: PartitionRange) -> None:
         if not self._is_built_in:
             return super().clear(share)
         with _using(self.store, to_write=True) as opened, opened.writing(self.table) as transaction:

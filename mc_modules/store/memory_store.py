@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, TypedDict
 
-from . import worker
+from . import io_thread
 from .base import Store, StoreError
 from .drivers import Driver
 from .keys import Items
@@ -53,7 +53,7 @@ class MemoryStore:
 
         for user in list(self.users):  # which may come later in the same pickle
             user.flush()
-        return worker.call(copy)
+        return io_thread.call(copy)
 
     def __setstate__(self, state: _Pickled) -> None:
         from .records import Records

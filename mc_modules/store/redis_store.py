@@ -26,7 +26,7 @@ from ..files.locations import (
 from .base import NAMESPACE, Store, StoreError, client_library, reporting
 from .drivers import Driver
 from .header import FORMAT_KEY, may_have_version_1
-from .keys import KEY_BYTES, Items, Share, ids_of, partitions_of, pieces, without_metadata
+from .keys import KEY_BYTES, Items, PartitionRange, ids_of, partitions_of, pieces, without_metadata
 from .redis_client import Client, Command
 
 T = TypeVar("T")
@@ -243,7 +243,7 @@ class RedisDriver(Driver):
         with reporting(self.store, action):
             return _client(self.store).retrying(work, patient)
 
-    def scan(self, share: Share) -> Iterable[tuple[bytes, bytes]]:
+    def scan(self, share: PartitionRange) -> Iterable[tuple[bytes, bytes]]:
         if type(self.store).scan is not RedisStore.scan:
             return super().scan(share)
         return _scan(self.store, _hashes(self.table), share.among(_HASHES))
@@ -252,7 +252,7 @@ class RedisDriver(Driver):
         harmless = b"HDEL", NAMESPACE.encode(), b"nothing"
         return super().can_delete() and _client(self.store).run_if_allowed([harmless]) is not None
 
-    def clear(self, share: Share) -> None:
+    def clear(self, share: PartitionRange) -> None:
         if self._is_built_in:
             hashes, client = _hashes(self.table), _client(self.store)
             client.run_if_allowed([(b"UNLINK", name) for name in hashes.ids])

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import worker
+from . import io_thread
 from .base import RESTORE, StoreError, reporting
 from .claim import Claim
 from .drivers import CHUNK_ROWS, Driver
 from .header import FORMAT_KEY, HEADER_KEYS, OPTIMIZER_KEY, Header, checked, header_in, items_of
-from .keys import NO_IDS, Items, Share, chunks_of, keys_of, pieces
-from .ledger import OWNER_KEY, Ledger, Moment, Part, emptied, lost_rows, read_ledger
+from .keys import NO_IDS, Items, PartitionRange, chunks_of, keys_of, pieces
+from .ledger import OWNER_KEY, Ledger, LedgerEntry, Moment, emptied, lost_rows, read_ledger
 from .locations import AnyStore, driver_of
 from .memory_store import MemoryStore
 from .records import Records, RowSet, decode_sound, encode
@@ -83,7 +83,7 @@ class StoredTable:
                 self._read_ahead.put(records)
             self._read_ahead.put(Records.gone(self._read_ahead.get(ids)[1]))
 
-    def scan(self, share: Share, chunk_rows: int, is_owner: bool) -> Iterator[ReadResult]:
+    def scan(self, share: PartitionRange, chunk_rows: int, is_owner: bool) -> Iterator[ReadResult]:
         """Each record of `share` once, as it is when its turn comes. The owner counts them."""
         self.write_out()
         changes, found = self._changes, 0
@@ -119,7 +119,9 @@ class StoredTable:
             self.claim.header = header
         return self._decoded(header, items)
 
-    def _chunks(self, share: Share, chunk_rows: int, is_owner: bool) -> Iterator[ReadResult]:
+    def _chunks(
+        self, share: PartitionRange, chunk_rows: int, is_owner: bool
+    ) -> Iterator[ReadResult]:
         header = self._fetch(NO_IDS, is_owner).header
         with reporting(self.driver.store, "scan"):
             for items in chunks_of(self.driver.scan(share), chunk_rows):
@@ -233,15 +235,15 @@ class StoredTable:
         if self.owner() is None:
             self._abandon()
             self.owner = weakref.ref(user)
-            worker.writers.append(self)
+            io_thread.writers.append(self)
         return self.owner() is user
 
-    def holders(self, share: Share) -> tuple[bytes | None, list[Part], bool]:
+    def holders(self, share: PartitionRange) -> tuple[bytes | None, list[LedgerEntry], bool]:
         """The value of `owner`, who may hold some of `share`, and whether a lock says so.
 
         In a store that has locks, the first rank answers for all, and keeps the lock if it can.
         """
-        driver, owner, parts = self.driver, self.owner_note(), []
+        driver, owner, parts = self.driver, self.read_owner(), []
         with suppress(StoreError):  # a load replaces damaged metadata, and all else refuses it
             parts = driver.attempt("read from", partial(read_ledger, driver))[1].parts
         parts = [part for part in parts if part.process and part.share.overlaps(share)]
@@ -252,12 +254,12 @@ class StoredTable:
             return owner, [], False
         return owner, [p for p in parts if p.process and p.process.is_alive() is not False], False
 
-    def owner_note(self) -> bytes | None:
+    def read_owner(self) -> bytes | None:
         """The value of the `owner` key."""
         metadata = self.driver.attempt("read from", partial(self.driver.read, [OWNER_KEY]))
         return metadata.get(OWNER_KEY)
 
-    def take(self, header: Header, owner: bytes, parts: Sequence[Part], index: int) -> None:
+    def take(self, header: Header, owner: bytes, parts: Sequence[LedgerEntry], index: int) -> None:
         """Write a `Claim`. Changes that are still unwritten are dropped."""
         self._claim = Claim(self.driver, header, owner, parts, index)
         self._drop_changes()
@@ -270,7 +272,7 @@ class StoredTable:
         self._let_go()
 
     def _abandon(self) -> None:
-        if self in worker.writers:
+        if self in io_thread.writers:
             self._write_last("A collection was deleted")
             self.release()
 
@@ -283,7 +285,7 @@ class StoredTable:
             log.error("%s, and its unwritten rows are lost. %s", cause, error)
 
     def _let_go(self) -> None:
-        worker.writers.remove(self)
+        io_thread.writers.remove(self)
         self._claim, self.owner = None, lambda: None
         self.driver.unlock()
 
@@ -292,7 +294,7 @@ class StoredTable:
             held.clear()
         self._changes += 1
 
-    # As a `worker.Writer`
+    # As a `io_thread.Writer`
 
     def write_behind(self) -> bool:
         if self.owner() is None:
@@ -349,7 +351,9 @@ class MemoryTable(StoredTable):
             self._rows.put(records)
         self.claim.set_rows(self.claim.part.rows + len(self._rows) - before)
 
-    def _chunks(self, share: Share, chunk_rows: int, is_owner: bool) -> Iterator[ReadResult]:
+    def _chunks(
+        self, share: PartitionRange, chunk_rows: int, is_owner: bool
+    ) -> Iterator[ReadResult]:
         for ids in pieces(self._rows.ids(), chunk_rows):
             yield self.read(ids[share.has(ids)], is_owner)
 
@@ -383,7 +387,7 @@ def close_table(table: StoredTable, user: object, for_good: bool) -> None:
     table.users.discard(user)
     store = table.driver.store
     siblings = [own for own in _open if own.driver.store is store]
-    if for_good and not any(own.users or own in worker.writers for own in siblings):
+    if for_good and not any(own.users or own in io_thread.writers for own in siblings):
         _open.difference_update(siblings)
         with reporting(store, "close"):
             store.close()

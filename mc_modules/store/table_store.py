@@ -11,12 +11,12 @@ import torch
 
 from ..core.id_map import IdMap
 from ..core.lifecycle import digest_of
-from . import worker
+from . import io_thread
 from .base import RESTORE, StoreError, reporting
 from .drivers import CHUNK_ROWS
 from .header import DTYPE_BYTES, Header, check_fit, states_in_words
 from .journal import Journal
-from .keys import NO_IDS, Share
+from .keys import NO_IDS, PartitionRange
 from .ledger import NOTHING_STORED, WAY_ON, Ledger, Moment, emptied
 from .locations import AnyStore, driver_of
 from .memory_store import MemoryStore
@@ -71,14 +71,14 @@ class TableStore:
         if self.is_closed:
             raise StoreError(f"{self.label} was closed. Build a new collection to use it again.")
         if self._table is None:
-            self._table = worker.call(open_table, self.store, self.name, self)
+            self._table = io_thread.call(open_table, self.store, self.name, self)
         return self._table
 
     @property
-    def share(self) -> Share:
+    def share(self) -> PartitionRange:
         """The ids that this rank owns."""
         partitions = self.id_map.partitions
-        return Share(partitions.start, partitions.stop, self.id_map.num_partitions)
+        return PartitionRange(partitions.start, partitions.stop, self.id_map.num_partitions)
 
     @property
     def is_holder(self) -> bool:
@@ -113,7 +113,7 @@ class TableStore:
     def place(self) -> str | None:
         """See `Driver.place`."""
         with reporting(self.store, "open"):
-            return worker.call(driver_of(self.store, self.name).place)
+            return io_thread.call(driver_of(self.store, self.name).place)
 
     def wanted(self, states: Mapping[str, int] | None = None) -> Header:
         """The header of a store that fits the table."""
@@ -124,17 +124,17 @@ class TableStore:
 
     def open(self) -> None:
         """Refuse a store that cannot be reached or has another width. The dtype may yet change."""
-        self.header = worker.call(self.table.read, NO_IDS, False).header
+        self.header = io_thread.call(self.table.read, NO_IDS, False).header
         if self.header is not None:
             check_fit(self.header, self.wanted()._replace(dtype=self.header.dtype), self.label)
 
     def is_half_restored(self) -> bool:
-        header = worker.call(self.table.read, NO_IDS, False).header
+        header = io_thread.call(self.table.read, NO_IDS, False).header
         return header is not None and header.is_restoring
 
     def ledger(self, to_write: bool = False) -> Ledger:
         """The ledger of a store that fits the table, and its optimizer too if it is `to_write`."""
-        header, ledger = worker.call(self.table.ledger)
+        header, ledger = io_thread.call(self.table.ledger)
         self._accept(header, self._weights.state_widths() if to_write else None)
         return ledger
 
@@ -145,7 +145,7 @@ class TableStore:
     def read_ahead(self, ids: np.ndarray) -> None:
         """Have the I/O thread fetch distinct `ids` meanwhile. It changes no result."""
         if self._table is not None and len(ids):
-            worker.start(self._table.read_ahead, ids, self.is_owner)
+            io_thread.start(self._table.read_ahead, ids, self.is_owner)
 
     def scan(self, chunk_rows: int = CHUNK_ROWS) -> Iterator[ReadResult]:
         """Each stored id of this rank once, those that also have a row included.
@@ -154,7 +154,7 @@ class TableStore:
         """
         if self.id_map.partitions:
             results = self.table.scan(self.share, chunk_rows, self.is_owner)
-            while (result := worker.call(next, results, None)) is not None:
+            while (result := io_thread.call(next, results, None)) is not None:
                 self._accept(result.header)
                 self._refuse_damage(result.damaged[self._lack_rows(result.damaged)])
                 yield result
@@ -171,7 +171,7 @@ class TableStore:
 
     def count_unless_flushes_do(self) -> None:
         """Raise if rows are lost, in a store that can be counted only by a scan."""
-        if worker.call(self.table.count) is None:
+        if io_thread.call(self.table.count) is None:
             deque(self.scan(), maxlen=0)
 
     def changed(self, ids: np.ndarray) -> Iterator[Records]:
@@ -184,7 +184,7 @@ class TableStore:
         return iter(result.parts)
 
     def _read(self, ids: np.ndarray) -> ReadResult:
-        result = worker.call(self.table.read, ids, self.is_owner)
+        result = io_thread.call(self.table.read, ids, self.is_owner)
         self._accept(result.header)
         return result
 
@@ -198,10 +198,10 @@ class TableStore:
         known = self._weights.state_widths()
         if self.header.states is None and (known is not None or states):
             named = dict(sorted((states or {}).items())) if known is None else known
-            self.header = worker.call(self.table.set_states, named) or self.header
+            self.header = io_thread.call(self.table.set_states, named) or self.header
         check_fit(self.header, self.wanted(known), self.label)
 
-    def mind_stored_state(self, learns: bool) -> None:
+    def check_optimizer_state(self, learns: bool) -> None:
         """A table with no optimizer state cannot hold that of the rows that pass through it."""
         if not (self.header and self.header.states) or self._weights.state_widths() is not None:
             return
@@ -222,11 +222,11 @@ class TableStore:
 
     def make_room(self) -> None:
         """Wait while too many changes are unwritten, and repeat a write that failed."""
-        worker.call(self.table.make_room)
+        io_thread.call(self.table.make_room)
 
     def refuse_unless_it_deletes(self) -> None:
         with reporting(self.store, "open"):
-            can_delete = worker.call(self.table.driver.can_delete)
+            can_delete = io_thread.call(self.table.driver.can_delete)
         if not can_delete:
             raise StoreError(
                 f"{self.label} cannot delete rows. A Store of your own needs a delete(table, keys) "
@@ -248,7 +248,7 @@ class TableStore:
         ids, vectors = records.ids.cpu(), records.vectors.detach().to("cpu", dtype)
         if self.journal is not None:
             self.journal.add(ids.numpy())
-        worker.start(self.table.put, Records(ids, records.uses.cpu(), vectors, kept))
+        io_thread.start(self.table.put, Records(ids, records.uses.cpu(), vectors, kept))
 
     def put_moved(self, records: Records) -> None:
         """Queue rows from elsewhere. Their state is kept if this table has no optimizer yet."""
@@ -260,13 +260,16 @@ class TableStore:
         """Queue the removal of any ids, as `put` does."""
         if len(ids):
             self.journal = None  # earlier checkpoints' files hold these rows, and no later one may
-            worker.start(self.table.put, Records.gone(ids.cpu().numpy().copy()))
+            io_thread.start(self.table.put, Records.gone(ids.cpu().numpy().copy()))
 
     def flush(self) -> None:
         """Return once every row is durable in a store that has lost none."""
         if self._table is not None and self.id_map.partitions and not self.is_set_aside:
             moment = self.moment() if self.is_owner else None
-            header, self._flushed_calls = worker.call(self._table.flush, moment), self.id_map.calls
+            header, self._flushed_calls = (
+                io_thread.call(self._table.flush, moment),
+                self.id_map.calls,
+            )
             if header is None and self.header is not None:
                 raise emptied(self.label)
 
@@ -274,14 +277,14 @@ class TableStore:
         """Become a reader, after a flush."""
         self.settle(False)
         if self.is_holder:
-            worker.call(self.table.release)
+            io_thread.call(self.table.release)
 
     def disconnect(self, for_good: bool = False) -> None:
         """`release`, and leave the store. Unless that is `for_good`, any use connects again."""
         self.release()
         table, self._table, self.is_closed = self._table, None, self.is_closed or for_good
         if table is not None:
-            worker.call(close_table, table, self, for_good)
+            io_thread.call(close_table, table, self, for_good)
 
     def note_copy(self) -> None:
         """This belongs to a deep copy, which is known to read whatever the original writes."""
@@ -353,10 +356,10 @@ def start_reading(
         return [table.read(ids, is_owner) for table, ids, is_owner, _ in jobs]
 
     def wait() -> list[Records | None]:
-        results = started.pop()() if started else worker.call(work)
+        results = started.pop()() if started else io_thread.call(work)
         return [store.take(result) for (store, *_), result in zip(requests, results, strict=True)]
 
-    started = [worker.start(work) if jobs else work]
+    started = [io_thread.start(work) if jobs else work]
     return wait
 
 

@@ -12,7 +12,7 @@ from ..core.refill import Pace
 from ..core.shards import shards_of
 from ..core.state import COUNT_BITS, MAX_COUNT
 from ..store.records import Records
-from .moving import Source, Stream, fill, hash_signature, refuse_other_hash
+from .moving import Stream, TableContents, fill, hash_signature, refuse_other_hash
 from .ownership import refilling
 from .ranks import Ranks
 from .table import Table
@@ -88,7 +88,7 @@ def _local(value: Any) -> tuple[torch.Tensor, int]:
     return rows, sum(offsets[:1])
 
 
-def _read_table(state: Mapping[str, Any], table: Table) -> Source:
+def _read_table(state: Mapping[str, Any], table: Table) -> TableContents:
     name, dim = table.name, table.config.embedding_dim
 
     def of_map(key: str) -> torch.Tensor | None:
@@ -104,7 +104,7 @@ def _read_table(state: Mapping[str, Any], table: Table) -> Source:
     if table.id_map is None:
         if whole.size()[0] != table.config.num_embeddings:
             raise ValueError(f"Table '{name}' is not managed, so it must keep its size.")
-        return Source(_stream(rows + first_row, rows, weight, rows), ranks)
+        return TableContents(_stream(rows + first_row, rows, weight, rows), ranks)
 
     counts, stamps, step = torch.ones_like(rows), torch.zeros_like(rows), 0
     fallback = torch.zeros(1, dim, device="cpu")
@@ -134,7 +134,7 @@ def _read_table(state: Mapping[str, Any], table: Table) -> Source:
     pace = Pace(step + 2, 0.0)
     nobody = torch.zeros(1, dtype=torch.int64, device="cpu")
     stream = _stream(ids[used], uses[used], weight, rows[used])
-    return Source(stream, ranks, pace, lambda: Records(nobody, nobody, fallback, {}))
+    return TableContents(stream, ranks, pace, lambda: Records(nobody, nobody, fallback, {}))
 
 
 def _stream(

@@ -38,7 +38,7 @@ class Stream:
 
 
 @dataclass
-class Source:
+class TableContents:
     """What a table is to hold. All but the streams are the same on every rank."""
 
     resident: Stream
@@ -50,13 +50,13 @@ class Source:
     ranking: int | None = None  # by which the best are chosen, if not by the table's eviction
 
 
-def source_of(table: Table, with_store: bool = True) -> Source:
+def source_of(table: Table, with_store: bool = True) -> TableContents:
     """What a live table holds in its rows, and maybe in its store. Every rank calls it."""
     id_map, ranks = table.id_map, table.ranks
     scores = partial(table.scan, columns=Columns.NONE, in_store=False)
     resident = Stream(partial(table.scan, in_store=False), state_widths(table), scores)
     if id_map is None:
-        return Source(resident, ranks)
+        return TableContents(resident, ranks)
 
     def fallback() -> Records:
         own = table.read(id_map.fallback_rows()).cpu() if table.rows else None
@@ -64,10 +64,10 @@ def source_of(table: Table, with_store: bool = True) -> Source:
 
     stored = None
     if with_store and (store := table.store) is not None:
-        named = ranks.gather(table.rows and store.header and store.header.states)
+        named = ranks.gather(store.header.states if table.rows and store.header else None)
         stored = Stream(partial(table.scan, in_rows=False), next(filter(None, named), {}))
     pace = Pace.of_whole(ranks.gather(pace_of(id_map.clock)))
-    return Source(resident, ranks, pace, fallback, stored)
+    return TableContents(resident, ranks, pace, fallback, stored)
 
 
 def state_widths(table: Table) -> dict[str, int]:
@@ -109,7 +109,7 @@ def refuse_other_hash(table: Table, signature: str) -> None:
 
 
 @torch.no_grad()
-def fill(table: Table, source: Source) -> int:
+def fill(table: Table, source: TableContents) -> int:
     """Replace what `table` holds, within `refilling`. Returns how many ids all ranks left out."""
     if table.id_map is None:
         _reset_weights(table)
@@ -126,7 +126,7 @@ def fill(table: Table, source: Source) -> int:
 
 
 @torch.no_grad()
-def top_up(table: Table, source: Source) -> int:
+def top_up(table: Table, source: TableContents) -> int:
     """Give a table's free rows to the best of the `resident` ids that have none, and write all.
 
     The table's other ids keep their vectors. Returns the number left out.
@@ -146,17 +146,17 @@ def take_stored(table: Table, stored: Stream) -> int:
     """`top_up`, with the ids that another table had only in its store."""
     if not table.has_all_weights():  # the others would have nothing for these ids
         return write(table, Ranks(), stored)
-    return top_up(table, Source(stored))
+    return top_up(table, TableContents(stored))
 
 
 def _move_rows(table: Table, old: torch.Tensor, new: torch.Tensor) -> None:
-    by_address = {own.weights.address: own for own in table.sharers() if own.has_weights}
+    by_address = {own.weights.address: own for own in table.shared_tables() if own.has_weights}
     for own in by_address.values():
         _write_rows(own, new, own.read(old))
 
 
 @torch.no_grad()
-def follow(table: Table, source: Source) -> int:
+def follow(table: Table, source: TableContents) -> int:
     """`fill`, for a table whose map has just been filled from the same ids."""
     _reset_weights(table)
     left_out = write(table, source.ranks, source.resident)

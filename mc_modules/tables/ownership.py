@@ -14,16 +14,16 @@ from typing import NamedTuple, NoReturn
 
 from ..core.lifecycle import digest_of
 from ..core.state import COUNT_BITS, MAX_STEP
-from ..store import worker
+from ..store import io_thread
 from ..store.base import StoreError
-from ..store.claim import BEAT_SECONDS
+from ..store.claim import HEARTBEAT_SECONDS
 from ..store.header import FORMAT_VERSION, Header
-from ..store.keys import Share
+from ..store.keys import PartitionRange
 from ..store.ledger import (
     NOTHING_STORED,
     WAY_ON,
+    LedgerEntry,
     Moment,
-    Part,
     Process,
     in_words,
     lost_rows,
@@ -31,15 +31,14 @@ from ..store.ledger import (
 )
 from ..store.table_store import TableStore
 from .ranks import Ranks
-from .sharing import still_holds
-from .table import Table
+from .table import Table, still_holds
 
 GRACE_SECONDS = 1.0  # for a process that has just been killed to end
 LEASE_SECONDS = 20.0  # a holder on another machine that is silent for so long is taken for dead
 _POLL_SECONDS = 0.05
 
 # The moment of some partitions of a table that is to be moved into another.
-Moments = Callable[[Share], Moment]
+Moments = Callable[[PartitionRange], Moment]
 
 
 class _Found(NamedTuple):
@@ -111,7 +110,9 @@ class _Stores:
         with self.ranks.together(slow=True):
             for store in self.own:
                 moments = others[store] if others else partial(_moment, store, digests[store])
-                since = until = Moment(moments(Share(0, 0)).step) if others else store.moment()
+                since = until = (
+                    Moment(moments(PartitionRange(0, 0)).step) if others else store.moment()
+                )
                 if store.header is None and until.step:
                     _refuse_moment(store, NOTHING_STORED)
                 for part in parts[store]:
@@ -122,9 +123,9 @@ class _Stores:
         return self._count(parts, found) if counts else found
 
     def _count(
-        self, parts: Mapping[TableStore, list[Part]], found: dict[TableStore, _Found]
+        self, parts: Mapping[TableStore, list[LedgerEntry]], found: dict[TableStore, _Found]
     ) -> dict[TableStore, _Found]:
-        counts = {store: Counter[Share]() for store in self.own}
+        counts = {store: Counter[PartitionRange]() for store in self.own}
         with self.ranks.together(slow=True):
             for store in (own for own in self.own if own.header is not None):
                 rows = newest = 0
@@ -136,7 +137,7 @@ class _Stores:
                         newest = int(records.uses.numpy().max(initial=newest))
                 found[store] = found[store]._replace(rows=rows)
                 if not parts[store]:  # its format has no ledger, but its rows have their steps
-                    dated = Part(
+                    dated = LedgerEntry(
                         store.share, None, 0, Moment(newest >> COUNT_BITS), Moment(MAX_STEP)
                     )
                     _refuse_moment(store, dated.objection(found[store].until))
@@ -159,7 +160,7 @@ class _Stores:
         with self.ranks.together(slow=True):
             for store in self.own:
                 _refuse_if_claimed_since(store, owners[store])
-        parts = {store: Part(store.share, process, *found[store]) for store in self.own}
+        parts = {store: LedgerEntry(store.share, process, *found[store]) for store in self.own}
         gathered = self.gather({store: (part, new_owner()) for store, part in parts.items()})
         with self.ranks.together(slow=True):
             for store in self.own:
@@ -167,7 +168,9 @@ class _Stores:
                 header = headers.get(store) or store.header or store.wanted()
                 store.header, store.journal = header._replace(version=FORMAT_VERSION), None
                 store.settle(False)
-                worker.call(store.table.take, store.header, owner, ours, ours.index(parts[store]))
+                io_thread.call(
+                    store.table.take, store.header, owner, ours, ours.index(parts[store])
+                )
         with self.ranks.together(slow=True):
             time.sleep(max((store.table.driver.settling_seconds for store in self.own), default=0))
             for store in self.own:
@@ -178,14 +181,14 @@ class _Stores:
         old = [store for store in self.own if store.header and store.header.has_version_1]
         with self.ranks.together(slow=True):
             for store in old:
-                worker.call(store.table.migrate)
+                io_thread.call(store.table.migrate)
         self.finish_headers(old)
 
     def finish_headers(self, stores: Collection[TableStore]) -> None:
         """Every rank has made its rows durable, so no header need say that they are in transit."""
         with self.ranks.together(slow=True):
             for store in stores:
-                store.header = worker.call(store.table.finish_header)
+                store.header = io_thread.call(store.table.finish_header)
 
 
 def claim(tables: Iterable[Table], ranks: Ranks) -> None:
@@ -255,18 +258,18 @@ def refilling(
             for store in stores.own:
                 store.table.claim.is_changing = False
                 if store in replaced:
-                    worker.call(store.table.clear)
+                    io_thread.call(store.table.clear)
         yield
         with ranks.together(slow=True):
             for store in stores.own:
-                worker.call(store.table.write_out)
+                io_thread.call(store.table.write_out)
     except BaseException:
         for store in stores.all:
             store.release()
         raise
     with ranks.together(slow=True):
         for store in stores.own:
-            worker.call(store.table.unsettle)
+            io_thread.call(store.table.unsettle)
     stores.finish_headers(replaced)
     with ranks.together(slow=True):
         for store in stores.all:
@@ -285,14 +288,14 @@ def moments_of(sources: Mapping[Table, Table], ranks: Ranks) -> dict[TableStore,
     return {store: partial(_at_step, step) for store, step in steps.items()}
 
 
-def _at_step(step: int, _: Share) -> Moment:
+def _at_step(step: int, _: PartitionRange) -> Moment:
     return Moment(step)
 
 
 def _refuse_others_rows(tables: Sequence[Table], ranks: Ranks) -> None:
     """A store that is half restored is of use to nobody."""
     with ranks.together(slow=True):
-        whole = [not (table.store and table.store.is_half_restored()) for table in tables]
+        whole = [int(not (table.store and table.store.is_half_restored())) for table in tables]
     tables = [table for table, n in zip(tables, ranks.sum(whole), strict=True) if n == ranks.size]
     stores = _without_owners(tables, ranks)
     stores.compare(counts=False, to_write=True)
@@ -304,19 +307,21 @@ def _without_owners(tables: Sequence[Table], ranks: Ranks) -> _Stores:
     return _Stores([table for table, n in zip(tables, lacking, strict=True) if n], ranks)
 
 
-def _digest(store: TableStore, share: Share) -> int:
+def _digest(store: TableStore, share: PartitionRange) -> int:
     theirs, ours = share.among(store.share.total), store.id_map.partitions
     return digest_of(
         store.id_map, range(max(theirs.start, ours.start), min(theirs.stop, ours.stop))
     )
 
 
-def _moment(store: TableStore, digests: Sequence[Mapping[Share, int]], share: Share) -> Moment:
+def _moment(
+    store: TableStore, digests: Sequence[Mapping[PartitionRange, int]], share: PartitionRange
+) -> Moment:
     return Moment(store.id_map.steps(), sum(own.get(share, 0) for own in digests) % 2**64)
 
 
 def _is_taken(store: TableStore) -> bool:
-    return not worker.call(store.table.reserve, store)
+    return not io_thread.call(store.table.reserve, store)
 
 
 def _wait_out(
@@ -328,11 +333,11 @@ def _wait_out(
     a process that cannot be seen, it is judged by its beats.
     """
     began, owners = time.monotonic(), dict[TableStore, bytes | None]()
-    first: dict[TableStore, set[Part]] = {}
+    first: dict[TableStore, set[LedgerEntry]] = {}
     while waiting := [store for store in stores if store not in owners]:
         time.sleep(_POLL_SECONDS if first else 0.0)
         for store in waiting:
-            owner, holders, is_locked = worker.call(store.table.holders, store.share)
+            owner, holders, is_locked = io_thread.call(store.table.holders, store.share)
             processes = [part.process for part in holders if part.process]
             others, waited = set(processes) - set(ours), time.monotonic() - began
             if holders and not (others or first):
@@ -342,14 +347,14 @@ def _wait_out(
                     _refuse(store, in_words(owner, processes))
             elif not first.get(store, set(holders)).issuperset(holders):
                 _refuse(store, in_words(owner, processes))
-            elif not holders or waited > (LEASE_SECONDS if others else 1.5 * BEAT_SECONDS):
+            elif not holders or waited > (LEASE_SECONDS if others else 1.5 * HEARTBEAT_SECONDS):
                 owners[store] = owner
             first.setdefault(store, set(holders))
     return owners
 
 
 def _refuse_if_claimed_since(store: TableStore, owner: bytes | None) -> None:
-    if (latest := worker.call(store.table.owner_note)) != owner:
+    if (latest := io_thread.call(store.table.read_owner)) != owner:
         _refuse(store, in_words(latest, []))
 
 

@@ -93,7 +93,7 @@ class Paging:
                     for i in filter(writing.__contains__, here):
                         stores[i].prepare_to_write()
                         if admits:
-                            stores[i].mind_stored_state(learns=torch.is_grad_enabled())
+                            stores[i].check_optimizer_state(learns=torch.is_grad_enabled())
                     reads = [(stores[i], self._asked[i][0], i in writing) for i in here]
                     self._wait = start_reading(reads)
                     if not all(stores[i].is_in_memory and i in writing for i in here):

@@ -9,10 +9,10 @@ whether that has failed. So ranks that disagree find out, and none is left waiti
 
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,10 @@ import torch.distributed as dist
 
 from ..core.memory import upload
 
-BEAT_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
+T = TypeVar("T")
+Counts = TypeVar("Counts", int, list[int], list[list[int]])
+
 _CPU = torch.device("cpu")
 PREFIX, _LONGEST_TEXT = 2, 2000
 
@@ -106,23 +109,27 @@ class Ranks:
     def size(self) -> int:
         return 1 if self.group is None else self.group.size()
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: T) -> list[T]:
         """Each rank's `value`, which is pickled and should be small."""
         if self.group is None:
             return [value]
-        values = [None] * self.size
+        values = [value] * self.size
         # NCCL sends objects through the current device, which is every rank's first unless set.
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def sum(self, counts: Any) -> Any:
+    def broadcast(self, make: Callable[[], T]) -> T:
+        """What `make` returns on rank 0, which alone calls it."""
+        return self.gather([] if self.rank else [make()])[0][0]
+
+    def sum(self, counts: Counts) -> Counts:
         """An integer or nested lists of them, summed over the ranks."""
         if self.size == 1:
             return counts
         total = torch.tensor(counts, dtype=torch.int64, device=self.device)
         dist.all_reduce(total, group=self.group)
-        return total.tolist()
+        return cast(Counts, total.tolist())
 
     @contextmanager
     def call(self, name: str, *arguments: object) -> Iterator[list[object]]:
@@ -168,7 +175,7 @@ class Ranks:
         failures, flags = self._meet(0, int(flag.is_raised))
         flag.is_raised = bool(flags)
         if failures:
-            rank, failure = next(each for each in enumerate(self.gather(None)) if each[1])
+            rank, failure = next(each for each in enumerate(self.gather("")) if each[1])
             raise failure_from(failure, f"On rank {rank}: ")
 
     @contextmanager
@@ -205,7 +212,7 @@ class Ranks:
 
         def beat() -> None:
             with suppress(RuntimeError):  # a rank has died, which this one's `_meet` will say
-                while not done.wait(BEAT_SECONDS):
+                while not done.wait(HEARTBEAT_SECONDS):
                     self.sum([0, 0, 1])
 
         (thread := threading.Thread(target=beat, name="mc-modules-beat", daemon=True)).start()

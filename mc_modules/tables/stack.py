@@ -69,7 +69,7 @@ class Stack:
             refuse_recomputation(self.tables[steps.index(True)].managed_map.label)
         for table in tables:
             table.prepare(table.name in stepping)
-        behind = [table.sharers() for table in self.tables]  # each map
+        behind = [table.shared_tables() for table in self.tables]  # each map
         self._changing = {i: own for i, own in enumerate(behind) if steps[i]}
         start_tables([table for own in self._changing.values() for table in own])
         self._with_stores = {i: own[0] for i, own in enumerate(behind) if own[0].store is not None}

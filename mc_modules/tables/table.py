@@ -5,6 +5,7 @@ cannot serve two maps, since each would hand out the other's rows. A table count
 collection is alive, so a model can be built again from the parts of one that was dropped.
 """
 
+import gc
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,7 +25,6 @@ from ..store.table_store import TableStore
 from .initializer import Initializer
 from .ranks import Ranks
 from .reused import ReusedRows
-from .sharing import still_holds
 from .weights import Revision, Weights
 
 if TYPE_CHECKING:
@@ -321,7 +321,7 @@ class Table:
         # Two objects are one map if they share its tensors, as after load_state_dict(assign=True).
         return self.id_map is None or other.managed_map.ids.data_ptr() != self.id_map.ids.data_ptr()
 
-    def sharers(self) -> list["Table"]:
+    def shared_tables(self) -> list["Table"]:
         """The tables whose rows this one's map hands out. Only the first's weights have a store."""
 
         def has_two_stores() -> bool:
@@ -350,11 +350,11 @@ class Table:
 
     def store_owner(self) -> "Table":
         """The table whose store, if it has one, takes the ids that this one's map evicts."""
-        return self.sharers()[0]
+        return self.shared_tables()[0]
 
     def has_all_weights(self) -> bool:
         """Whether no weights but these are behind its map."""
-        return all(own is self or own.weights.is_same(self.weights) for own in self.sharers())
+        return all(own is self or own.weights.is_same(self.weights) for own in self.shared_tables())
 
     def rules(self, has_store: bool, is_write: bool) -> Rules:
         """The map's rules for its next step.
@@ -381,3 +381,11 @@ class Table:
         """Refresh the rows of a step that was interrupted, if there is one."""
         if self.id_map is not None and (finish := self.id_map.activity.log.unfinished) is not None:
             finish()
+
+
+def still_holds(condition: Callable[[], object]) -> bool:
+    """Whether `condition` is true, also once collections that linger in a cycle are freed."""
+    if not condition():
+        return False
+    gc.collect()
+    return bool(condition())

@@ -21,9 +21,8 @@ from ..store.locations import AnyStore
 from ..store.memory_store import MemoryStore
 from ..store.table_store import TableStore
 from .ranks import Ranks
-from .sharing import still_holds
 from .stack import Stack, Step
-from .table import Table
+from .table import Table, still_holds
 from .wrappers import by_prefix
 
 # Where the state dict of an embedding collection has its maps. TorchRec's have them there too.
@@ -175,7 +174,7 @@ class TableSet(nn.Module):
                 "keep it under one name there. To go on unsharded too, shard a copy.deepcopy()."
             )
 
-    def refuse_rivals(self) -> None:
+    def refuse_tied_weights(self) -> None:
         """Raise if a table's weights hold the ids of another map, before they are overwritten."""
         for table in self.tables.values():
             if table.has_weights:

@@ -26,7 +26,7 @@ import mc_modules as mc
 import sharding
 from mc_modules.adoption import counting, reading
 from mc_modules.core.shards import shards_of
-from mc_modules.tables.ranks import BEAT_SECONDS
+from mc_modules.tables.ranks import HEARTBEAT_SECONDS
 from mc_modules.tables.table_set import tables_of
 
 from .models import DIM, HEIGHTS, Net, assert_same_outputs, batches, counts_in, hashed, train
@@ -177,7 +177,7 @@ def test_a_second_call_leaves_stored_ids_their_usage_on_any_rank(ranks):
 def adopt_from_a_loader_that_talks():
     def loader():
         for features in STEPS[:2]:
-            time.sleep(2 * BEAT_SECONDS * dist.get_rank())
+            time.sleep(2 * HEARTBEAT_SECONDS * dist.get_rank())
             dist.all_reduce(ones := torch.ones(50))
             assert ones.eq(2).all()
             yield features

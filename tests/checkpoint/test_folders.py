@@ -22,7 +22,7 @@ from mc_modules.checkpoint.manifest import CheckpointCommit, Manifest, read_mani
 from mc_modules.files import RemoteFolder, folder_at
 from mc_modules.files.commit import Commit
 from mc_modules.store import MemoryStore
-from mc_modules.store.header import decode_note, encode_note
+from mc_modules.store.header import from_checked_json, to_checked_json
 from mc_modules.tables import ranks as rank_module
 
 from ..store.support import DictStore
@@ -48,7 +48,7 @@ def test_somebody_elses_file_of_the_manifests_name_is_kept(tmp_path, text):
 def test_a_later_releases_checkpoint_is_kept_and_a_damaged_one_is_replaced(tmp_path):
     checkpoint.save(tmp_path, net := Tower())
     text = (path := tmp_path / "checkpoint.json").read_bytes()
-    path.write_bytes(encode_note(**decode_note(text) | {"format_version": 3}))
+    path.write_bytes(to_checked_json(**from_checked_json(text) | {"format_version": 3}))
     before = files_in(tmp_path)
     for call in (checkpoint.save, checkpoint.load):
         with pytest.raises(mc.CheckpointError, match="Upgrade"):
@@ -269,7 +269,7 @@ def use_slow_files(folder, cache):
     dist.barrier()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MC_MODULES_CACHE", str(cache))
-        patch.setattr(rank_module, "BEAT_SECONDS", 0.05)
+        patch.setattr(rank_module, "HEARTBEAT_SECONDS", 0.05)
         vectors = net.read()
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1.5))
         Slow.seconds = [{"rm": 1.8}, {"put": 1.8, "get": 1.8}][dist.get_rank()]

@@ -34,7 +34,7 @@ def test_an_id_that_comes_back_is_new():
 
 
 def test_a_scan_is_in_chunks_of_copies_and_changes_nothing(monkeypatch):
-    monkeypatch.setattr("mc_modules.tables.lifecycle._SCAN_BYTES", 8 * 4 * 4)
+    monkeypatch.setattr("mc_modules.tables.by_id._SCAN_BYTES", 8 * 4 * 4)
     sparse = managed(Case((Spec("a", ("x",), rows=200, half=True),)))
     sparse(ids_only(x=torch.arange(100)))
     state, stats = copy.deepcopy(sparse.state_dict()), sparse.stats()
@@ -49,7 +49,7 @@ def test_a_scan_is_in_chunks_of_copies_and_changes_nothing(monkeypatch):
 
 
 def test_a_scan_allows_removals_but_no_training(monkeypatch):
-    monkeypatch.setattr("mc_modules.tables.lifecycle._SCAN_BYTES", 8 * 4 * 4)
+    monkeypatch.setattr("mc_modules.tables.by_id._SCAN_BYTES", 8 * 4 * 4)
     sparse = train(Trainer(case_of()), range(30)).sparse
     for ids, _ in sparse.scan_vectors("a"):
         sparse.remove("a", ids[ids % 2 == 1])

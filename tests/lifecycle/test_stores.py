@@ -199,7 +199,7 @@ def test_a_pipeline_reads_a_vector_that_was_written_after_a_removal(ranks, any_s
 
 
 def test_a_scan_does_not_list_the_old_copy_of_an_id_that_is_removed_meanwhile(monkeypatch):
-    monkeypatch.setattr("mc_modules.tables.lifecycle._SCAN_BYTES", 80)
+    monkeypatch.setattr("mc_modules.tables.by_id._SCAN_BYTES", 80)
     sparse, listed = trained(DeletingStore(), 0, 1, 2, 3, 4, 5, 2).sparse, []
     for ids, _ in sparse.scan_vectors("a"):
         if 0 in ids:  # the store's turn has begun, and the third block also has rows

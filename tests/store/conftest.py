@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import waiting
-from mc_modules.store import MemoryStore, worker
+from mc_modules.store import MemoryStore, io_thread
 
 
 class RedisServer:
@@ -41,7 +41,7 @@ class RedisServer:
 
 def forget_owners():
     """Or the I/O thread would go on with a server that has ended, and keep other tests waiting."""
-    for table in list(worker.writers):
+    for table in list(io_thread.writers):
         table._drop_changes()
         table._let_go()
 
@@ -56,7 +56,7 @@ def start_redis(tmp_path):
 
     yield start
     try:
-        worker.call(forget_owners)
+        io_thread.call(forget_owners)
     finally:
         for server in servers:
             server.kill()
@@ -90,7 +90,7 @@ def eager_writer(monkeypatch):
     for name in ("write_queue.LINGER_SECONDS", "write_queue._IDLE_FOR_BUSY"):
         monkeypatch.setattr(f"mc_modules.store.{name}", 0)
     monkeypatch.setattr("mc_modules.store.stored_table._BACKGROUND_ROWS", 7)
-    monkeypatch.setattr("mc_modules.store.worker._POLL_SECONDS", 0.001)
+    monkeypatch.setattr("mc_modules.store.io_thread._POLL_SECONDS", 0.001)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import waiting
-from mc_modules.store import worker, write_queue
+from mc_modules.store import io_thread, write_queue
 from mc_modules.store.records import Records
 
 from ..models import Case, Trainer, draw_samples, ids_only
@@ -74,7 +74,7 @@ def test_a_store_is_called_on_one_thread_that_is_not_the_main_one():
 
     sparse = Pair(Noting()).train(*range(6), 0).sparse
     list(sparse.scan_vectors("a")), sparse.close()
-    assert threads == {worker.call(threading.get_ident)} != {threading.get_ident()}
+    assert threads == {io_thread.call(threading.get_ident)} != {threading.get_ident()}
 
 
 def test_training_with_a_slow_store_matches_a_large_table(busy_switching):
@@ -100,5 +100,7 @@ def test_many_threads_evaluate_one_module(location, busy_switching):
 def test_a_dropped_module_still_writes_its_rows_and_lets_go():
     Pair(store := DictStore()).train(*range(8))
     gc.collect()
-    waiting.until(lambda: all(own.driver.store is not store for own in worker.writers[:]), "that")
+    waiting.until(
+        lambda: all(own.driver.store is not store for own in io_thread.writers[:]), "that"
+    )
     assert len(store.ids()) == 48

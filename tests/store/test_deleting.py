@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks import waiting
-from mc_modules.store import LmdbStore, StoreError, worker
+from mc_modules.store import LmdbStore, StoreError, io_thread
 from mc_modules.store.describe import describe
 
 from .conftest import forget_owners
@@ -73,4 +73,4 @@ def test_an_inherited_delete_that_misses_a_subclasss_rows_is_not_trusted(tmp_pat
     sparse.remove("a", block(0))
     with pytest.raises(StoreError, match=r"delete\(\) left a key"):
         sparse.flush()
-    worker.call(forget_owners)
+    io_thread.call(forget_owners)

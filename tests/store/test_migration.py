@@ -78,7 +78,7 @@ class Dying(DictStore):
 def test_a_migration_that_is_killed_anywhere_leaves_a_whole_store_and_is_finished_later(
     monkeypatch,
 ):
-    monkeypatch.setattr("mc_modules.tables.ownership.BEAT_SECONDS", 0)  # each holder is dead
+    monkeypatch.setattr("mc_modules.tables.ownership.HEARTBEAT_SECONDS", 0)  # each holder is dead
     for keys in count():
         if 6 < keys < len(IDS) and keys % 100:
             continue

@@ -124,7 +124,9 @@ def test_a_map_that_is_overwritten_with_its_own_values_trains_on():
 def test_a_redis_that_went_back_is_refused_until_a_checkpoint_is_loaded(
     start_redis, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("mc_modules.tables.ownership.BEAT_SECONDS", 0)  # it cannot note its end
+    monkeypatch.setattr(
+        "mc_modules.tables.ownership.HEARTBEAT_SECONDS", 0
+    )  # it cannot note its end
     server = start_redis()
     pair = Pair(server.url).train(*range(6))
     pair.sparse.flush()

@@ -8,7 +8,7 @@ from torchrec.modules import mc_modules as theirs
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingCollection
 
 import mc_modules as mc
-from mc_modules.store import StoreError, worker
+from mc_modules.store import StoreError, io_thread
 from mc_modules.tables import moving
 
 from ..models import CPU, Case, Spec, Trainer, collection_of, draw_samples, ids_only, managed
@@ -130,12 +130,12 @@ def test_a_store_that_does_not_pass_to_the_target_still_fits_the_source(monkeypa
     def fill_and_fail(*args):
         fill(*args)
         if failure is KeyboardInterrupt:
-            worker.call(target.sparse.table_set["a"].store.table.write_out)
+            io_thread.call(target.sparse.table_set["a"].store.table.write_out)
             raise KeyboardInterrupt
         store.broken.add("write")
 
     monkeypatch.setattr("mc_modules.tables.resize.fill", fill_and_fail)
-    monkeypatch.setattr("mc_modules.tables.ownership.BEAT_SECONDS", 0.01)
+    monkeypatch.setattr("mc_modules.tables.ownership.HEARTBEAT_SECONDS", 0.01)
     with pytest.raises(failure):
         mc.resize(pair.sparse, target.sparse)
     store.broken.clear()

@@ -14,7 +14,7 @@ import torch
 import mc_modules as mc
 from benchmarks import waiting
 from mc_modules import checkpoint
-from mc_modules.store import StoreError, claim, worker
+from mc_modules.store import StoreError, claim, io_thread
 from mc_modules.store.describe import describe
 from mc_modules.store.ledger import Process
 from mc_modules.store.locations import store_at
@@ -113,8 +113,8 @@ def test_a_restart_takes_over_once_every_rank_is_dead(start_redis, tmp_path, mon
 @pytest.fixture
 def far_away(monkeypatch):
     """A function that gives an object's rows to a process on another machine."""
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.01)
-    monkeypatch.setattr(worker, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(claim, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(io_thread, "_POLL_SECONDS", 0.01)
 
     def move(store):
         monkeypatch.setattr(Process, "current", lambda: Process("elsewhere", 1, "its own", "0"))
@@ -128,9 +128,9 @@ def test_a_holder_on_another_machine_is_known_by_its_beats(far_away, tmp_path, m
     other = Trainer(with_store(ONE, far_away(store))).sparse
     with pytest.raises(StoreError, match="held by another job"):
         checkpoint.load(tmp_path, other)
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 1e9)
+    monkeypatch.setattr(claim, "HEARTBEAT_SECONDS", 1e9)
     monkeypatch.setattr(ownership, "LEASE_SECONDS", 0.2)
-    worker.call(int)
+    io_thread.call(int)
     checkpoint.load(tmp_path, other)
     rows = store.rows()
     pair.train(11).sparse.remove("a", block(11))  # it was only asleep, and may not write again
@@ -142,7 +142,7 @@ def test_a_holder_on_another_machine_is_known_by_its_beats(far_away, tmp_path, m
 
 def test_two_objects_for_the_same_rows_are_one_store_and_a_copy_is_not(tmp_path, monkeypatch):
     for module in (claim, ownership):
-        monkeypatch.setattr(module, "BEAT_SECONDS", 0.2)
+        monkeypatch.setattr(module, "HEARTBEAT_SECONDS", 0.2)
     pair = saved_and_trained_on(store := DictStore(), tmp_path)
     with pytest.raises(StoreError, match="held by another collection of this process"):
         checkpoint.load(tmp_path, Trainer(with_store(ONE, copy.copy(store))).sparse)

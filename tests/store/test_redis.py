@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks import waiting
 from mc_modules.store import RedisStore, StoreError
-from mc_modules.store.keys import Share, ids_of, keys_of
+from mc_modules.store.keys import PartitionRange, ids_of, keys_of
 from mc_modules.store.locations import driver_of
 from mc_modules.store.redis_client import Client
 
@@ -31,7 +31,7 @@ def store(start_redis):
 def test_ranks_of_any_world_find_their_rows_and_fetch_few_others(store, edges):
     driver, found = driver_of(store, "a"), []
     for start, stop in pairwise(edges):
-        share = Share(start, stop, edges[-1])
+        share = PartitionRange(start, stop, edges[-1])
         fetched = dict(driver.scan(share))
         own = ids_of(share.pick(fetched)).tolist()
         assert sorted(own) == IDS[share.has(IDS)].tolist()

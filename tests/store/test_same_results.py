@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import mc_modules as mc
-from mc_modules.store import LmdbStore, StoreError, worker
+from mc_modules.store import LmdbStore, StoreError, io_thread
 from mc_modules.tables.table_set import tables_of
 
 from ..models import EXTREME_IDS, Case, Spec, Trainer, batches_of, draw_samples, managed
@@ -192,7 +192,7 @@ def reads_ahead(folder):
     update = trainer.optimizer.step
 
     def step():
-        worker.call(int)
+        io_thread.call(int)
         seen.append((len(seen) + 1).to_bytes(8, "big") in store.asked)
         update()
 

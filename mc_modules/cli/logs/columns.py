@@ -10,7 +10,7 @@ Column = str | int
 _MOST_LISTED = 20
 
 
-class Columns:
+class NamedColumns:
     """The columns to read from each file of one log."""
 
     def __init__(self, wanted: Sequence[Column]) -> None:

@@ -18,7 +18,7 @@ import pyarrow.csv as arrow_csv
 
 from . import LogOptions, files
 from .cells import NO_VALUE, LogError, quoted
-from .columns import Columns, matches
+from .columns import NamedColumns, matches
 
 _SPACES = " "  # any run of spaces and tabs
 # pyarrow and csv split at one character, so longer separators are replaced by this one.
@@ -50,7 +50,7 @@ class _Row(NamedTuple):
 class DelimitedFile:
     """The wanted columns of a file, as strings, a block of lines at a time."""
 
-    def __init__(self, path: str, columns: Columns, options: LogOptions) -> None:
+    def __init__(self, path: str, columns: NamedColumns, options: LogOptions) -> None:
         sample = ""
         for block in files.blocks(path, options, 1 << 16):
             sample += block
@@ -182,7 +182,7 @@ def _is_footer(cells: list[str], width: int) -> bool:
 
 
 def _dialect(
-    sample: str, columns: Columns, separator: str | None, list_separator: str | None
+    sample: str, columns: NamedColumns, separator: str | None, list_separator: str | None
 ) -> _Dialect:
     """The dialect that best fits `sample`, among those that have the named columns if any does."""
     lines = sample.split("\n")

@@ -17,7 +17,7 @@ from pyarrow import parquet
 
 from . import LogOptions, files
 from .cells import UNDECODED, CellError, LogError, quoted, without
-from .columns import Column, Columns
+from .columns import Column, NamedColumns
 from .delimited import DelimitedFile
 from .ids import HoldsText, IntegerIds, TextIds, flattened
 from .values import Values
@@ -34,7 +34,7 @@ _MOST_NOTES = 5
 _Parser = IntegerIds | TextIds | Values
 
 
-class Log(NamedTuple):
+class EventLog(NamedTuple):
     """Columns of equal length, in time order."""
 
     ids: list[np.ndarray]  # int64, one for each id column
@@ -50,7 +50,7 @@ def read_log(
     time_column: Column | None,
     options: LogOptions,
     progress: Callable[[int], object] = lambda events: None,
-) -> Log:
+) -> EventLog:
     """The named columns in time order, without the rows in which one of them is empty.
 
     A column is a name in the header, or a number counted from 1. The first id column may hold
@@ -59,7 +59,7 @@ def read_log(
     """
     wanted = [*id_columns, *number_columns, *([] if time_column is None else [time_column])]
     labels = [f"column {each if isinstance(each, int) else quoted(each)}" for each in wanted]
-    log, count = _LogFiles(paths, Columns(wanted), options), len(id_columns)
+    log, count = _LogFiles(paths, NamedColumns(wanted), options), len(id_columns)
     text: dict[str, str | bytes] = {}  # id columns found to hold text, with an example
 
     def parser(at: int, label: str) -> _Parser:
@@ -80,13 +80,15 @@ def read_log(
         order = columns.pop().argsort(kind="stable")
         for at in range(len(columns)):  # one at a time, to hold one extra copy only
             columns[at] = columns[at][order]
-    return Log(columns[:count], [each.astype(float) for each in columns[count:]], skipped, notes)
+    return EventLog(
+        columns[:count], [each.astype(float) for each in columns[count:]], skipped, notes
+    )
 
 
 class _LogFiles:
     """The files of a log, one after the other."""
 
-    def __init__(self, paths: Sequence[str], columns: Columns, options: LogOptions) -> None:
+    def __init__(self, paths: Sequence[str], columns: NamedColumns, options: LogOptions) -> None:
         self._columns, self._options = columns, options
         self._name = paths[0] + " ..." * (len(paths) > 1)
         self._files, self._repeats = files.listed(paths)
@@ -153,7 +155,7 @@ def _naming(path: str) -> Iterator[None]:
 
 
 def _batches(
-    path: str, columns: Columns, options: LogOptions, notes: list[str]
+    path: str, columns: NamedColumns, options: LogOptions, notes: list[str]
 ) -> Iterator[list[pa.Array]]:
     """The wanted columns of one file, for some rows at a time. Its start tells its format."""
     with open(path, "rb") as file:  # a name such as .parquet.gz often speaks of the pages inside
@@ -176,7 +178,9 @@ def _text_start(path: str, options: LogOptions) -> str:
     return start
 
 
-def _parquet_batches(path: str, columns: Columns, options: LogOptions) -> Iterator[list[pa.Array]]:
+def _parquet_batches(
+    path: str, columns: NamedColumns, options: LogOptions
+) -> Iterator[list[pa.Array]]:
     with pa.OSFile(path) as source, tempfile.TemporaryFile() as unpacked:
         if packed := source.read(4) != _PARQUET_MAGIC:  # and Parquet is read by seeking
             with files.open_bytes(path, options) as stream:
@@ -191,7 +195,9 @@ def _parquet_batches(path: str, columns: Columns, options: LogOptions) -> Iterat
             yield [batch[name] for name in names]
 
 
-def _json_batches(path: str, columns: Columns, options: LogOptions) -> Iterator[list[pa.Array]]:
+def _json_batches(
+    path: str, columns: NamedColumns, options: LogOptions
+) -> Iterator[list[pa.Array]]:
     names: list[str] = []
     for block in files.blocks(path, options):
         records = [_record(line) for line in block.split("\n") if not _NO_RECORD.match(line)]

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from ..console import aligned, byte_size
-from ..logs.reader import Log
+from ..logs.reader import EventLog
 from .replay import Replay, Sizing
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _WIDTH = 96
 
 
-def as_dict(sizing: Sizing, log: Log) -> dict[str, object]:
+def as_dict(sizing: Sizing, log: EventLog) -> dict[str, object]:
     return {
         **asdict(sizing),
         "skipped_rows": log.skipped,
@@ -25,7 +25,7 @@ def as_dict(sizing: Sizing, log: Log) -> dict[str, object]:
     }
 
 
-def as_text(sizing: Sizing, log: Log) -> str:
+def as_text(sizing: Sizing, log: EventLog) -> str:
     opening = [
         f"{sizing.events:,} events, {sizing.distinct_ids:,} distinct ids, "
         f"replayed in batches of {sizing.batch_size:,} "

@@ -12,7 +12,7 @@ from ...tables.ranks import Ranks
 from ...tables.wrappers import wrapped_by
 from .. import encoding
 from ..errors import SnapshotError
-from ..extra import Stream, fault_of
+from ..extra import TensorStream, fault_of
 from ..manifest import Manifest
 
 
@@ -132,7 +132,7 @@ class _Box(NamedTuple):
         return _Box((first, *self.offsets[1:]), (max(end - first, 0), *self.sizes[1:]))
 
 
-def gathered(name: str, value: object, ranks: Ranks) -> Stream:
+def gathered(name: str, value: object, ranks: Ranks) -> TensorStream:
     """A sharded tensor, such as one of TorchRec's plain tables, on its way to rank 0.
 
     Every rank must call it, and then exhaust the chunks, of which only rank 0 gets any.
@@ -148,7 +148,7 @@ def gathered(name: str, value: object, ranks: Ranks) -> Stream:
             f"The model's '{name}' is sharded over other ranks than its managed collections. "
             "Export a base of only those, and pass the rest, gathered on rank 0, as extra."
         )
-    return Stream(dtype, shape, _bands(pieces, holders, tuple(shape) or (1,), dtype, ranks))
+    return TensorStream(dtype, shape, _bands(pieces, holders, tuple(shape) or (1,), dtype, ranks))
 
 
 def _bands(

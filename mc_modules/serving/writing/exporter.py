@@ -51,6 +51,9 @@ def export(
     every rank must call it, with a folder that they share. If it is refused, fails or is killed,
     the folder's last version stays whole. Returns the new version's number.
 
+    Only masks and bounds that are not trained may be infinite: tensors of only 0 and -inf, and
+    those whose name has the word mask, min, max, bound or boundaries.
+
     Args:
         model: A managed embedding collection, or a model that holds some. The rest of its state
             dict goes to `Snapshot.extra`, under the names that it has without wrappers.
@@ -81,7 +84,7 @@ def export(
         with ranks.together():
             if ranks.rank == 0 and (served := publisher.draft.previous):
                 check_nothing_dropped(served, dense, extra, delta)
-        draft = ranks.gather(None if ranks.rank else publisher.draft)[0]
+        draft = ranks.broadcast(lambda: publisher.draft)
         base = draft.previous if delta else None
         stored_as = dtype or (draft.previous.dtype if draft.previous else "float32")
         if base is not None:

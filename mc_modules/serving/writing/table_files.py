@@ -41,7 +41,7 @@ class FileSummary(NamedTuple):
 
 
 def write_tables(disk: Disk, name: str, sections: Sequence[TableSection]) -> FileSummary:
-    """Stream the sections into a new file."""
+    """TensorStream the sections into a new file."""
     names = sum(len(json.dumps(section.name)) for section in sections)
     header_bytes = 128 + _NAMES_PER_TABLE * names + _HEADER_BYTES_PER_TABLE * len(sections)
     with disk.create(name) as file:
@@ -88,6 +88,6 @@ def _write_ids(writer: TensorWriter, prefix: str, file: IO[bytes], section: Tabl
         raise ValueError(f"'{prefix}' has over {_MAX_IDS:,} ids on one rank. Use more ranks.")
     if writer.add_rows(f"{prefix}ids", "<i8", (), chunks()):
         keys = (order.keys_of(ids, section.spec.managed) for ids in chunks())
-        directory = order.Slots(section.positions, count).directory(keys)
+        directory = order.SlotOrder(section.positions, count).directory(keys)
         writer.add_rows(f"{prefix}directory", "<u4", (), directory)
     return count

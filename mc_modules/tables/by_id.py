@@ -178,7 +178,7 @@ def expire(tables: TableSet, name: str, before: int) -> int:
 def _prepare_to_remove(table: Table) -> Table:
     """Refuse on every rank what cannot be removed on one. Returns the store's owner."""
     with table.ranks.together():
-        for own in table.sharers():
+        for own in table.shared_tables():
             own.prepare(writes=True)
         owner = table.store_owner()
         if owner.store is not None and table.rows:
@@ -212,7 +212,7 @@ def _take_out(table: Table, ids: torch.Tensor, rows: torch.Tensor) -> None:
     """The rows are freed last, so that a call that was interrupted can be repeated."""
     lifecycle.forget_counts(table.managed_map, ids)
     if len(rows):
-        for own in table.sharers():
+        for own in table.shared_tables():
             own.weights.wipe(rows)
         lifecycle.free_rows(table.managed_map, rows)
 
