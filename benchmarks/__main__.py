@@ -25,6 +25,7 @@ NAMES = (
     "serving",
     "served_module",
     "sizing",
+    "jobs",
 )
 MOST_SECONDS = 2 * 3600  # for each
 

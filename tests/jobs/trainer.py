@@ -1,0 +1,370 @@
+"""One rank of a job: a user's program, which makes each call and reports what it sees."""
+
+import random
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+import torchrec
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch import nn
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed.planner import Topology
+from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise, table_wise
+from torchrec.distributed.types import ShardingPlan
+from torchrec.optim import RowWiseAdagrad
+from torchrec.streamable import Pipelineable
+
+import mc_modules as mc
+import sharding
+from mc_modules import checkpoint, serving
+
+from ..ranks import device
+from . import oracle
+from .programs import (
+    BETAS,
+    EPS,
+    HASHED_ROWS,
+    IDS,
+    INITIAL_RANGE,
+    LR,
+    MOMENTUM,
+    PLAIN_ROWS,
+    Job,
+    Table,
+    ids_of,
+    numbers_of,
+    samples_of,
+)
+
+FUSED = {
+    "sgd": EmbOptimType.EXACT_SGD,
+    "adagrad": EmbOptimType.EXACT_ADAGRAD,
+    "rowwise": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+}
+STATES = {"sgd": [], "adagrad": ["sum"], "rowwise": ["sum"], "adam": ["exp_avg", "exp_avg_sq"]}
+POLICIES = {
+    "sightings": mc.AfterSightings(oracle.SIGHTINGS),
+    "chance": mc.WithProbability(0.5),
+    "ttl": mc.TimeToLive(oracle.TIME_TO_LIVE),
+}
+
+
+def collections_of(job, rows):
+    """The plain collections, by name, with `rows` in each table that is to be managed."""
+    bags, sequences = [], []
+    for table in job.tables:
+        size = rows if table.is_managed else PLAIN_ROWS
+        arguments = size, table.dim, table.name
+        options = {"weight_init_min": -INITIAL_RANGE, "weight_init_max": INITIAL_RANGE}
+        options["feature_names"] = table.features
+        if table.pooling == "sequence":
+            sequences.append(torchrec.EmbeddingConfig(*arguments, **options))
+        else:
+            pooling = torchrec.PoolingType(table.pooling.upper())
+            bags.append(torchrec.EmbeddingBagConfig(*arguments, pooling=pooling, **options))
+    built = {}
+    if bags:
+        built["bags"] = torchrec.EmbeddingBagCollection(bags, is_weighted=job.is_weighted)
+    if sequences:
+        built["sequences"] = torchrec.EmbeddingCollection(sequences)
+    return built
+
+
+def collection_name(table):
+    return "sequences" if table.pooling == "sequence" else "bags"
+
+
+def weight_of(collection, table):
+    layers = collection.embeddings if table.pooling == "sequence" else collection.embedding_bags
+    return layers[table.name].weight
+
+
+@cache
+def _initial_vectors(name, dim, seed):
+    """A new id's vector follows from these alone, so a table with room for all can tell it."""
+    job = Job((Table(name, dim=dim),), ())
+    bags = mc.manage(collections_of(job, 4000)["bags"], seed=seed)
+    bags(features_of([{f"{name}0": [(id_, 1.0)]} for id_ in IDS], [f"{name}0"]))
+    vectors = bags.read_vectors(name, torch.tensor(IDS))[0]
+    assert vectors.abs().max() <= INITIAL_RANGE and len(vectors.unique(dim=0)) == len(IDS)
+    return dict(zip(IDS, vectors.tolist(), strict=True))
+
+
+def initial_vectors(job, table):
+    if table.is_managed:
+        return _initial_vectors(table.name, table.dim, job.seed)
+    return dict(enumerate(numbers_of(table.name, PLAIN_ROWS, table.dim)))
+
+
+def features_of(samples, keys):
+    bags = [sample[key] for key in keys for sample in samples]
+    return torchrec.KeyedJaggedTensor(
+        list(keys),
+        torch.tensor([id_ for bag in bags for id_, _ in bag], dtype=torch.int64),
+        torch.tensor([weight for bag in bags for _, weight in bag]),
+        torch.tensor([len(bag) for bag in bags], dtype=torch.int32),
+    )
+
+
+def by_feature(outputs):
+    vectors = {}
+    for output in outputs:
+        output = output.wait() if hasattr(output, "wait") else output
+        is_pooled = not isinstance(output, dict)
+        vectors |= output.to_dict() if is_pooled else {k: v.values() for k, v in output.items()}
+    return vectors
+
+
+def _array(tensor):
+    return tensor.detach().cpu().numpy().copy()
+
+
+@dataclass
+class Batch(Pipelineable):
+    features: torchrec.KeyedJaggedTensor
+    scale: torch.Tensor  # makes the loss a mean over the global batch
+
+    def to(self, device, non_blocking=False):
+        return self
+
+    def record_stream(self, stream):
+        self.features.record_stream(stream)
+
+
+@torch.fx.wrap
+def loss_of(outputs, gain, scale):
+    vectors = by_feature(outputs)
+    errors = [gain * v - v.new_tensor(oracle.target_of(f, v.shape[1])) for f, v in vectors.items()]
+    loss = scale * sum(error.square().sum() for error in errors) / 2
+    return loss, {feature: _array(v) for feature, v in vectors.items()}
+
+
+class Model(nn.Module):
+    def __init__(self, collections, gain=1.0):
+        super().__init__()
+        self.sparse, self.gain = nn.ModuleDict(collections), nn.Parameter(torch.tensor([gain]))
+
+    def forward(self, batch):
+        outputs = [collection(batch.features) for collection in self.sparse.values()]
+        return loss_of(outputs, self.gain, batch.scale)
+
+
+def optimizers_of(job, model):
+    """The dense one, and that of the tables of an unsharded model."""
+    weights, start = model.sparse.parameters(), job.initial_accumulator
+    if job.optimizer == "sgd":
+        sparse = torch.optim.SGD(weights, LR)
+    elif job.optimizer == "adam":
+        sparse = torch.optim.Adam(weights, LR, BETAS, EPS)
+    else:
+        kind = torch.optim.Adagrad if job.optimizer == "adagrad" else RowWiseAdagrad
+        sparse = kind(weights, LR, initial_accumulator_value=start, eps=EPS)
+    return [torch.optim.SGD([model.gain], LR, MOMENTUM), sparse]
+
+
+class Trainer:
+    """`upcoming` has the seeds of the batches to come, which a pipeline reads ahead."""
+
+    def __init__(self, job, cluster, capacity, places, upcoming):
+        self.job, self.cluster, self.places, self.upcoming = job, cluster, places, list(upcoming)
+        self.rank, self.size = (dist.get_rank(), cluster.ranks) if cluster.ranks else (0, 1)
+        self.managed = [table for table in job.tables if table.is_managed]
+        self.pipeline = None
+        self.build(capacity)
+
+    def build(self, capacity):
+        collections = collections_of(self.job, capacity.rows)
+        for table in self.job.tables:
+            if not table.is_managed:
+                vectors = [*initial_vectors(self.job, table).values()]
+                weight_of(collections[collection_name(table)], table).data = torch.tensor(vectors)
+        self.module = Model({n: self.manage(n, own, capacity) for n, own in collections.items()})
+        if self.cluster.ranks:
+            self.model = self.shard(self.module)
+            dense = torch.optim.SGD([self.module.gain], LR, MOMENTUM)
+            self.optimizers = [dense, self.model.fused_optimizer]
+        else:
+            self.model = self.module.to(device())
+            self.optimizers = optimizers_of(self.job, self.model)
+        self.sparse = {t.name: self.module.sparse[collection_name(t)] for t in self.job.tables}
+
+    def manage(self, name, collection, capacity):
+        tables = [table for table in self.managed if collection_name(table) == name]
+        store = self.places.get(capacity.store)
+        store = mc.store.MemoryStore() if capacity.store == "memory" else store
+        return mc.manage(
+            collection,
+            tables=[table.name for table in tables],
+            store={table.name: store for table in tables if store is not None and table.has_store},
+            admission={t.name: POLICIES.get(t.admission, t.admission) for t in tables},
+            eviction={t.name: POLICIES.get(t.eviction, t.eviction) for t in tables},
+            hold_steps={table.name: table.hold_steps for table in tables},
+            read_only_features={t.name: t.features[1:] for t in tables if t.has_read_only},
+            num_partitions=capacity.partitions,
+            seed=self.job.seed,
+            backend="triton" if self.cluster.backend == "triton" else "auto",
+        )
+
+    def shard(self, model):
+        job, kind = self.job, self.cluster.plan
+        fused = {"optimizer": FUSED[job.optimizer], "learning_rate": LR, "eps": EPS}
+        if job.optimizer != "sgd":
+            fused["initial_accumulator_value"] = job.initial_accumulator
+        if self.cluster.backend != "numba":  # an option that only FBGEMM's kernels have
+            fused |= {"gradient_clipping": True, "max_gradient": 1e9}
+        sharders = sharding.default_sharders(fused, step_in_backward=not job.accumulates)
+        if kind == "ours":
+            planner = sharding.default_planner(Topology(self.size, device().type))
+            plan = planner.collective_plan(model, sharders, dist.group.WORLD)
+        elif kind == "torchrec's":
+            plan = None
+        else:
+            own = model.sparse.items()
+            plan = ShardingPlan({f"sparse.{n}": self.plan(n, c, sharders) for n, c in own})
+        return DistributedModelParallel(model, device=device(), plan=plan, sharders=sharders)
+
+    def plan(self, name, collection, sharders):
+        places = {}
+        for index, table in enumerate(self.job.tables):
+            if collection_name(table) == name:
+                by_rows = {"rows": True, "tables": False, "mixed": index % 2}[self.cluster.plan]
+                rank = () if by_rows else ((index + 1) % self.size,)
+                kind = row_wise if by_rows else table_wise
+                places[table.name] = kind(*rank, compute_kernel="fused")
+        sharder = next(own for own in sharders if own.module_type is type(collection))
+        sizes = self.size, self.size
+        return construct_module_sharding_plan(collection, places, sharder, *sizes, device().type)
+
+    def share(self, items, seed):
+        """This rank's part of a list. The parts are unequal, and can be empty."""
+        draw = random.Random(seed)
+        edges = [0, *sorted(draw.randint(0, len(items)) for _ in range(self.size - 1)), len(items)]
+        return items[edges[self.rank] : edges[self.rank + 1]]
+
+    def batch(self, seed):
+        samples = samples_of(self.job, seed)
+        keys = random.Random(seed + self.rank).sample(list(samples[0]), len(samples[0]))
+        features = features_of(self.share(samples, seed), keys).to(device())
+        return Batch(features, torch.tensor(self.size / len(samples)))
+
+    def next_outputs(self):
+        """A forward, and in training a backward."""
+        if self.cluster.ranks and self.cluster.is_pipelined:
+            if self.pipeline is None:
+                idle = SimpleNamespace(zero_grad=lambda: None, step=lambda: None)
+                pipeline = TrainPipelineSparseDist(self.model, idle, device())
+                self.pipeline = pipeline, map(self.batch, [*self.upcoming, 0, 0, 0])
+            self.upcoming.pop(0)
+            return self.pipeline[0].progress(self.pipeline[1])
+        loss, outputs = self.model(self.batch(self.upcoming.pop(0)))
+        if self.model.training:
+            loss.backward()
+        return outputs
+
+    def drop_pipeline(self):
+        if self.pipeline is not None:
+            self.pipeline[0].detach()
+            self.pipeline = None
+
+    def update(self):
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=True)
+
+    def rows(self):
+        """For each table, the row of each id that has one on this rank."""
+        rows = {}
+        for table in self.managed:
+            maps = self.sparse[table.name].managed_collision_collection.managed_collision_modules
+            id_map = maps[table.name].id_map
+            ids, own = id_map.items()
+            own = own + id_map.rows.start
+            rows[table.name] = dict(zip(ids.tolist(), own.tolist(), strict=True))
+        return rows
+
+    def look(self, closely):
+        """The rows, the dense weight, and what each table says of this rank's part of the ids."""
+        tables, ids = {}, torch.tensor(self.share(IDS, len(self.upcoming)), dtype=torch.int64)
+        for table in self.managed:
+            sparse, name = self.sparse[table.name], table.name
+            vectors, found = sparse.read_vectors(name, ids)
+            seen = tables[name] = SimpleNamespace(vectors=_array(vectors), found=found.tolist())
+            if closely:
+                seen.scan = [tuple(map(_array, chunk)) for chunk in sparse.scan_vectors(name)]
+                seen.last_steps, seen.steps = (
+                    sparse.usage(name, ids)[1].tolist(),
+                    sparse.steps(name),
+                )
+        return self.rows(), tables, self.module.gain.item()
+
+    def train(self, updates):
+        seen = []
+        for does_update in updates:
+            seen.append((self.next_outputs(), self.rows()))
+            if does_update:
+                self.update()
+        return seen
+
+    @torch.no_grad()
+    def evaluate(self, count):
+        self.model.eval()
+        outputs = [self.next_outputs() for _ in range(count)]
+        self.model.train()
+        return outputs
+
+    def freeze(self, name, frozen):
+        (self.sparse[name].freeze if frozen else self.sparse[name].unfreeze)(name)
+
+    def write(self, name, seed, dim):
+        ids = torch.tensor(self.share(everyones := ids_of(seed), seed), dtype=torch.int64)
+        vectors = torch.tensor(self.share(numbers_of(seed, len(everyones), dim), seed))
+        return self.sparse[name].write_vectors(name, ids, vectors.view(-1, dim)).tolist()
+
+    def remove(self, name, seed):
+        ids = torch.tensor(self.share(ids_of(seed), seed), dtype=torch.int64)
+        return self.sparse[name].remove(name, ids).tolist()
+
+    def expire(self, name, before):
+        return self.sparse[name].expire(name, before=before)
+
+    def adopt(self, seed):
+        source = Model(collections_of(self.job, HASHED_ROWS), oracle.SOURCE_GAIN)
+        dense, sparse = optimizers_of(self.job, source)
+        dense.state[source.gain]["momentum_buffer"] = torch.tensor([oracle.SOURCE_VELOCITY])
+        for table in self.job.tables:
+            weight = weight_of(source.sparse[collection_name(table)], table)
+            weight.data, states = (
+                torch.tensor(own).float() for own in oracle.source_of(self.job, table, seed)
+            )
+            for index, name in enumerate(STATES[self.job.optimizer]):
+                sparse.state[weight][name] = states[:, index].contiguous()
+                sparse.state[weight]["step"] = torch.tensor(float(oracle.SOURCE_STEPS))
+        batches = [self.batch(seed + index) for index in range(3)]
+        return {name: tuple(own) for name, own in mc.adopt(source, self.model, batches).items()}
+
+    def resize(self, capacity):
+        self.drop_pipeline()
+        old, old_module, old_optimizers = self.model, self.module, self.optimizers
+        self.build(capacity)
+        mc.resize(old, self.model)
+        self.module.gain.data.copy_(old_module.gain)
+        self.optimizers[0].load_state_dict(old_optimizers[0].state_dict())
+        for collection in old_module.sparse.values():
+            collection.close()
+
+    def save(self, folder, tag):
+        checkpoint.save(self.places[folder], self.model, self.optimizers, extra=tag)
+
+    def load(self, folder):
+        self.drop_pipeline()
+        return checkpoint.load(self.places[folder], self.model, self.optimizers)
+
+    def export(self, dtype):
+        """The version, or the refusal."""
+        try:
+            return serving.export(self.model, self.places["served"], dtype=dtype, delta=not dtype)
+        except (ValueError, serving.SnapshotError) as error:
+            return str(error)
