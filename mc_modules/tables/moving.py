@@ -16,7 +16,7 @@ from ..core.backends import backend_for
 from ..core.refill import Pace, Refill, pace_of
 from ..store.records import Records
 from .ranks import Delivery, Ranks
-from .starting import start_tables
+from .starting import draw_sample, start_tables
 from .table import Columns, Table
 from .weights import fill_rows, scatter_rows
 
@@ -165,6 +165,8 @@ def follow(table: Table, source: TableContents) -> int:
         _write_fallback(table, fallback)
     if source.stored is not None:
         left_out += write(table, source.ranks, source.stored)
+    if not source.pace.step:  # or what training left in free rows would pass for an initialisation
+        draw_sample(table, only_free=True)
     return left_out
 
 

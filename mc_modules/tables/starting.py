@@ -32,10 +32,10 @@ def start_tables(tables: Sequence[Table]) -> None:
         table.needs_start = False
 
 
-def draw_sample(table: Table) -> None:
+def draw_sample(table: Table, only_free: bool = False) -> None:
     """Initialise the rows that `start_tables` looks at, in weights that no user has set."""
     if table.id_map is not None and table.rows and not table.weight.is_meta:
-        rows = _sample_rows(table).to(table.weight.device)
+        rows = (free_sample_rows if only_free else _sample_rows)(table).to(table.weight.device)
         table.initializer.follow(table.id_map.initial_weights)
         table.id_map.kernels(rows).reset_rows([table.initializer.reset(table.weight, rows, rows)])
 

@@ -243,3 +243,18 @@ def test_sharding_changes_none_of_it(ranks, place):
         for vectors in ranks(2, first_vectors, how, place):
             assert torch.equal(vectors, first_vectors(how, place)), how
     ranks(2, first_vectors, "refused", place)
+
+
+@pytest.mark.parametrize("how", ["load", "resize"])
+def test_what_training_left_in_free_rows_is_no_pattern_for_new_ids(how, tmp_path):
+    def build(rows):
+        return mc.manage(plain(rows, weight_init_min=-0.5, weight_init_max=0.5))
+
+    used = build(300)
+    used.write_vectors("a", IDS[:250], torch.rand(250, 8) + 3)
+    if how == "load":
+        checkpoint.save(tmp_path, build(200))
+        checkpoint.load(tmp_path, used)
+    else:
+        mc.resize(build(200), used)
+    assert torch.equal(fresh(used, IDS[:50]), fresh(build(300), IDS[:50]))
