@@ -1,6 +1,5 @@
 """The sharders that tell TorchRec's planner and DistributedModelParallel about our collections."""
 
-import gc
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -19,7 +18,7 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 import mc_modules as mc
 from mc_modules.interface import ManagedEmbeddings
 from mc_modules.tables.module_weights import ModuleWeights
-from mc_modules.tables.table import still_holds
+from mc_modules.tables.table import live_instances, still_holds
 
 from .collection import ShardedManagedCollisionCollection
 from .embedding import (
@@ -115,11 +114,10 @@ def _shared_tables(collection: ManagedEmbeddings) -> list[str]:
     # A sharder is shown one module. Only the collector knows the model around it.
     parents: dict[int, list[nn.Module]] = defaultdict(list)
     holders: Counter[int] = Counter()
-    for module in gc.get_objects():
-        if issubclass(type(module), nn.Module):  # isinstance would raise for a dead proxy
-            holders.update(map(id, vars(module).get("_parameters", {}).values()))
-            for child in vars(module).get("_modules", {}).values():
-                parents[id(child)].append(module)
+    for module in live_instances(nn.Module, collection):
+        holders.update(map(id, vars(module).get("_parameters", {}).values()))
+        for child in vars(module).get("_modules", {}).values():
+            parents[id(child)].append(module)
 
     def around(module: nn.Module) -> set[int]:
         """The modules that hold it other than through the collection."""

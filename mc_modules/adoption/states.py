@@ -12,6 +12,7 @@ from ..checkpoint.optimizers import WRAPPER, Optimizers, Slot, State, family_of,
 from ..core.shards import is_sharded, shards_of
 from ..tables.initial_state import first_step
 from ..tables.optimizers import note_optimizer, set_fused_steps
+from ..tables.table import live_instances
 from .reading import ShardReader, readers_of
 
 _Name = tuple[str, str]  # a weight's key in the source, and its optimizer's family
@@ -26,7 +27,8 @@ class _Taken(NamedTuple):
 def _optimizers_of(*models: Model) -> Iterator[Optimizers]:
     """For each, all that train it. A hashed model's can be older than this library's import."""
     gc.collect()
-    alive = [own for own in gc.get_objects() if issubclass(type(own), Optimizer)]
+    _, oldest = models[0].modules[0]
+    alive = live_instances(Optimizer, oldest)
     for model in models:
         ours = {id(parameter) for _, parameter in model.parameters()}
         found = [

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -29,6 +29,8 @@ from .weights import Revision, Weights
 
 if TYPE_CHECKING:
     from torchrec.modules.embedding_configs import BaseEmbeddingConfig
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -389,3 +391,14 @@ def still_holds(condition: Callable[[], object]) -> bool:
         return False
     gc.collect()
     return bool(condition())
+
+
+def live_instances(kind: type[T], beside: object) -> list[T]:
+    """All in this process, also if `gc.freeze()` has hidden those as old as `beside`."""
+    objects = gc.get_objects()
+    if gc.get_freeze_count() and id(beside) not in map(id, objects):
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
+    # isinstance would raise for a dead proxy.
+    return [own for own in objects if issubclass(type(own), kind)]

@@ -1,6 +1,7 @@
 """Sharding refuses a table that it would make two of."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -46,6 +47,10 @@ def refusals():
     ):
         with pytest.raises(ValueError, match=r"\['a'\] share their maps or their weights"):
             shard(*build())
+    modules = tied(managed(ONE), nn.Linear(4, 96))
+    gc.freeze()
+    with pytest.raises(ValueError, match="share their maps or their weights"):
+        shard(*modules)
     sparse, sharders = managed(ONE), sharding.default_sharders()
     plan, env = plan_for(ONE, sparse, sharders), ShardingEnv.from_process_group(dist.group.WORLD)
     first = sharders[0].shard(sparse, plan, env, CPU, "user")  # noqa: F841 (it is in the model)
