@@ -43,9 +43,10 @@ PIP = $(PY) -m pip install --quiet --no-warn-conflicts
 demo: $(VENV)/.base-$(STACK)
 	$(PY) examples/demo.py $(ARGS)
 
-# Idle OpenMP threads would spin on the core that the other worker needs.
+# Idle OpenMP threads would spin on the core that the other worker needs. The tests start many
+# interpreters, which would each compile the source again without its bytecode.
 test: $(VENV)/.dev-$(STACK)
-	OMP_WAIT_POLICY=passive $(PY) -m pytest -n 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(PY) -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev-$(STACK)
 	$(PY) -m ruff check .

@@ -3,7 +3,7 @@
 import random
 import re
 
-from ..test_docs import ROOT, output_of
+from ..test_docs import output_of_example
 
 
 def test_on_a_log_of_ones_own(tmp_path):
@@ -13,7 +13,7 @@ def test_on_a_log_of_ones_own(tmp_path):
             item = 8 * (day + draw.randrange(40)) + user % 8
             lines.append(f"{user}\t{item}\t5\t{day * 86_400}")
     (tmp_path / "log.tsv").write_text("\n".join(lines))
-    output = output_of(ROOT / "examples/two_tower.py", "log.tsv", folder=tmp_path)
+    output = output_of_example("two_tower.py log.tsv", tmp_path)
     *_, last = re.findall(r"recall@100 (\S+) \(by chance (\S+)\).* (\d+) expired", output)
     recall, chance, expired = map(float, last)
     assert recall > 2 * chance and expired > 100
