@@ -16,11 +16,13 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 import torch.distributed as dist
+from pytest import MonkeyPatch
 from torchrec.distributed import collective_utils
 
 from benchmarks import waiting
 
 from ..ranks import using
+from ..store.conftest import write_eagerly
 from .trainer import Trainer
 
 EXPECTED_WARNINGS = ".*(is full|had no room|no room for|left out)"
@@ -33,6 +35,8 @@ def start_rank(stack, rank, path, job, cluster, *arguments):
     warnings.simplefilter("error", RuntimeWarning)
     warnings.filterwarnings("ignore", EXPECTED_WARNINGS)
     logging.disable(logging.WARNING)
+    if cluster.writes_at_once:
+        write_eagerly(stack.enter_context(MonkeyPatch.context()))
     if cluster.backend == "triton":
         from ..backends.interpreter import interpreting
 

@@ -55,6 +55,8 @@ class Cluster(Data):
     plan: str = "rows"
     backend: str = "numba"  # or "triton", FBGEMM's kernels for the rows, or a pretended GPU
     is_pipelined: bool = False
+    is_built_on_meta: bool = False
+    writes_at_once: bool = False  # to a store, which otherwise waits longer than most calls take
 
 
 class Train(Data):
@@ -257,7 +259,7 @@ def _draw_cluster(draw, optimizer, backends):
         return Cluster(backend="triton" if "triton" in backends else "numba")
     ranks = draw.choice([0, 1, 1, 2, 2, 3])
     plan = draw.choice(["rows", "rows", "tables", "mixed", "ours", "torchrec's"])
-    return Cluster(ranks, plan, draw.choice(backends), draw.random() < 0.5)
+    return Cluster(ranks, plan, draw.choice(backends), *(draw.random() < 0.5 for _ in range(3)))
 
 
 def _draw_calls(draw, job, backends):

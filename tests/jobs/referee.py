@@ -63,6 +63,7 @@ class Referee:
         self.tags = itertools.count()
         self.saved = {}  # for each folder, by tag, the oracles that it may hold
         self.published = {}  # by version, the oracle and the dtype
+        self.deltas = set()  # of those versions
         self.snapshot = self.served = self.modules = None
 
     def run(self):
@@ -260,6 +261,7 @@ class Referee:
         elif results is not None or version != latest:
             assert version == latest + 1 and set(results or ()) <= {version}, f"export: {results}"
             self.published[version] = copy.deepcopy(self.oracle), call.dtype or dtype
+            self.deltas.update([version] * (call.dtype is None))
 
     def compact(self, call):
         if latest := max(self.published, default=0):
@@ -274,7 +276,21 @@ class Referee:
             self.modules = [self.snapshot.module(name) for name in names]
         else:
             assert self.snapshot.refresh() == (latest != self.served), "refresh: its answer"
+            if all(version in self.deltas for version in range(self.served + 1, latest + 1)):
+                self.compare_changes(*(self.published[own][0] for own in (self.served, latest)))
         self.served = latest
+
+    def compare_changes(self, earlier, later):
+        for name, own in later.tables.items():
+            written, removed = (set(i.tolist()) for i in self.snapshot.changes(name, self.served))
+            old, new = earlier.tables[name].entries, own.entries
+            moved = {
+                i for i in new if i not in old or abs(new[i].vector - old[i].vector).max() > 0.1
+            }
+            assert moved <= written <= new.keys(), "changes: other written ids"
+            assert old.keys() - new.keys() <= removed and not removed & new.keys(), (
+                "changes: other removed ids"
+            )
 
     def serve(self, call):
         if self.snapshot is None:

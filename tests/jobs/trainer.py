@@ -52,7 +52,7 @@ POLICIES = {
 }
 
 
-def collections_of(job, rows):
+def collections_of(job, rows, on=None):
     """The plain collections, by name, with `rows` in each table that is to be managed."""
     bags, sequences = [], []
     for table in job.tables:
@@ -67,9 +67,9 @@ def collections_of(job, rows):
             bags.append(torchrec.EmbeddingBagConfig(*arguments, pooling=pooling, **options))
     built = {}
     if bags:
-        built["bags"] = torchrec.EmbeddingBagCollection(bags, is_weighted=job.is_weighted)
+        built["bags"] = torchrec.EmbeddingBagCollection(bags, job.is_weighted, on)
     if sequences:
-        built["sequences"] = torchrec.EmbeddingCollection(sequences)
+        built["sequences"] = torchrec.EmbeddingCollection(sequences, on)
     return built
 
 
@@ -176,7 +176,11 @@ class Trainer:
         self.build(capacity)
 
     def build(self, capacity):
-        collections = collections_of(self.job, capacity.rows)
+        has_plain = len(self.managed) < len(self.job.tables)
+        on_meta = self.cluster.ranks and self.cluster.is_built_on_meta and not has_plain
+        collections = collections_of(
+            self.job, capacity.rows, torch.device("meta") if on_meta else None
+        )
         for table in self.job.tables:
             if not table.is_managed:
                 vectors = [*initial_vectors(self.job, table).values()]
@@ -189,6 +193,7 @@ class Trainer:
         else:
             self.model = self.module.to(device())
             self.optimizers = optimizers_of(self.job, self.model)
+        self.frozen = set()
         self.sparse = {t.name: self.module.sparse[collection_name(t)] for t in self.job.tables}
 
     def manage(self, name, collection, capacity):
@@ -303,10 +308,18 @@ class Trainer:
     def train(self, updates):
         seen = []
         for does_update in updates:
-            seen.append((self.next_outputs(), self.rows()))
+            before, outputs, rows = self.rows(), self.next_outputs(), self.rows()
+            self.check_changes(before, rows)
+            seen.append((outputs, rows))
             if does_update:
                 self.update()
         return seen
+
+    def check_changes(self, before, after):
+        for name in after.keys() - self.frozen:
+            changes, old, new = self.sparse[name].last_changes()[name], before[name], after[name]
+            assert set(changes.admitted_ids.tolist()) == new.keys() - old.keys(), "last_changes"
+            assert set(changes.evicted_ids.tolist()) == old.keys() - new.keys(), "last_changes"
 
     @torch.no_grad()
     def evaluate(self, count):
@@ -316,6 +329,7 @@ class Trainer:
         return outputs
 
     def freeze(self, name, frozen):
+        (self.frozen.add if frozen else self.frozen.discard)(name)
         (self.sparse[name].freeze if frozen else self.sparse[name].unfreeze)(name)
 
     def write(self, name, seed, dim):

@@ -84,13 +84,17 @@ def busy_switching():
     sys.setswitchinterval(interval)
 
 
-@pytest.fixture
-def eager_writer(monkeypatch):
+def write_eagerly(monkeypatch):
     """Writes start at once, so that they are in flight while the test goes on."""
     for name in ("write_queue.LINGER_SECONDS", "write_queue._IDLE_FOR_BUSY"):
         monkeypatch.setattr(f"mc_modules.store.{name}", 0)
     monkeypatch.setattr("mc_modules.store.stored_table._BACKGROUND_ROWS", 7)
     monkeypatch.setattr("mc_modules.store.io_thread._POLL_SECONDS", 0.001)
+
+
+@pytest.fixture
+def eager_writer(monkeypatch):
+    write_eagerly(monkeypatch)
 
 
 @pytest.fixture(autouse=True, scope="module")
