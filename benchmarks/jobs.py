@@ -4,6 +4,7 @@
 """
 
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -19,7 +20,7 @@ def main() -> None:
     parser = Parser(prog="python -m benchmarks.jobs", description=__doc__)
     parser.add_argument("--jobs", type=int, default=1000, help="how many to run")
     parser.add_argument("--first", type=int, default=0, help="the first one's seed")
-    parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 16))
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--shrink", type=float, default=120, help="seconds for each failure")
     parser.add_argument("--stop", action="store_true", help="end at the first failure")
     parser.add_argument("--replay", type=Path, help="run the program in this file instead")
@@ -27,9 +28,10 @@ def main() -> None:
     jobs = {seed: programs.draw_job(seed) for seed in range(args.first, args.first + args.jobs)}
     if args.replay:
         jobs = {args.replay: programs.parse(args.replay.read_text())}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # which stops Redis and the workers
     start, kinds, calls, done = time.monotonic(), Counter(), Counter(), 0
     with tempfile.TemporaryDirectory() as folder:
-        server = RedisServer(folder)
+        server = RedisServer(folder, "--databases", str(args.workers))
         try:
             with trials.workers(args.workers, server.url) as pool:
                 for name, job, failure in trials.outcomes(pool, jobs, 8 * args.workers):

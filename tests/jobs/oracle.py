@@ -1,7 +1,8 @@
 """What a job's tables must hold: a dict from id to vector and optimizer state, in NumPy's float64.
 
 It imports nothing of the library. Which ids get rows is the library's choice, so the oracle is told
-that, and refuses any choice that the manual does not allow. All values are its own.
+that, and refuses any choice that the manual does not allow. It is also given the vector that each
+id starts with, and works out all later values itself.
 """
 
 from collections import Counter
@@ -12,6 +13,7 @@ import numpy as np
 from .programs import BETAS, EPS, HASHED_ROWS, LR, MOMENTUM, PLAIN_ROWS, numbers_of
 
 TIME_TO_LIVE, SIGHTINGS = 4, 2
+CANDIDATE_ROWS = 64  # that an id may take
 SOURCE_STEPS, SOURCE_GAIN, SOURCE_VELOCITY = 5, 1.25, 0.125  # of the model that is adopted
 
 
@@ -80,18 +82,24 @@ class Vectors:
     def read(self, id_):
         return self.entries.get(id_) or self.fallback[self.partition(id_)]
 
-    def is_crowded(self, id_, others):
-        """Whether `others` can fill all of the rows that `id_` may take."""
-        own = self.partition(id_)
-        return sum(self.partition(other) == own for other in others) >= min(self.room[own], 32)
+    def is_crowded(self, id_, others, share=0.7):
+        """Whether `others` fill its partition: all of a small one, or this `share` of any other."""
+        room = self.room[own := self.partition(id_)]
+        needed = room if room <= CANDIDATE_ROWS else share * room
+        return sum(self.partition(other) == own for other in others) >= needed
+
+    def is_oldest(self, id_, others):
+        own, step = self.partition(id_), self.entries[id_].last_step
+        steps = [self.entries[i].last_step for i in others if self.partition(i) == own]
+        return self.room[own] > CANDIDATE_ROWS or step <= min(steps, default=step)
 
     def held(self):
         recent = self.steps - self.table.hold_steps
         entries = {id_: self.entries[id_] for id_ in self.resident}
         return {i for i, e in entries.items() if e.last_step > recent or e.gradient is not None}
 
-    def take_step(self, used, applicants, resident, must_admit):
-        """The ids `used` are stamped, and the rows go to the `resident` ones."""
+    def take_step(self, used, applicants, resident, entitled):
+        """The rows go to the `resident` ids. The `entitled` ones must get any that is free."""
         self.steps += 1
         for id_ in used & self.entries.keys():
             self.entries[id_].last_step = self.steps
@@ -103,12 +111,14 @@ class Vectors:
         for id_ in evicted:
             assert self.is_crowded(id_, resident), "an id was evicted beside a free row"
             assert self.steps - self.entries[id_].last_step >= life, "an id was evicted too early"
+            if self.table.eviction in ("lru", "ttl"):
+                assert self.is_oldest(id_, self.resident & resident), "an older id was spared"
             if not self.has_store:
                 del self.entries[id_]
         for id_ in admitted:
             self.entries.setdefault(id_, self.new(self.initial[id_])).last_step = self.steps
         self.resident = resident
-        for id_ in applicants - resident if must_admit else ():
+        for id_ in entitled - resident:
             assert self.is_crowded(id_, resident), "an id was turned away from a free row"
 
     def train_on(self, samples, resident):
@@ -119,10 +129,11 @@ class Vectors:
         applicants = used[0] if self.table.has_read_only else [i for own in used for i in own]
         self.sightings.update(applicants)
         admission, self.written = self.table.admission, set()
-        if admission == "sightings":
+        entitled = set() if admission == "chance" else set(applicants)
+        if admission == "sightings":  # the library may forget those of earlier steps
+            entitled = {id_ for id_, count in Counter(applicants).items() if count >= SIGHTINGS}
             applicants = [id_ for id_ in applicants if self.sightings[id_] >= SIGHTINGS]
-        must_admit = admission in ("auto", "always", "contested")
-        self.take_step(set().union(*used), set(applicants), resident, must_admit)
+        self.take_step(set().union(*used), set(applicants), resident, entitled)
         if admission == "always" or (admission == "auto" and self.has_store):
             self.check_overflows(set(applicants) - resident)
 
@@ -130,14 +141,15 @@ class Vectors:
         """A gradient that waits holds all rows that were used since, and not only its own."""
         if self.table.eviction not in ("none", "ttl") and not self.has_gradient:
             held = self.held()
-            assert all(self.is_crowded(id_, held) for id_ in refused), "a needless overflow"
+            assert all(self.is_crowded(id_, held, 0.3) for id_ in refused), "a needless overflow"
 
     def keep(self, resident):
         assert not self.table.is_managed or resident == self.resident, "rows changed hands"
 
     def write(self, vectors, resident):
         """Returns the ids that were written."""
-        self.take_step(set(vectors), set() if self.has_store else set(vectors), resident, True)
+        applicants = set() if self.has_store else set(vectors)
+        self.take_step(set(vectors), applicants, resident, applicants)
         written = {id_ for id_ in vectors if self.has_store or id_ in resident}
         for id_ in written:
             entry = self.entries.setdefault(id_, self.new(vectors[id_]))

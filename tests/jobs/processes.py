@@ -11,7 +11,7 @@ import tempfile
 import time
 import traceback
 import warnings
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -119,11 +119,16 @@ class Processes:
         """Makes calls that end, and so do all ranks, when the first has made `fuse` of its own."""
 
         def call(method, *values):
-            with suppress(RankError):
+            try:
                 self(method, *values, fuse=fuse)
+            except RankError:
+                waiting.until(self._has_lost_a_rank, "the kill that would explain an error", 10)
             self.kill()
 
         return call
+
+    def _has_lost_a_rank(self):
+        return any(process.exitcode == -signal.SIGKILL for process in self._processes)
 
     def kill(self):
         for process in self._processes:

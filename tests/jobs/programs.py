@@ -271,6 +271,8 @@ def _draw_calls(draw, job, backends):
     cluster = _draw_cluster(draw, job.optimizer, backends)
     capacity = _draw_capacity(draw) if draw.random() < 0.6 else None
     doomed = draw.choice([train, write, remove, Load(folder), *[Save(folder), export] * 2])
+    # A save or a load makes some 25,000 function calls, and the other calls far fewer.
+    fuse = draw.randrange(35_000 if isinstance(doomed, Save | Load) else 2 ** draw.randint(8, 14))
     choices = [
         (24, [train]),
         (3, [Evaluate((seed,))]),
@@ -284,7 +286,7 @@ def _draw_calls(draw, job, backends):
         (1, [Resize(_draw_capacity(draw))]),
         (5, [Save(folder)]),
         (2, [Load(folder)]),
-        (1, [Restart(folder, cluster, capacity, doomed, int(2 ** draw.uniform(6, 14)))]),
+        (1, [Restart(folder, cluster, capacity, doomed, fuse)]),
         (1.5, [Save(folder), Restart(folder, cluster, capacity)]),
         (3, [export]),
         (3, [export, Refresh(), Serve(seed)]),

@@ -199,10 +199,13 @@ class Referee:
             assert {report.get(name, wanted) for report in reports} == {wanted}, "adopt: its report"
         self.oracle.gain, self.oracle.velocity = SOURCE_GAIN, SOURCE_VELOCITY
 
-    def settle(self):
+    def settle(self, is_load=False):
         for name, own in self.oracle.tables.items():
+            room, earlier = list(own.room), own.resident
             own.resize(self.capacity)
             own.settle(self.resident(name))
+            if is_load and room == list(own.room):
+                assert earlier <= own.resident, "load: an id lost its row in a table of its size"
 
     def resize(self, call):
         self.update()
@@ -232,7 +235,7 @@ class Referee:
         self.oracle.drop_gradients()
         for name, own in self.oracle.tables.items():
             own.is_frozen = live.tables[name].is_frozen
-        self.settle()
+        self.settle(is_load=True)
 
     def restart(self, call):
         if call.during is not None:
