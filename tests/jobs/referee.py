@@ -5,11 +5,14 @@ This process is also the job's server, so a snapshot stays open while trainers c
 
 import copy
 import itertools
+import shutil
 from contextlib import suppress
 
 import numpy as np
+import redis
 import torch
 
+from benchmarks import waiting
 from mc_modules import serving
 
 from .oracle import SOURCE_GAIN, SOURCE_VELOCITY, Oracle
@@ -68,6 +71,7 @@ class Referee:
 
     def run(self):
         try:
+            self.empty("redis")
             self.start(self.job.cluster, self.job.calls)
             self.save(Save(0))
             self.compare()
@@ -209,10 +213,19 @@ class Referee:
 
     def resize(self, call):
         self.update()
+        if call.capacity.store != self.capacity.store:  # whose earlier rows it would refuse to lose
+            self.empty(call.capacity.store)
         self.processes("resize", call.capacity)
         self.capacity = call.capacity
         self.thaw()
         self.settle()
+
+    def empty(self, store):
+        if store == "lmdb":
+            shutil.rmtree(self.places[store], ignore_errors=True)
+        elif store == "redis":
+            with redis.Redis.from_url(self.places[store], socket_timeout=waiting.SECONDS) as client:
+                client.flushdb()
 
     def thaw(self):
         for own in self.oracle.tables.values():

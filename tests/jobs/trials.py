@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
 
 import lmdb  # noqa: F401 (once for all of the forks)
-import redis
 import torch
 
 from benchmarks import waiting
@@ -45,8 +44,6 @@ def failure_of(job):
     traces = []
     for own in (job, twin_of(job)) if job.twin is not None else (job,):
         with tempfile.TemporaryDirectory() as folder:
-            with redis.Redis.from_url(_redis_url, socket_timeout=waiting.SECONDS) as client:
-                client.flushdb()
             referee = Referee(own, folder, _redis_url)
             try:
                 traces.append(referee.run())
