@@ -34,7 +34,7 @@ def main() -> None:
         server = RedisServer(folder, "--databases", str(args.workers))
         try:
             with trials.workers(args.workers, server.url) as pool:
-                for name, job, failure in trials.outcomes(pool, jobs, 8 * args.workers):
+                for name, job, failure in trials.outcomes(pool, jobs, 2 * args.workers):
                     done += 1
                     calls.update(type(call).__name__ for call in job.calls)
                     if failure is not None:
