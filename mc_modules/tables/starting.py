@@ -37,7 +37,9 @@ def draw_sample(table: Table, only_free: bool = False) -> None:
     if table.id_map is not None and table.rows and not table.weight.is_meta:
         rows = (free_sample_rows if only_free else _sample_rows)(table).to(table.weight.device)
         table.initializer.follow(table.id_map.initial_weights)
-        table.id_map.kernels(rows).reset_rows([table.initializer.reset(table.weight, rows, rows)])
+        # By their numbers in the whole table, since another plan can join several ranks' samples.
+        reset = table.initializer.reset(table.weight, rows, rows + table.rows.start)
+        table.id_map.kernels(rows).reset_rows([reset])
 
 
 def may_start_again(table: Table) -> bool:

@@ -258,3 +258,16 @@ def test_what_training_left_in_free_rows_is_no_pattern_for_new_ids(how, tmp_path
     else:
         mc.resize(build(200), used)
     assert torch.equal(fresh(used, IDS[:50]), fresh(build(300), IDS[:50]))
+
+
+def save_untrained(case, folder):
+    checkpoint.save(folder, Trainer(case).model)
+
+
+def test_a_table_that_was_sharded_from_meta_starts_alike_under_another_plan(ranks, tmp_path):
+    case = Case((Spec("a", ("x",), rows=300, partitions=3),), meta=True)
+    ranks(3, save_untrained, case, tmp_path)
+    checkpoint.load(tmp_path, (loaded := Trainer(case)).model)
+    free = weight_of(loaded.sparse)[weight_of(loaded.sparse).any(1)]
+    assert len(free.unique(dim=0)) == len(free) == 297
+    assert torch.equal(fresh(loaded.sparse, IDS[:50]), fresh(managed(case), IDS[:50]))
