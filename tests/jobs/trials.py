@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import re
 import tempfile
+import threading
 import time
 import traceback
 from collections import deque
@@ -14,6 +15,7 @@ from itertools import islice, zip_longest
 
 import lmdb  # noqa: F401 (once for all of the forks)
 import torch
+from tqdm import tqdm
 
 from benchmarks import waiting
 
@@ -111,6 +113,7 @@ def _start(urls):
     global _redis_url
     _redis_url = urls.get(timeout=waiting.SECONDS)
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a kill would leave behind
     _warm_up()
 
 
