@@ -85,14 +85,6 @@ def without_gloos_lines(output):
     return re.sub(r"(?m)^.*connected peer ranks.*\n", "", output)  # in torch 2.9
 
 
-def output_of(*arguments, folder):
-    """What a new interpreter prints, for a command that cannot run in a forked process."""
-    command, environment = [sys.executable, *arguments], os.environ | {"OMP_NUM_THREADS": "1"}
-    result = waiting.run(command, cwd=folder, env=environment)
-    assert result.returncode == 0, result.stderr
-    return without_gloos_lines(result.stdout)
-
-
 def run_example(command, folder, environment):
     """Do as `python examples/<command> >> output` would in `folder`."""
     script, *options = command.split()

@@ -28,7 +28,7 @@ from .programs import (
     numbers_of,
     samples_of,
 )
-from .trainer import by_feature, features_of, initial_vectors
+from .trainer import by_feature, collection_name, features_of, initial_vectors
 
 TOLERANCE = 1e-4
 # Of the largest weight in a row, which an int8 row spans twice at most.
@@ -288,13 +288,17 @@ class Referee:
             return
         if self.snapshot is None:
             self.snapshot = serving.load(self.places["served"])
-            names = {table.pooling == "sequence": table.name for table in self.job.tables}.values()
-            self.modules = [self.snapshot.module(name) for name in names]
+            self.modules = self.served_modules()
         else:
             assert self.snapshot.refresh() == (latest != self.served), "refresh: its answer"
             if all(version in self.deltas for version in range(self.served + 1, latest + 1)):
                 self.compare_changes(*(self.published[own][0] for own in (self.served, latest)))
         self.served = latest
+
+    def served_modules(self, frozen=False):
+        """One for each collection, which any of its tables names."""
+        names = {collection_name(table): table.name for table in self.job.tables}
+        return [self.snapshot.module(name, frozen=frozen) for name in names.values()]
 
     def compare_changes(self, earlier, later):
         for name, own in later.tables.items():
@@ -324,7 +328,6 @@ class Referee:
         samples = samples_of(self.job, call.seed)
         features = features_of(samples, samples[0])
         heaviest = max(sum(w for _, w in bag) for sample in samples for bag in sample.values())
-        names = {table.pooling == "sequence": table.name for table in self.job.tables}.values()
-        for modules in (self.modules, [self.snapshot.module(n, frozen=True) for n in names]):
+        for modules in (self.modules, self.served_modules(frozen=True)):
             outputs = by_feature(module(features) for module in modules)
             self.compare_outputs([outputs], oracle.outputs(samples), "a module", more * heaviest)
