@@ -11,9 +11,9 @@ from .legacy import names as _old_names
 if TYPE_CHECKING:
     from .adoption.adopt import adopt
     from .collection import ManagedCollisionCollection
-    from .core.checkpoint import CheckpointError
     from .core.id_map import IdMap
     from .core.policies import AfterSightings, TimeToLive, WithProbability
+    from .core.state_dicts import CheckpointError
     from .core.stats import Changes, Stats
     from .embedding import (
         ManagedCollisionEmbeddingBagCollection,
@@ -65,7 +65,7 @@ __all__ = [
 _WITHOUT_TORCHREC = {
     "AfterSightings": "core.policies",
     "Changes": "core.stats",
-    "CheckpointError": "core.checkpoint",
+    "CheckpointError": "core.state_dicts",
     "IdMap": "core.id_map",
     "Stats": "core.stats",
     "TimeToLive": "core.policies",

@@ -16,9 +16,10 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from .batch.features import Outline
 from .batch.outputs import remapped_features
 from .batch.select import is_traceable, select
-from .core.checkpoint import check_entries, check_steps, table_in
 from .core.guards import is_exporting
 from .core.leaves import kept_by_graph
+from .core.state_dicts import check_entries, check_steps
+from .core.state_keys import table_in_collection
 from .core.stats import Changes, Stats, numbers_of, stats_from
 from .legacy.states import State, collection_state
 from .module import ManagedCollisionModule
@@ -29,6 +30,7 @@ from .tables.module_weights import ModuleStack, ModuleWeights
 from .tables.ranks import Ranks
 from .tables.table import Table
 from .tables.table_set import TableSet
+from .tables.wrappers import is_sharded_module
 
 # In earlier releases, a graph takes sizes from tensors only if it has been told to.
 _CAPTURES_SIZES = torch.__version__ >= "2.13"
@@ -38,9 +40,9 @@ class _NamesItsSharders(ABCMeta):
     """Where TorchRec finds no sharder for a class, all that its error has of ours is this."""
 
     def __repr__(cls) -> str:
-        is_sharded = hasattr(cls, "input_dist")
-        advice = "" if is_sharded else ", whose sharder is in sharding.default_sharders()"
-        return f"{super().__repr__()[:-1]}{advice}>"
+        if is_sharded_module(cls):
+            return super().__repr__()
+        return f"{super().__repr__()[:-1]}, whose sharder is in sharding.default_sharders()>"
 
 
 class HasTables(nn.Module, metaclass=_NamesItsSharders):
@@ -81,7 +83,7 @@ class HasTables(nn.Module, metaclass=_NamesItsSharders):
                     given, own = _of_common_tables(given, prefix, own)
                 check_entries(given, prefix, own, type(self).__name__)
                 self._tables.refuse_tied_weights()
-            names = {table_in(key.removeprefix(prefix)) for key in given}
+            names = {table_in_collection(key.removeprefix(prefix)) for key in given}
             arguments += sorted(filter(None, names)) or ["without this collection's keys"]
         if given:
             self._check_maps(state_dict, prefix)
@@ -102,15 +104,15 @@ def _is_strict(strict: bool) -> bool:
 
 def _of_common_tables(given: State, prefix: str, own: State) -> tuple[State, State]:
     """Both state dicts without what PyTorch will report: stray keys, and tables that one lacks."""
-    theirs = {key: table_in(key.removeprefix(prefix)) for key in given}
-    common = set(theirs.values()) & set(map(table_in, own))
+    theirs = {key: table_in_collection(key.removeprefix(prefix)) for key in given}
+    common = set(theirs.values()) & set(map(table_in_collection, own))
 
     def matters(key: str) -> bool:
         return key.removeprefix(prefix) in own or ".id_map." in key
 
     return (
         {key: value for key, value in given.items() if theirs[key] in common and matters(key)},
-        {key: value for key, value in own.items() if table_in(key) in common},
+        {key: value for key, value in own.items() if table_in_collection(key) in common},
     )
 
 

@@ -48,6 +48,7 @@ from .tables.module_weights import ModuleStack
 from .tables.optimizers import group_of, nested_optimizers, note_optimizer
 from .tables.starting import draw_sample
 from .tables.table_set import TableSet, stage
+from .tables.wrappers import is_sharded_module
 
 # The output, and the remapped features if they were asked for.
 Outputs = tuple[KeyedTensor | dict[str, JaggedTensor], KeyedJaggedTensor | None]
@@ -147,14 +148,14 @@ class _UnshardedEmbeddings(ManagedEmbeddings):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # DistributedModelParallel assigns what it made of the children of a module that it skips.
-        if name == "_embedding_module" and hasattr(value, "input_dist"):
+        if name == "_embedding_module" and is_sharded_module(value):
             self._refuse_other_sharders()
         if name == "_embedding_module" and self._modules.get(name, value) is not value:
             self._tables = self._tables_around(value)
         super().__setattr__(name, value)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
-        if hasattr(module, "input_dist"):  # shard_modules' way to do the same
+        if is_sharded_module(module):  # shard_modules' way to do the same
             self._refuse_other_sharders()
         super().add_module(name, module)
 

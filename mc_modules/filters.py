@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .core.chances import DRAWS, ByCount
-from .core.policies import Admission, AfterSightings, WithProbability
+from .core.policies import DRAWS, Admission, AfterSightings, ByCount, WithProbability
 from .core.state import MAX_REMEMBERED
 
 Filter = Callable[[torch.Tensor], tuple[torch.Tensor, object]]

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from .collection import HasTables, MapsByTable
-from .core.lifecycle import steps_of
 from .core.stats import Changes, Stats
 from .tables import by_id
 from .tables.ranks import Ranks
@@ -78,7 +77,7 @@ class ManagedEmbeddings(HasTables):
         """
         with self._tables.call("steps", table):
             id_map = self._tables[table].managed_map
-        return self._tables.ranks.sum(steps_of(id_map) if 0 in id_map.partitions else 0)
+        return self._tables.ranks.sum(id_map.steps() if 0 in id_map.partitions else 0)
 
     def usage(self, table: str, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """How often training has seen each id, and in which step last.

@@ -7,15 +7,17 @@ import torch
 from torch import nn
 from torchrec.sparse.jagged_tensor import JaggedTensor
 
+from .core.activity import Log
 from .core.checks import as_ids
 from .core.guards import is_exporting
 from .core.id_map import IdMap
 from .core.leaves import Leaf, proxy_in, record
-from .core.stack import Log, map_ids
+from .core.stack import map_ids
 from .core.stats import Changes, Stats
 from .legacy.states import module_state
+from .tables.garbage import still_holds
 from .tables.reused import ReusedRows
-from .tables.table import SharedMap, TableMap, still_holds
+from .tables.table import SharedMap, TableMap
 
 
 class ManagedCollisionModule(Leaf):

@@ -17,8 +17,8 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 
 import mc_modules as mc
 from mc_modules.interface import ManagedEmbeddings
+from mc_modules.tables.garbage import live_instances, still_holds
 from mc_modules.tables.module_weights import ModuleWeights
-from mc_modules.tables.table import live_instances, still_holds
 
 from .collection import ShardedManagedCollisionCollection
 from .embedding import (

@@ -15,7 +15,6 @@ from torch.nn.parameter import is_lazy
 from tqdm import tqdm
 
 from ..checkpoint.model import Model, is_object, ranks_sharing
-from ..core.lifecycle import steps_of
 from ..core.policies import LFU
 from ..core.refill import Pace
 from ..core.shards import shards_of
@@ -251,7 +250,7 @@ class _Adoption:
         """The counted ids, and their number. They are just too old for the next step to hold."""
         ranks, id_map = self._ranks, hashed.table.managed_map
         is_trained = hashed.table in self._trained
-        now = max(ranks.gather(steps_of(id_map))) if is_trained else id_map.hold_steps
+        now = max(ranks.gather(id_map.steps())) if is_trained else id_map.hold_steps
         stream = hashed.stream(states, max(now - id_map.hold_steps + 1, 1), ranks, report)
         return moving.TableContents(stream, ranks, Pace(now), ranking=LFU), ranks.sum(
             len(hashed.tally)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch.nn.parameter import is_lazy
 
-from ..checkpoint.model import Model, PlacedTable, is_object, table_of
+from ..checkpoint.model import Model, PlacedTable, is_object
 from ..core.shards import shards_of
+from ..core.state_keys import EMBEDDINGS, MAPS, table_in_model, weight_keys
 from ..tables.table import Table
-from ..tables.table_set import MAPS
 
-_INSIDE = re.compile(r"(?<![^.])_embedding_module\.")  # what `manage` adds to a table's key
+_INSIDE = re.compile(rf"(?<![^.]){EMBEDDINGS}\.")  # what `manage` adds to a table's key
 
 
 class Pairs(NamedTuple):
@@ -41,7 +41,7 @@ def pair_up(source: Model, target: Model) -> Pairs:
     inside |= {key for own in tables if own.table.id_map for key in target.keys_of(own.map_prefix)}
     rest = {key: same_name(key) for key in target.state if target.names(key)[0] not in inside}
     for key, found in rest.items():
-        if found is None and key.endswith(".weight") and (table := table_of(key)):
+        if found is None and key.endswith(".weight") and (table := table_in_model(key)):
             keys = _tables_named(source, table)
             found = rest[key] = keys[0] if len(keys) == 1 else None
         if found is not None:
@@ -51,8 +51,7 @@ def pair_up(source: Model, target: Model) -> Pairs:
 
 
 def _tables_named(source: Model, name: str) -> list[str]:
-    endings = f".embedding_bags.{name}.weight", f".embeddings.{name}.weight"
-    return sorted({source.names(key)[0] for key in source.state if f".{key}".endswith(endings)})
+    return sorted({source.names(key)[0] for key in weight_keys(source.state, name)})
 
 
 def _only_table(source: Model, name: str) -> str:
@@ -71,7 +70,7 @@ def _only_table(source: Model, name: str) -> str:
 
 def _check_table(table: Table, source: Model, key: str, managed: Table | None) -> None:
     owner, config, theirs = f"Table '{table.name}'", table.config, shards_of(source.state[key])
-    maps = f"{key.partition('_embedding_module.')[0]}{MAPS}.{table.name}."
+    maps = f"{key.partition(f'{EMBEDDINGS}.')[0]}{MAPS}.{table.name}."
     if managed is None and any(own.startswith(maps) for own in source.state):
         raise ValueError(
             f"{owner} has one of TorchRec's managed-collision modules in the source, so its rows "

@@ -8,11 +8,11 @@ import torch
 from torch.optim import Optimizer
 
 from ..checkpoint.model import Model
-from ..checkpoint.optimizers import WRAPPER, Optimizers, Slot, State, family_of, is_keyed
+from ..checkpoint.optimizers import WRAPPER, Optimizers, Slot, State, family_of
 from ..core.shards import is_sharded, shards_of
+from ..tables.garbage import live_instances
 from ..tables.initial_state import first_step
-from ..tables.optimizers import note_optimizer, set_fused_steps
-from ..tables.table import live_instances
+from ..tables.optimizers import is_keyed, note_optimizer, set_fused_steps
 from .reading import ShardReader, readers_of
 
 _Name = tuple[str, str]  # a weight's key in the source, and its optimizer's family

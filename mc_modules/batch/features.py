@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 
 T = TypeVar("T")
+_Pieces = Sequence[torch.Tensor | None]
 
 
 class Lookup(NamedTuple):
@@ -76,6 +77,19 @@ class Reads:
         """The bag, counted over all lookups, of the ids at `places`."""
         return torch.searchsorted(self.offsets[1:], places, right=True)
 
+    def by_lookup(self, pooled: bool) -> tuple[Sequence[torch.Tensor], _Pieces, _Pieces]:
+        """Each lookup's ids, its bags' offsets if they are `pooled`, and its scales."""
+        nothing = [None] * len(self.sizes)
+        scales = nothing if self.scales is None else self.scales.split(self.sizes)
+        return self.ids.split(self.sizes), self._offsets_by_lookup() if pooled else nothing, scales
+
+    def _offsets_by_lookup(self) -> _Pieces:
+        if torch.compiler.is_compiling() or not min(self.bags) == max(self.bags) > 0:
+            lengths = self.lengths if isinstance(self, Batch) else self.offsets.diff()
+            return [bag_offsets(own) for own in lengths.split(self.bags)]
+        offsets = self.offsets.unfold(0, self.bags[0] + 1, self.bags[0])
+        return (offsets - offsets[:, :1]).contiguous().unbind()
+
     def pick(self, positions: np.ndarray) -> "Reads":
         """The bags of the lookups at some ascending positions."""
         listed, first = positions.tolist(), int(edges_of(self.bags)[positions[0]])
@@ -136,3 +150,11 @@ def pick(values: torch.Tensor, sizes: list[int], positions: list[int]) -> torch.
 def bag_offsets(lengths: torch.Tensor) -> torch.Tensor:
     """Where each bag starts, then where the last ends."""
     return pad(lengths.cumsum(0), (1, 0))
+
+
+def sum_bags(
+    weight: torch.Tensor, rows: torch.Tensor, offsets: torch.Tensor, scales: torch.Tensor | None
+) -> torch.Tensor:
+    """[bags, dim]: each bag's sum of `weight`'s rows."""
+    scales = None if scales is None else scales.to(weight.dtype)
+    return torch.embedding_bag(weight, rows, offsets, False, 0, False, scales, True)[0]

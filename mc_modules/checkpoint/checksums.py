@@ -8,7 +8,7 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 
 from xxhash import xxh3_64
 
-from ..core.checkpoint import CheckpointError
+from ..core.state_dicts import CheckpointError
 from ..files import Folder, LocalFolder
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.checkpoint import CheckpointError
+from ..core.state_dicts import CheckpointError
 from ..files import Location, folder_at
 from ..store.table_store import TableStore
 from ..tables import moving

@@ -18,7 +18,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from ..core.checkpoint import CheckpointError
+from ..core.state_dicts import CheckpointError
 from ..files import Folder
 from ..files.commit import Commit
 from ..store.header import from_checked_json, to_checked_json

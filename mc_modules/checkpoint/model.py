@@ -14,14 +14,15 @@ from torch.distributed import fsdp
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from ..core.checkpoint import FORMAT_KEY, table_in
 from ..core.id_map import IdMap
 from ..core.shards import is_sharded
+from ..core.state_dicts import FORMAT_KEY
+from ..core.state_keys import EMBEDDINGS, MAPS, weight_key
 from ..store.table_store import set_aside
 from ..tables.ranks import Ranks
 from ..tables.table import Table
-from ..tables.table_set import MAPS, TableSet, table_sets
-from ..tables.wrappers import by_prefix, plain_name, without_wrappers
+from ..tables.table_set import TableSet, table_sets
+from ..tables.wrappers import by_prefix, is_sharded_module, plain_name, without_wrappers
 
 MODEL = "model."  # before each key of the model's state dict
 EXTRA_STATE = "_extra_state"  # PyTorch's key for what `get_extra_state` returns
@@ -35,13 +36,6 @@ def is_object(key: str, value: object) -> bool:
     if is_sharded(value) or is_lazy(value):
         return False
     return value.layout != torch.strided or value.is_quantized or value.is_nested
-
-
-def table_of(key: str) -> str | None:
-    """The name of the table whose weights or map a whole model has under `key`."""
-    path = key.partition(".id_map.")[0] if ".id_map." in key else key.removesuffix(".weight")
-    inside_collection = ".".join(path.split(".")[-2:])
-    return None if path == key else table_in(f"{inside_collection}.")
 
 
 def _is_expanded(value: object) -> bool:
@@ -133,7 +127,7 @@ class Model:
     def parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Each under each of its names. One of TorchRec's sharded modules lists its own."""
         for prefix, module in self.modules:
-            if hasattr(module, "input_dist"):
+            if is_sharded_module(module):
                 own = module.named_parameters()
             else:
                 own = ((n, p) for n, p in module._parameters.items() if p is not None)
@@ -151,11 +145,10 @@ class Model:
         for path, own in self.modules:
             if isinstance(own, TableSet) and own in self.sets:
                 prefix = path.removesuffix("_tables.")
-                maps = f"{prefix}{MAPS}"
-                kind = "embedding_bags" if own.outline.pooled else "embeddings"
                 for name, table in own.tables.items():
-                    key = self.names(f"{prefix}_embedding_module.{kind}.{name}.weight")[0]
-                    ids = self.names(f"{maps}.{name}.id_map.ids")[0]
+                    inside = weight_key(name, own.outline.pooled)
+                    key = self.names(f"{prefix}{EMBEDDINGS}.{inside}")[0]
+                    ids = self.names(f"{prefix}{MAPS}.{name}.id_map.ids")[0]
                     placed.setdefault(table, PlacedTable(table, key, ids.removesuffix("ids")))
         # Of those that share a map, the one with the store decides which ids it holds.
         return sorted(placed.values(), key=lambda own: own.table.own_store is None)
@@ -187,8 +180,7 @@ def ranks_sharing(model: nn.Module, optimizers: Iterable[object] = ()) -> Ranks:
     held = (vars(own).get("process_group") for own in (*wrappers, *optimizers))
     group = next((own for own in held if isinstance(own, dist.ProcessGroup)), None)
     if group is None and any(
-        hasattr(own, "input_dist") or any(map(is_sharded, own._parameters.values()))
-        for own in modules
+        is_sharded_module(own) or any(map(is_sharded, own._parameters.values())) for own in modules
     ):
         group = dist.group.WORLD
     if group is None:

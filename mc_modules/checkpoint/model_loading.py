@@ -8,11 +8,13 @@ from contextlib import ExitStack
 import torch
 from torch.nn.parameter import is_lazy
 
-from ..core.checkpoint import CheckpointError, check_contents, check_steps
 from ..core.shards import Shards, is_sharded, shards_of
-from ..tables.moving import ranges_of, refuse_other_hash
+from ..core.state_dicts import CheckpointError, check_contents, check_steps
+from ..core.state_keys import has_torchrecs_maps, table_in_model
+from ..store.keys import pieces
+from ..tables.moving import refuse_other_hash
 from .manifest import FORMAT_VERSION
-from .model import EXTRA_STATE, Model, PlacedTable, is_object, table_of
+from .model import EXTRA_STATE, Model, PlacedTable, is_object
 from .saved import SavedModel
 
 _LACKING, _CHECKED_ROWS = "The checkpoint lacks", 1 << 18
@@ -53,7 +55,7 @@ class ModelLoader:
         # With no prefix, the other entries of `dcp.save` can be told from the model's only by name.
         roots = {key.partition(".")[0] for key in model.state}
         for key in saved.keys:
-            is_of_model = saved.prefix or key.partition(".")[0] in roots or table_of(key)
+            is_of_model = saved.prefix or key.partition(".")[0] in roots or table_in_model(key)
             if is_of_model and key not in model.state and key not in self._read:
                 self._left_out[key] = "The model lacks"
         for key in filter(self._is_tied_since, model.state):
@@ -65,7 +67,7 @@ class ModelLoader:
 
     def left_out(self) -> list[str]:
         """A sentence for each reason, which names all that is left out for it."""
-        if self._left_out and any("._mch_" in k or "._hash_zch_" in k for k in self._saved.keys):
+        if self._left_out and has_torchrecs_maps(self._saved.keys):
             raise CheckpointError(
                 f"{self._saved.folder} is a checkpoint of TorchRec's own managed-collision "
                 "modules. Load it into those, and then call mc_modules.convert."
@@ -90,7 +92,7 @@ class ModelLoader:
             clock = saved.rows(prefix + "clock", range(count))
             check_steps(set(clock[:, 0].tolist()), id_map.label)
             share = range(ranks.rank * count // ranks.size, (ranks.rank + 1) * count // ranks.size)
-            for group in ranges_of(share, max(_CHECKED_ROWS * count // layout.num_rows, 1)):
+            for group in pieces(share, max(_CHECKED_ROWS * count // layout.num_rows, 1)):
                 names, rows = ("tag_bytes", "ids", "uses"), layout.rows(group)
                 state = {name: saved.rows(prefix + name, rows) for name in names}
                 check_contents(state | {"clock": clock}, "", layout, group, id_map.label)
@@ -139,7 +141,7 @@ class ModelLoader:
             return False
         if not (shape := tensors.shape(own)) or shape != tensors.shape(first):
             return repr(tensors.value(own)) != repr(tensors.value(first))
-        spans = ranges_of(range(shape[0]), max(_CHECKED_ROWS // max(shape[1:].numel(), 1), 1))
+        spans = pieces(range(shape[0]), max(_CHECKED_ROWS // max(shape[1:].numel(), 1), 1))
         pairs = ((tensors.rows(own, rows), tensors.rows(first, rows)) for rows in spans)
         differs = not all(((a == b) | (a != a) & (b != b)).all() for a, b in pairs)
         tensors.forget_rows()
@@ -224,9 +226,9 @@ class ModelLoader:
 
 def _in_words(keys: list[str]) -> str:
     """Each table is named once: by its weights if those are among `keys`, and else by its map."""
-    weights, names = {table_of(key) for key in keys if key.endswith(".weight")}, []
+    weights, names = {table_in_model(key) for key in keys if key.endswith(".weight")}, []
     for key in keys:
-        if (table := table_of(key)) is None:
+        if (table := table_in_model(key)) is None:
             names.append(f"'{key}'")
         elif key.endswith(".weight") or table not in weights:
             names.append(f"the table '{table}' ({key.partition('.id_map.')[0]})")

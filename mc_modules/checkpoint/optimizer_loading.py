@@ -14,8 +14,8 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
-from ..core.checkpoint import CheckpointError
 from ..core.shards import Shards, shards_of
+from ..core.state_dicts import CheckpointError
 from ..tables.initial_state import ABSENT, FirstStep, first_step, twin_of
 from ..tables.optimizers import set_fused_steps, tensors_in
 from .model import Model, PlacedTable

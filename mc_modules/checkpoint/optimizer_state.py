@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ..core.checkpoint import CheckpointError
 from ..core.shards import Shards
+from ..core.state_dicts import CheckpointError
 from ..tables.optimizers import nested_optimizers, tensors_in
 from .model import Model
 from .optimizers import Optimizers, Options, Slot, State, fused_state, is_zero

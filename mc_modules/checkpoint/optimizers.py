@@ -10,10 +10,16 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ..core.checkpoint import CheckpointError
 from ..core.shards import Shards, is_sharded, shards_of
+from ..core.state_dicts import CheckpointError
 from ..tables.module_weights import ModuleWeights
-from ..tables.optimizers import inner_optimizers, nested_optimizers, note_optimizer, tensors_in
+from ..tables.optimizers import (
+    inner_optimizers,
+    is_keyed,
+    nested_optimizers,
+    note_optimizer,
+    tensors_in,
+)
 from ..tables.wrappers import plain_name
 from .model import FSDP, Model
 
@@ -151,11 +157,6 @@ def all_within(optimizers: Iterable[object]) -> list[Optimizer]:
     """These and those that they wrap, each once."""
     real = (cast(Optimizer, own) for own in optimizers if hasattr(own, "param_groups"))
     return list({id(own): own for root in real for own in nested_optimizers(root)}.values())
-
-
-def is_keyed(optimizer: object) -> bool:
-    """Whether it is one of TorchRec's, which have their parameters by name."""
-    return hasattr(type(optimizer), "save_param_groups")
 
 
 def is_zero(optimizer: object) -> bool:

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import torch
 
-from ..core.checkpoint import CheckpointError
+from ..core.state_dicts import CheckpointError
 
 # Schedulers make learning rates of NumPy's numbers, and its random state is an array.
 _PLAIN: list[Any] = [

@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from ..core.checkpoint import FORMAT_KEY, CheckpointError, check_format
 from ..core.layout import Layout
 from ..core.lifecycle import digest_from
 from ..core.refill import Pace, pace_of
+from ..core.state_dicts import FORMAT_KEY, CheckpointError, check_format
 from ..files import Folder
 from ..legacy import checkpoints as version_1
 from ..store import io_thread
 from ..store.journal import Journal
-from ..store.keys import PartitionRange
+from ..store.keys import PartitionRange, pieces
 from ..store.ledger import Moment
 from ..store.records import Records, decode_sound
 from ..store.table_store import TableStore
-from ..tables.moving import Stream, TableContents, ranges_of
+from ..tables.moving import Stream, TableContents
 from .checksums import CheckedFiles
 from .manifest import MANIFEST, METADATA, Manifest, read_manifest
 from .model import MODEL, Model, PlacedTable
@@ -178,7 +178,7 @@ class SavedTable:
             return Records(self._of_map("ids", rows), self._of_map("uses", rows), vectors, states)
 
         def records(size: int) -> Iterator[Records]:
-            for rows in ranges_of(self._rows(self._share), size):
+            for rows in pieces(self._rows(self._share), size):
                 chunk, is_here = read(rows), (ends >= rows.start) & (ends < rows.stop)
                 for kept, column in zip(own.columns(), chunk.columns(), strict=True):
                     kept[is_here] = column[ends[is_here] - rows.start]
@@ -260,6 +260,6 @@ class SavedTable:
         return self._of_map("tag_bytes", rows).any(dim=1).bool()
 
     def _scores(self, size: int, share: PartitionRange | None = None) -> Iterator[Records]:
-        for rows in ranges_of(self._rows(self._share if share is None else share), size):
+        for rows in pieces(self._rows(self._share if share is None else share), size):
             chunk = Records.bare(self._of_map("ids", rows), self._of_map("uses", rows))
             yield chunk.pick(self._used(rows))

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from xxhash import xxh3_64
 
-from ..core.checkpoint import CheckpointError
 from ..core.shards import shards_of
+from ..core.state_dicts import CheckpointError
 from ..files import Folder, Location, folder_at
 from ..tables.moving import hash_signature
 from ..tables.ownership import reading_whole

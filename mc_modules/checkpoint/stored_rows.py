@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from ..core.checkpoint import CheckpointError
+from ..core.state_dicts import CheckpointError
 from ..files import Folder
 from ..store.drivers import CHUNK_ROWS
 from ..store.header import Header

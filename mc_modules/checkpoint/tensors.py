@@ -25,8 +25,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 from torch.utils.serialization import config
 
-from ..core.checkpoint import CheckpointError
 from ..core.shards import Shards, shards_of
+from ..core.state_dicts import CheckpointError
 from ..files import Folder, Location
 from ..tables.ranks import Ranks
 from .checksums import CheckedFiles, Checksum, creating, damaged

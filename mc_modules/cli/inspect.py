@@ -57,13 +57,13 @@ def _checkpoint(path: str, verify: bool) -> dict | None:
     if (file := Path(path)).is_file() and not _is_of_a_folder(file.name):
         if not _is_saved_by_torch(file):
             return None
-        from .checkpoints import describe_file
+        from ..checkpoint.describe import describe_file
 
         return describe_file(file, verify)
     folder = folder_at(file.parent if file.is_file() else path)
     if not any(map(_is_of_a_folder, folder.files())):
         return None
-    from .checkpoints import describe_folder
+    from ..checkpoint.describe import describe_folder
 
     return describe_folder(folder, verify)
 

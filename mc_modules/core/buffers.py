@@ -7,24 +7,24 @@ import torch
 from torch import nn
 
 from ..legacy.states import id_map_state
-from . import checkpoint, guards, memory
+from . import guards, memory, state_dicts
+from .activity import Activity, Log
 from .backends import Backend, BackendName, backend_for
-from .chances import ByCount
-from .checkpoint import StateDict
 from .checks import as_ids, check_tensor
+from .hashing import mix
 from .jobs import MapState, describe_maps
 from .layout import Layout, local_starts
 from .leaves import Leaf
-from .policies import Admission, Eviction, Rules
-from .stack import Activity, Log
-from .state import ROW_BUFFERS, buffer_outlines
+from .policies import Admission, AfterSightings, ByCount, Eviction, Rules
+from .state import ROW_BUFFERS, STEP, buffer_outlines
+from .state_dicts import StateDict
 from .stats import Counters
 
 _Map = TypeVar("_Map", bound="MapBuffers")
 
 
 class MapBuffers(Leaf):
-    """The part of an `IdMap` that holds its state, which `state` describes."""
+    """The part of an `IdMap` that holds its state, and all that a `MapStack` needs of it."""
 
     tag_bytes: torch.Tensor
     ids: torch.Tensor
@@ -39,6 +39,7 @@ class MapBuffers(Leaf):
     backend: BackendName
     label: str
     is_shard: bool
+    frozen: bool
     activity: Activity
     _eviction: Eviction
     _admission: Admission
@@ -50,7 +51,7 @@ class MapBuffers(Leaf):
         for name, (dtype, shape) in buffer_outlines(len(self.rows), len(partitions)).items():
             self.register_buffer(name, memory.zeros(shape, dtype, device))
         self.register_buffer(
-            checkpoint.FORMAT_KEY, checkpoint.format_record(self.layout).to(device)
+            state_dicts.FORMAT_KEY, state_dicts.format_record(self.layout).to(device)
         )
         self.counters, self.activity.version = Counters(device), self._version_of_ids()
 
@@ -77,6 +78,18 @@ class MapBuffers(Leaf):
     def tags(self) -> torch.Tensor:
         return self.tag_bytes.view(torch.int16).squeeze(1)
 
+    @property
+    def is_learning(self) -> bool:
+        """Whether a call now would be a training step."""
+        return self.training and not self.frozen
+
+    def steps(self) -> int:
+        """The training steps so far, those before a checkpoint included. The first is step 1.
+
+        It is 0 on a rank that holds none of the map.
+        """
+        return 0 if self.clock.is_meta or not self.partitions else int(self.clock[0, STEP])
+
     def fallback_rows(self) -> torch.Tensor:
         """The fallback row of each partition that this map holds."""
         return local_starts(self.layout, self.partitions, self.device)[1:] - 1
@@ -98,6 +111,22 @@ class MapBuffers(Leaf):
         kernels, rows = self.kernels(flat), torch.empty_like(flat)
         kernels.find(describe_maps([self.state()], (0, len(flat))), flat, rows)
         return rows.view(ids.shape)
+
+    @property
+    def screens_ids(self) -> bool:
+        """Whether its admission has a part that the kernels do not know."""
+        rule = self._admission
+        return isinstance(rule, ByCount) or (
+            isinstance(rule, AfterSightings) and bool(rule.interval)
+        )
+
+    def screen(self, ids: torch.Tensor, counts: torch.Tensor, rules: Rules) -> None:
+        """Do that part before a step under `rules`. An id is turned away by a negative count."""
+        rule, step = self._admission, self.clock[0, STEP]
+        if isinstance(rule, ByCount) and not rules.sightings:
+            rule.withhold(ids, counts, self.find(ids) < 0, mix((step // rule.period) ^ rules.key))
+        elif isinstance(rule, AfterSightings) and rule.interval and int(step) % rule.interval == 0:
+            self.history.zero_()
 
     def kernels(self, ids: torch.Tensor) -> Backend:
         """The back end for `ids`, which are refused unless they are on the map's device."""
@@ -159,7 +188,7 @@ class MapBuffers(Leaf):
         if (version := self._version_of_ids()) != activity.version:
             try:
                 self.check_contents(self._buffers, "")
-            except checkpoint.CheckpointError as error:
+            except state_dicts.CheckpointError as error:
                 raise RuntimeError(
                     f"{self.label}: its map was overwritten with other values than a map's, as "
                     "when buffers are averaged. Copy them from the trained model instead, as "
@@ -220,23 +249,23 @@ class MapBuffers(Leaf):
             self.count_overwrites()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # Made afresh, since whoever materialises meta buffers fills them with zeros.
-        record = checkpoint.format_record(self.layout)
-        destination[prefix + checkpoint.FORMAT_KEY] = record.to(self.device)
+        record = state_dicts.format_record(self.layout)
+        destination[prefix + state_dicts.FORMAT_KEY] = record.to(self.device)
 
     def check_format(self, state: StateDict, prefix: str) -> None:
         """Refuse a state dict whose map under `prefix` has another format or layout."""
-        checkpoint.check_format(state, prefix, self.layout, self.label)
+        state_dicts.check_format(state, prefix, self.layout, self.label)
 
     def check_contents(self, state: StateDict, prefix: str) -> set[int]:
         """Refuse a state dict whose map under `prefix` contradicts itself. Returns its step."""
-        return checkpoint.check_contents(state, prefix, self.layout, self.partitions, self.label)
+        return state_dicts.check_contents(state, prefix, self.layout, self.partitions, self.label)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, torch.Tensor], prefix: str, *args: object
     ) -> None:
         if any(key.startswith(prefix) for key in state_dict):
             self.check_format(state_dict, prefix)
-            checkpoint.check_entries(state_dict, prefix, self._buffers, self.label)
+            state_dicts.check_entries(state_dict, prefix, self._buffers, self.label)
             self.check_contents(state_dict, prefix)
             for name in self._buffers:  # assign=True hands these very tensors to the kernels
                 state_dict[prefix + name] = state_dict[prefix + name].contiguous()

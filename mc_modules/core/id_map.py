@@ -4,16 +4,15 @@ import torch
 
 from ..legacy.names import old_names_of
 from . import guards, leaves, lifecycle, ops  # noqa: F401  (registers the ops)
+from .activity import Activity
 from .backends import BackendName, check_backend_name
 from .buffers import MapBuffers
-from .chances import ByCount
 from .checks import as_ids
-from .hashing import mix
 from .jobs import describe_maps
 from .layout import Layout
-from .policies import Admission, AfterSightings, Eviction, Rules
-from .stack import Activity, Owner, map_ids
-from .state import NUM_COUNTERS, OCCUPIED, STEP
+from .policies import Admission, Eviction, Rules
+from .stack import map_ids
+from .state import NUM_COUNTERS, OCCUPIED
 from .stats import Changes, Stats
 
 
@@ -59,11 +58,6 @@ class IdMap(MapBuffers):
         self.activity = Activity()
         device = torch.get_default_device() if device is None else torch.device(device)
         self._allocate(range(self.layout.num_partitions), device)
-
-    @property
-    def is_learning(self) -> bool:
-        """Whether a call now would be a training step."""
-        return self.training and not self.frozen
 
     @property
     def calls(self) -> int:
@@ -138,10 +132,6 @@ class IdMap(MapBuffers):
         rows = self.tags.nonzero().squeeze(1)
         return self.ids[rows], rows
 
-    def steps(self) -> int:
-        """The training steps so far, those before a checkpoint included. The first is step 1."""
-        return lifecycle.steps_of(self)
-
     def usage(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """How often training has seen each id, and in which step last; zeros if it has no row."""
         return lifecycle.counts_and_steps(lifecycle.uses_of(self, ids))
@@ -169,10 +159,6 @@ class IdMap(MapBuffers):
         lifecycle.forget_counts(self, ids)
         lifecycle.free_rows(self, rows)
 
-    def ask_before_changes(self, owner: Owner) -> None:
-        """Have the calls that change this map alone ask `owner` first, which may refuse."""
-        self.activity.owner = owner
-
     def stats(self) -> Stats:
         """The counters and the occupancy."""
         capacity = len(self.rows) - len(self.partitions)
@@ -186,25 +172,9 @@ class IdMap(MapBuffers):
             return Changes(*self.ids.new_empty((4, 0)))
         order = latest.rows.argsort()
         order = order[latest.rows[order] >= 0]
-        reused = order[latest.reused[order] != 0]
+        reused = order[latest.evicted_uses[order] != 0]
         rows = latest.rows
         return Changes(latest.ids[order], rows[order], latest.evicted_ids[reused], rows[reused])
-
-    @property
-    def screens_ids(self) -> bool:
-        """Whether its admission has a part that the kernels do not know."""
-        rule = self._admission
-        return isinstance(rule, ByCount) or (
-            isinstance(rule, AfterSightings) and bool(rule.interval)
-        )
-
-    def screen(self, ids: torch.Tensor, counts: torch.Tensor, rules: Rules) -> None:
-        """Do that part before a step under `rules`. An id is turned away by a negative count."""
-        rule, step = self._admission, self.clock[0, STEP]
-        if isinstance(rule, ByCount) and not rules.sightings:
-            rule.withhold(ids, counts, self.find(ids) < 0, mix((step // rule.period) ^ rules.key))
-        elif isinstance(rule, AfterSightings) and rule.interval and int(step) % rule.interval == 0:
-            self.history.zero_()
 
     def extra_repr(self) -> str:
         return (

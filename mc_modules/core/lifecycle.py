@@ -12,15 +12,10 @@ from .checks import whole_number
 from .hashing import GOLDEN, fingerprint_of, first_draw_of, id_hash, partition_of_hash
 from .jobs import RowReset
 from .layout import local_starts
-from .state import COUNT_BITS, HISTORY_WAYS, MAX_COUNT, OCCUPIED, STEP
+from .state import COUNT_BITS, HISTORY_WAYS, MAX_COUNT, OCCUPIED
 
 # Rows or ids that are handled at once. It bounds the temporary memory to some tens of megabytes.
 CHUNK = 1 << 16
-
-
-def steps_of(id_map: MapBuffers) -> int:
-    """The map's training steps so far; 0 on a rank that holds none of it."""
-    return 0 if id_map.clock.is_meta or not id_map.partitions else int(id_map.clock[0, STEP])
 
 
 def digest_of(id_map: MapBuffers, partitions: range) -> int:

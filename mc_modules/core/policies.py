@@ -5,9 +5,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from .chances import ByCount
 from .checks import whole_number
-from .hashing import derive_key
+from .hashing import derive_key, id_hash, mix
 from .state import COUNT_BITS, MAX_COUNT, MAX_REMEMBERED, MAX_STEP
 
 # Rankings: what makes one row a better victim than another.
@@ -22,6 +21,8 @@ AGE_SHIFT = 4
 MAX_TURNOVER = 1 << 25
 # An admission threshold that every 32-bit draw is under.
 ALWAYS = 1 << 32
+# A chance of `ByCount` is a share of this many equally likely draws, as many as `torch.rand` has.
+DRAWS = 1 << 24
 # Under "contested", an id evicts only once it has been seen this often, and if its frequency score
 # at age 0 is about 1.4 times the victim's: half a doubling, which is 2^23 in a float32's bits.
 CONTEST_SIGHTINGS, CONTEST_MARGIN = 2, 1 << 22
@@ -79,6 +80,35 @@ class WithProbability:
     def __post_init__(self) -> None:
         if not isinstance(self.probability, int | float) or not 0 <= self.probability <= 1:
             raise ValueError(f"probability must be between 0 and 1, not {self.probability!r}.")
+
+
+@dataclass(frozen=True, eq=False)
+class ByCount:
+    """Admission: an id seen at least `counts[i]` times in a step gets a row with `chances[i]`.
+
+    The last entry that applies wins. TorchRec's filters become such a rule. The kernels do not know
+    it: `withhold` applies it.
+    """
+
+    counts: torch.Tensor = field(repr=False)  # int64, ascending from 1
+    chances: torch.Tensor = field(repr=False)  # int64, out of DRAWS
+    period: int = 1  # an id draws once in this many steps
+
+    def withhold(
+        self, ids: torch.Tensor, counts: torch.Tensor, missing: torch.Tensor, salt: torch.Tensor
+    ) -> None:
+        """Make read-only, by negating their `counts`, the `missing` ids that are not admitted.
+
+        A draw follows from the id and `salt` alone, so neither order nor ranks change it.
+        """
+        places = (missing & (counts > 0)).nonzero().squeeze(1)
+        distinct, owners = ids[places].unique(return_inverse=True)
+        own = counts[places]
+        totals = torch.zeros_like(distinct).index_add_(0, owners, own.long())
+        entries = torch.searchsorted(self.counts.to(ids.device), totals, right=True) - 1
+        draws = mix(id_hash(distinct) ^ salt) & (DRAWS - 1)
+        admitted = draws < self.chances.to(ids.device)[entries]
+        counts[places] = torch.where(admitted[owners], own, -own)
 
 
 Eviction = Literal["frequency", "lru", "lfu", "none"] | TimeToLive

@@ -2,25 +2,23 @@
 
 import warnings
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter, itemgetter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from . import guards, jobs
-from .backends import Backend, BackendName, backend_for
+from .activity import Activity, Log
+from .backends import Backend, backend_for
+from .buffers import MapBuffers
 from .jobs import MapState
 from .memory import empty
 from .policies import Rules
-from .state import ROW_BUFFERS, Admissions
-from .stats import Counters
+from .state import ROW_BUFFERS
 
-_Maps = list["weakref.ref[Stackable]"]
 _BUFFERS = itemgetter(*ROW_BUFFERS, "clock")
 _FULL = (
     "{} is full: some ids found every row they could take in use, and read a fallback row. Give "
@@ -29,98 +27,12 @@ _FULL = (
 )
 
 
-class Owner(Protocol):
-    """Keeps the vectors of a map's ids, which a call of the map alone would leave behind."""
-
-    def before_removal(self, rows: torch.Tensor) -> None: ...
-
-    def before_step(self) -> None: ...
-
-
-@dataclass(slots=True)
-class Log:
-    """The rows that changed hands in one training call. It is right wherever the call stops."""
-
-    columns: torch.Tensor  # see `Admissions`
-    begins: np.ndarray  # each map's first column
-    launched: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # maps, lines
-    unfinished: Callable[[], None] | None = None  # refreshes those rows, until that has been done
-
-    def sizes(self) -> np.ndarray:
-        """Each map's number of columns."""
-        sizes = np.zeros_like(self.begins)
-        for indices, lines in self.launched:
-            sizes[indices] = lines[:, jobs.LOGGED]
-        return sizes
-
-    def of(self, index: int) -> Admissions:
-        """The share of one map."""
-        begin = int(self.begins[index])
-        return Admissions(self.columns, begin, begin + int(self.sizes()[index]))
-
-    @classmethod
-    def whole(cls, columns: torch.Tensor) -> "Log":
-        """That of one map, which has all `columns`."""
-        first, line = np.zeros(1, np.int64), np.full((1, jobs.MAP_FIELDS), columns.shape[1])
-        return cls(columns, first, [(first, line)])
-
-
-_NO_LOG = Log.whole(torch.empty((4, 0), dtype=torch.int64, device="cpu"))
-
-
-class Activity:
-    """What changes with every call of a map. Assigning to an nn.Module's attributes is slow."""
-
-    def __init__(self) -> None:
-        self.calls = self.resets = 0
-        self.log, self.index = _NO_LOG, 0  # the latest training call's, and the map's place in it
-        # Of the launches in which it came first: their overflows, and their maps.
-        self.overflows: deque[tuple[Callable[[], np.ndarray | None], _Maps]] = deque(maxlen=64)
-        self.warned = self.is_replicated = False
-        self.state: MapState | None = None
-        self.owner: Owner | None = None
-        self.version = self.overwrites = 0  # see `MapBuffers.count_overwrites`
-
-    def note_reset(self) -> None:
-        self.resets += 1
-        self.log, self.index, self.state = _NO_LOG, 0, None
-
-
-class Stackable(Protocol):
-    """What a stack needs of an `IdMap`, which in turn takes its own steps in a stack of one."""
-
-    label: str
-    backend: BackendName
-    partitions: range
-    rules: Rules
-    activity: Activity
-    counters: Counters
-    is_shard: bool
-    ids: torch.Tensor
-    _buffers: dict[str, torch.Tensor]
-
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def is_learning(self) -> bool: ...
-
-    @property
-    def screens_ids(self) -> bool: ...
-
-    def screen(self, ids: torch.Tensor, counts: torch.Tensor, rules: Rules) -> None: ...
-
-    def state(self, rules: Rules | None = None) -> MapState: ...
-
-    def refuse_call(self, ids: torch.Tensor) -> None: ...
-
-
 class _Launch(NamedTuple):
     kernels: Backend
     steps: bool
     indices: np.ndarray
     lines: np.ndarray
-    maps: _Maps
+    maps: list[weakref.ref[MapBuffers]]
     first: Activity
 
 
@@ -132,7 +44,7 @@ class MapStack:
         rules: For each map that is to take training steps, under which. None has it read.
     """
 
-    def __init__(self, maps: Sequence[Stackable], rules: Sequence[Rules | None]) -> None:
+    def __init__(self, maps: Sequence[MapBuffers], rules: Sequence[Rules | None]) -> None:
         self.maps, self.activities = maps, [id_map.activity for id_map in maps]
         self.steps = np.array([own is not None for own in rules], bool)
         self._stepping = [(i, self.activities[i]) for i in np.flatnonzero(self.steps).tolist()]
@@ -244,7 +156,7 @@ class MapStack:
 
 
 def map_ids(
-    maps: Sequence[Stackable],
+    maps: Sequence[MapBuffers],
     ids: torch.Tensor,
     bounds: Sequence[int],
     counts: torch.Tensor | None = None,

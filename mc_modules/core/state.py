@@ -49,7 +49,7 @@ class Admissions:
     """The rows that changed hands in one map in one training call, in no fixed order.
 
     A view of columns `start` to `stop` of an int64[4, n] log. A back end that cannot size the
-    view without a host sync pads it with entries whose row is -1 and whose `reused` is 0.
+    view without a host sync pads it with entries whose row is -1 and whose `evicted_uses` are 0.
     """
 
     __slots__ = ("log", "start", "stop")
@@ -74,11 +74,6 @@ class Admissions:
         return self.log[2, self.start : self.stop]
 
     @property
-    def reused(self) -> torch.Tensor:
-        """Not 0 where the row had an owner."""
-        return self.evicted_uses
-
-    @property
     def evicted_ids(self) -> torch.Tensor:
-        """That owner, where `reused` is not 0."""
+        """That owner, where the row had one."""
         return self.log[3, self.start : self.stop]

@@ -19,7 +19,7 @@ _GONE_MODULES = {
     "table": {"UnshardedTable": "legacy.objects.Remnant"},
 }
 _GONE_NAMES = {
-    "core.id_map": {"_Activity": "core.stack.Activity"},
+    "core.id_map": {"_Activity": "core.activity.Activity"},
     "mch": {"_call_with_size": "legacy.states.call_with_size"},
     "serving.frozen": {"FrozenTable": "legacy.objects.Remnant"},
     "serving.module": {

@@ -1,6 +1,6 @@
 """Snapshots and deltas: trained tables as files that servers map. Loading needs no TorchRec."""
 
-from .errors import SnapshotError
+from .manifest import SnapshotError
 from .snapshot import Snapshot, load
 from .writing.exporter import export
 from .writing.publishing import compact

@@ -3,8 +3,7 @@
 from typing import Any
 
 from ..files import LocalFolder, folder_at
-from .errors import SnapshotError
-from .manifest import FORMAT_VERSION, MANIFEST, Manifest, history_if_any
+from .manifest import FORMAT_VERSION, MANIFEST, Manifest, SnapshotError, history_if_any
 from .mapped_table import MappedTable
 from .version import open_version
 

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from torch import nn
 
 from ..files import Folder
-from .errors import SnapshotError
-from .manifest import Manifest
+from .manifest import Manifest, SnapshotError
 from .version import Version
 
 Misfit = Callable[[Manifest], str | None]  # why a version cannot be followed, if it cannot

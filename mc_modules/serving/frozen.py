@@ -10,9 +10,8 @@ from torch.nn.functional import embedding
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from ..batch.features import Batch, bag_offsets, pick, picked
+from ..batch.features import Batch, bag_offsets, pick, picked, sum_bags
 from ..batch.outputs import assemble
-from ..batch.pooling import sum_bags
 from ..batch.select import select
 from ..core.memory import upload
 from ..inference.collections import Output, ReadOnlyTables

@@ -13,7 +13,6 @@ import xxhash
 
 from ..core.layout import MAX_PARTITIONS
 from ..files import Folder
-from .errors import SnapshotError
 
 FORMAT = "mc-modules snapshot"
 FORMAT_VERSION = 1
@@ -23,6 +22,10 @@ MAX_UNMANAGED_ROWS = 1 << 32
 _MAX_DIM = 1 << 24
 
 DType = Literal["float32", "float16", "int8"]
+
+
+class SnapshotError(RuntimeError):
+    """A snapshot's folder is missing, damaged, or does not fit what was asked of it."""
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from ..core.guards import refuse_recording
 from ..core.hashing import InputHashFunc
 from . import kernels, order
 from .encoding import Encoding, differ
-from .errors import SnapshotError
-from .manifest import MANIFEST, Manifest
+from .manifest import MANIFEST, Manifest, SnapshotError
 from .order import NO_IDS, Entries, merged
 from .segments import DeltaIndex, Segment, count_ids, entries_in, live
 from .tensor_files import MappedFile, check_sizes

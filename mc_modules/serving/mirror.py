@@ -10,8 +10,7 @@ import xxhash
 
 from ..files import Folder, LocalFolder, RemoteFolder, local_path
 from ..files.locations import public
-from .errors import SnapshotError
-from .manifest import FileSpec, read_history, version_of_file
+from .manifest import FileSpec, SnapshotError, read_history, version_of_file
 from .tensor_files import MappedFile
 
 CACHE_VARIABLE = "MC_MODULES_CACHE"

@@ -14,9 +14,8 @@ from torchrec.modules.embedding_configs import (
 )
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from ..batch.features import Lookup, Outline
+from ..batch.features import Batch, Outline, sum_bags
 from ..batch.outputs import assemble, keyed, sequences
-from ..batch.pooling import read_bags, sum_bags
 from ..batch.select import select
 from ..core.guards import is_exporting
 from ..inference.collections import (
@@ -27,10 +26,9 @@ from ..inference.collections import (
     ReadOnlyTables,
 )
 from ..legacy.names import old_names_of
-from .errors import SnapshotError
 from .following import SnapshotBase, misfit_of
 from .frozen import FrozenTables, copy_table
-from .manifest import CollectionSpec, Manifest, own_name
+from .manifest import CollectionSpec, Manifest, SnapshotError, own_name
 from .version import Version
 
 # Of each of a module's tables: its width, features and pooling, and whether it is managed.
@@ -98,8 +96,8 @@ class _MappedTables(ReadOnlyTables):
         super().__init__(configs, outline, spec.returns_pair)
         self.snapshot, self.spec, self.forms = snapshot, spec, forms
         self._follower = snapshot.follower(version, partial(_misfit, spec, forms))
-        self._published = dict(zip([own.name for own in configs], spec.tables, strict=True))
-        self._read = tuple(self._published[lookup.table] for lookup in outline.lookups)
+        published = dict(zip([own.name for own in configs], spec.tables, strict=True))
+        self._read = tuple(published[lookup.table] for lookup in outline.lookups)
         self._of_sums = outline._replace(means=())
 
     def forward(self, features: KeyedJaggedTensor) -> Output:
@@ -120,24 +118,21 @@ class _MappedTables(ReadOnlyTables):
         version, outline = self._follower.version, self.outline
         batch = select(features, outline, wait=True)
         if batch.scales is not None and batch.scales.requires_grad and torch.is_grad_enabled():
-            return assemble(outline, batch, read_bags(batch, partial(self._sums, version), True))
+            return assemble(outline, batch, self._sums(version, batch))
         lookup = version.batched(self._read)
         vectors = lookup.read(batch, outline.pooled)
         if outline.pooled:
             return keyed(self._of_sums, batch, list(lookup.dims), vectors)
         return sequences(outline, batch, vectors)
 
-    def _sums(
-        self,
-        version: Version,
-        lookup: Lookup,
-        ids: torch.Tensor,
-        offsets: torch.Tensor,
-        scales: torch.Tensor | None,
-    ) -> torch.Tensor:
+    def _sums(self, version: Version, batch: Batch) -> list[torch.Tensor]:
         """In PyTorch's ops, through which the ids' weights get their gradient."""
-        vectors = version.tables[self._published[lookup.table]].lookup(ids)[0]
-        return sum_bags(vectors, torch.arange(len(ids), device=ids.device), offsets, scales)
+        sums = []
+        for name, ids, offsets, scales in zip(self._read, *batch.by_lookup(True), strict=True):
+            vectors = version.tables[name].lookup(ids)[0]
+            places = torch.arange(len(ids), device=ids.device)
+            sums.append(sum_bags(vectors, places, offsets, scales))
+        return sums
 
     def is_as_new(self) -> bool:
         """Whether `Snapshot.module` would build it now."""

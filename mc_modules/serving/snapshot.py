@@ -16,9 +16,8 @@ from ..environment import require_torchrec
 from ..files import LocalFolder, Location, RemoteFolder, folder_at
 from ..files.locations import for_pickle, remember
 from ..legacy.names import old_names_of
-from .errors import SnapshotError
 from .following import SnapshotBase, misfit_of
-from .manifest import MANIFEST, History, as_version, parse_history, read_manifest
+from .manifest import MANIFEST, History, SnapshotError, as_version, parse_history, read_manifest
 from .mirror import disk_for
 from .version import Version, open_version
 

@@ -22,8 +22,7 @@ import torch
 import xxhash
 from numpy.typing import DTypeLike
 
-from .errors import SnapshotError
-from .manifest import FileSpec
+from .manifest import FileSpec, SnapshotError
 
 BLOCK = 1 << 16
 CHECKSUMS = "checksums"

@@ -7,9 +7,16 @@ import numpy as np
 from ..core.hashing import InputHashFunc
 from ..files import Folder
 from . import order
-from .errors import SnapshotError
 from .extra import Extra
-from .manifest import MANIFEST, FileSpec, Manifest, read_history, read_manifest, sample_ids
+from .manifest import (
+    MANIFEST,
+    FileSpec,
+    Manifest,
+    SnapshotError,
+    read_history,
+    read_manifest,
+    sample_ids,
+)
 from .mapped_table import BatchedLookup, MappedTable, differences
 from .mirror import disk_for
 from .order import NO_IDS, Entries, merged

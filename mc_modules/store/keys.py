@@ -13,7 +13,7 @@ KEY_BYTES = 8
 NO_IDS = np.empty(0, np.int64)
 
 Items = dict[bytes, bytes]  # keys with their values
-Sliced = TypeVar("Sliced", np.ndarray, list[bytes])
+Sliced = TypeVar("Sliced", np.ndarray, list[bytes], range)
 
 
 def keys_of(ids: np.ndarray) -> list[bytes]:
@@ -35,6 +35,7 @@ def distinct(ids: np.ndarray) -> np.ndarray:
 
 
 def pieces(whole: Sliced, size: int) -> Iterator[Sliced]:
+    """Consecutive ones of at most `size`."""
     return (whole[start : start + size] for start in range(0, len(whole), size))
 
 

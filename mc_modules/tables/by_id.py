@@ -159,7 +159,7 @@ def expire(tables: TableSet, name: str, before: int) -> int:
     """Remove the ids that were last used before a step. Returns their number over all ranks."""
     with tables.call("expire", name) as arguments:
         table = tables[name]
-        taken = lifecycle.steps_of(id_map) if (id_map := table.managed_map).partitions else MAX_STEP
+        taken = id_map.steps() if (id_map := table.managed_map).partitions else MAX_STEP
         newest = lifecycle.newest_expired(before, taken, f"Table '{name}'")
         arguments.append(f"before={int(before)}")
     owner, removed = _prepare_to_remove(table), 0

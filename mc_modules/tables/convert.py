@@ -11,12 +11,13 @@ from torchrec.sparse.jagged_tensor import JaggedTensor
 from ..core.refill import Pace
 from ..core.shards import shards_of
 from ..core.state import COUNT_BITS, MAX_COUNT
+from ..core.state_keys import MAPS, keys_ending_in, weight_keys
 from ..store.records import Records
 from .moving import Stream, TableContents, fill, hash_signature, refuse_other_hash
 from .ownership import refilling
 from .ranks import Ranks
 from .table import Table
-from .table_set import MAPS, ranks_of, tables_of
+from .table_set import ranks_of, tables_of
 
 _MCH_FREE, _HASH_ZCH_FREE = 2**63 - 1, -1
 
@@ -74,8 +75,7 @@ def _refuse_other_hash(source: nn.Module, table: Table) -> None:
             refuse_other_hash(table, signature)
 
 
-def _entry(state: Mapping[str, Any], table: Table, *endings: str) -> Any:
-    keys = [key for key in state if any(f".{key}".endswith(f".{end}") for end in endings)]
+def _entry(state: Mapping[str, Any], table: Table, keys: list[str]) -> Any:
     if len(keys) > 1:
         raise ValueError(f"Table '{table.name}' is in the source twice: {keys}. Pass one of them.")
     return state[keys[0]] if keys else None
@@ -92,10 +92,10 @@ def _read_table(state: Mapping[str, Any], table: Table) -> TableContents:
     name, dim = table.name, table.config.embedding_dim
 
     def of_map(key: str) -> torch.Tensor | None:
-        value = _entry(state, table, f"{MAPS}.{name}.{key}")
+        value = _entry(state, table, keys_ending_in(state, f"{MAPS}.{name}.{key}"))
         return None if value is None else _local(value)[0]
 
-    whole = _entry(state, table, f"embedding_bags.{name}.weight", f"embeddings.{name}.weight")
+    whole = _entry(state, table, weight_keys(state, name))
     if whole is None or whole.size()[1] != dim:
         raise ValueError(f"Table '{name}': the source has no table of this name and width {dim}.")
     weight, first_row = _local(whole)

@@ -19,7 +19,6 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map
 
 from ..batch.features import Outline, Reads, picked
-from ..batch.pooling import by_lookup
 from ..core.backends import Backend
 from ..store.records import Records
 from .initial_state import InitialState, initial_state
@@ -99,7 +98,7 @@ class ModuleStack(WeightStack):
         holders = picked(self._holders(), self._table_of)
         weights = [holder.weight for holder in holders]
         rows, offsets, scales = cast(
-            tuple[Sequence[torch.Tensor], ...], by_lookup(reads, self._pooled)
+            tuple[Sequence[torch.Tensor], ...], reads.by_lookup(self._pooled)
         )
         if reads.scales is not None:
             scales = [own.to(weight.dtype) for own, weight in zip(scales, weights, strict=True)]

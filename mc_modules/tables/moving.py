@@ -75,11 +75,6 @@ def state_widths(table: Table) -> dict[str, int]:
     return max(table.ranks.gather(table.weights.widths_now()), key=len)
 
 
-def ranges_of(rows: range, size: int) -> Iterator[range]:
-    """`rows` in consecutive pieces of at most `size`."""
-    return (rows[start : start + size] for start in range(0, len(rows), size))
-
-
 def hash_signature(hashed: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> str:
     """Equal for functions that do the same to a sample of ids, and "" for one that does nothing."""
     generator, digest = torch.Generator().manual_seed(0), hashlib.blake2b(digest_size=8)

@@ -132,6 +132,11 @@ def call_before_steps(listener: Listener) -> None:
     _listeners.add(listener)
 
 
+def is_keyed(optimizer: object) -> bool:
+    """Whether it is one of TorchRec's, which have their parameters by name."""
+    return hasattr(type(optimizer), "save_param_groups")
+
+
 def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     """Those that a wrapper holds, under any name, alone or in a list."""
     held = [v for name, v in vars(optimizer).items() if name not in ("state", "param_groups")]
@@ -148,7 +153,7 @@ def nested_optimizers(optimizer: Optimizer, around: tuple[int, ...] = ()) -> Ite
 
 def _parameters_of(optimizer: Optimizer) -> list[int]:
     """Their ids; none for TorchRec's wrappers, whose `state` is a view by name."""
-    if hasattr(optimizer, "save_param_groups"):
+    if is_keyed(optimizer):
         return []
     groups = getattr(optimizer, "param_groups", ())
     return list(map(id, chain.from_iterable(group["params"] for group in groups)))

@@ -30,8 +30,9 @@ from ..store.ledger import (
     new_owner,
 )
 from ..store.table_store import TableStore
+from .garbage import still_holds
 from .ranks import Ranks
-from .table import Table, still_holds
+from .table import Table
 
 GRACE_SECONDS = 1.0  # for a process that has just been killed to end
 LEASE_SECONDS = 20.0  # a holder on another machine that is silent for so long is taken for dead

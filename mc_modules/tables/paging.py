@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..core.activity import Log
 from ..core.memory import upload
-from ..core.stack import Log
 from ..core.state import COUNT_BITS, MAX_COUNT
 from ..store.records import Records
 from ..store.table_store import start_reading
@@ -116,7 +116,7 @@ class Paging:
         """Give the stores the rows that `maps` have evicted. A repeat gives the first's copies."""
         for i in filter(maps.__contains__, self._writing):
             table, admitted = self._tables[i], log.of(i)
-            if i not in self._evicted and len(reused := admitted.reused.nonzero().view(-1)):
+            if i not in self._evicted and len(reused := admitted.evicted_uses.nonzero().view(-1)):
                 columns = admitted.rows, admitted.evicted_ids, admitted.evicted_uses
                 rows, ids, uses = (column.index_select(0, reused) for column in columns)
                 vectors, states = table.weights.read(table.managed_map.kernels(rows), rows)

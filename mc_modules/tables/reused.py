@@ -39,7 +39,8 @@ class ReusedRows:
             self._marks.numpy()[log[0, span].compress(log[2, span])] = True
         else:
             self._marks = self._marks.to(step.log.device)
-            self._marks.index_fill_(0, torch.where(step.reused != 0, step.rows, num_rows), True)
+            rows = torch.where(step.evicted_uses != 0, step.rows, num_rows)
+            self._marks.index_fill_(0, rows, True)
 
     def take(self) -> torch.Tensor | None:
         """The rows, if there are any, which are then forgotten."""
@@ -51,7 +52,7 @@ class ReusedRows:
         if self._marks is not None:
             rows = self._marks[:-1].nonzero().squeeze(1)
         elif self._steps:
-            parts = [step.rows.masked_select(step.reused != 0) for step in self._steps]
+            parts = [step.rows.masked_select(step.evicted_uses != 0) for step in self._steps]
             rows = parts[0] if len(parts) == 1 else torch.cat(parts).unique()
         else:
             return None

@@ -16,11 +16,12 @@ import torch
 
 from ..batch.features import picked
 from ..core import jobs
+from ..core.activity import Log
 from ..core.backends import backend_for
 from ..core.guards import refuse_recomputation
 from ..core.jobs import RowReset
 from ..core.memory import empty
-from ..core.stack import Log, MapStack
+from ..core.stack import MapStack
 from ..core.state import MAX_STEP, Admissions
 from ..store.keys import distinct
 from .paging import Missing, Paging, Stored

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import torch
 
-from ..core.lifecycle import steps_of
 from .ranks import describe_failure, failure_from
 from .table import Table
 
@@ -57,7 +56,7 @@ def _verdict(table: Table) -> int | str | None:
     if not table.rows:
         return None
     rows = free_sample_rows(table)
-    if steps_of(id_map) > max(table.dry_steps, 0) or not len(rows):
+    if id_map.steps() > max(table.dry_steps, 0) or not len(rows):
         return id_map.initial_weights
     try:
         word = table.initializer.word_for(table.weight[rows].cpu(), id_map.initial_weights)

@@ -5,23 +5,23 @@ cannot serve two maps, since each would hand out the other's rows. A table count
 collection is alive, so a model can be built again from the parts of one that was dropped.
 """
 
-import gc
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..core.backends import backend_for
 from ..core.hashing import InputHashFunc, partition_of
 from ..core.id_map import IdMap
-from ..core.lifecycle import owned_rows, steps_of
+from ..core.lifecycle import owned_rows
 from ..core.policies import Rules
 from ..core.state import MAX_STEP, STEP
 from ..store.records import Records
 from ..store.table_store import TableStore
+from .garbage import still_holds
 from .initializer import Initializer
 from .ranks import Ranks
 from .reused import ReusedRows
@@ -29,8 +29,6 @@ from .weights import Revision, Weights
 
 if TYPE_CHECKING:
     from torchrec.modules.embedding_configs import BaseEmbeddingConfig
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -68,8 +66,7 @@ class SharedMap:
     @classmethod
     def of(cls, id_map: IdMap) -> "SharedMap":
         if id_map not in _shared:
-            _shared[id_map] = cls(len(id_map.rows), id_map.calls)
-            id_map.ask_before_changes(_shared[id_map])
+            id_map.activity.owner = _shared[id_map] = cls(len(id_map.rows), id_map.calls)
         return _shared[id_map]
 
     def tables(self) -> list["Table"]:
@@ -194,7 +191,7 @@ class Table:
     @property
     def is_untrained(self) -> bool:
         """Whether it has had only forwards with no backward, if any, and no load of others."""
-        return steps_of(self.managed_map) <= self.dry_steps
+        return self.managed_map.steps() <= self.dry_steps
 
     @property
     def rows_wanted(self) -> str:
@@ -383,22 +380,3 @@ class Table:
         """Refresh the rows of a step that was interrupted, if there is one."""
         if self.id_map is not None and (finish := self.id_map.activity.log.unfinished) is not None:
             finish()
-
-
-def still_holds(condition: Callable[[], object]) -> bool:
-    """Whether `condition` is true, also once collections that linger in a cycle are freed."""
-    if not condition():
-        return False
-    gc.collect()
-    return bool(condition())
-
-
-def live_instances(kind: type[T], beside: object) -> list[T]:
-    """All in this process, also if `gc.freeze()` has hidden those as old as `beside`."""
-    objects = gc.get_objects()
-    if gc.get_freeze_count() and id(beside) not in map(id, objects):
-        gc.unfreeze()
-        objects = gc.get_objects()
-        gc.freeze()
-    # isinstance would raise for a dead proxy.
-    return [own for own in objects if issubclass(type(own), kind)]

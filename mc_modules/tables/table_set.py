@@ -20,13 +20,11 @@ from ..core.memory import repeat
 from ..store.locations import AnyStore
 from ..store.memory_store import MemoryStore
 from ..store.table_store import TableStore
+from .garbage import still_holds
 from .ranks import Ranks
 from .stack import Stack, Step
-from .table import Table, still_holds
+from .table import Table
 from .wrappers import by_prefix
-
-# Where the state dict of an embedding collection has its maps. TorchRec's have them there too.
-MAPS = "_managed_collision_collection._managed_collision_modules"
 
 
 def stage(name: str) -> AbstractContextManager[object]:

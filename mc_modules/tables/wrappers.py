@@ -20,6 +20,11 @@ def plain_name(name: str) -> str:
     return _HIDDEN.sub("", name)
 
 
+def is_sharded_module(module: object) -> bool:
+    """Whether it is one of TorchRec's sharded modules, or such a class. It imports none of them."""
+    return hasattr(module, "input_dist")
+
+
 def _children(module: nn.Module) -> dict[str, nn.Module]:
     """Unlike `named_children`, it does not skip a repeat."""
     return {name: child for name, child in module._modules.items() if child is not None}

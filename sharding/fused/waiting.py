@@ -16,8 +16,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from mc_modules.batch.features import Lookup, Reads
-from mc_modules.batch.pooling import sum_bags
+from mc_modules.batch.features import Lookup, Reads, sum_bags
 from mc_modules.core.bags import edges_of
 from mc_modules.core.memory import repeat, upload
 from mc_modules.tables.ranks import Ranks

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import mc_modules as mc
-from mc_modules.core.chances import DRAWS, ByCount
 from mc_modules.core.hashing import id_hash, partition_of
 from mc_modules.core.jobs import BEGIN, LOGGED
+from mc_modules.core.policies import DRAWS, ByCount
 from mc_modules.core.state import COUNT_BITS, MAX_COUNT, STEP
 
 from .conftest import on_every_target

@@ -11,7 +11,7 @@ import torchrec
 from torchrec.modules import mc_modules as theirs
 
 import mc_modules as mc
-from mc_modules.core.chances import DRAWS
+from mc_modules.core.policies import DRAWS
 from mc_modules.filters import admission_for
 
 from ..models import CPU, Case, assert_same_run, draw_samples, ids_only, managed, run
@@ -181,7 +181,7 @@ def test_draws_follow_the_seed_but_not_the_order_and_survive_pickling():
         first = module_with(lambda counts: sampled(counts))
     first(jagged(ids))
     pickled = pickle.dumps(first)
-    assert b"chances.ByCount" not in pickled and b"core.chances" not in pickled
+    assert b"chances.ByCount" not in pickled and b"core.policies" not in pickled
     twins = [pickle.loads(pickled), copy.deepcopy(first), module_with(sampled)]
     twins[2].load_state_dict(first.state_dict())
     first(jagged(ids))

@@ -11,9 +11,8 @@ from ...core.shards import is_sharded, shards_of
 from ...tables.ranks import Ranks
 from ...tables.wrappers import wrapped_by
 from .. import encoding
-from ..errors import SnapshotError
 from ..extra import TensorStream, fault_of
-from ..manifest import Manifest
+from ..manifest import Manifest, SnapshotError
 
 
 def dense_state(model: nn.Module) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from ...tables.ownership import reading_whole
 from ...tables.table import Table
 from ...tables.table_set import named_tables, ranks_of, tables_of
 from ..encoding import DTYPES, Encoding
-from ..errors import SnapshotError
 from ..extra import check_extra, write_extra
 from ..manifest import (
     MAX_UNMANAGED_ROWS,
@@ -23,6 +22,7 @@ from ..manifest import (
     DType,
     InputHash,
     Manifest,
+    SnapshotError,
     TableSpec,
     own_name,
     sample_ids,

@@ -11,13 +11,13 @@ import numpy as np
 
 from ...files import Folder, Location, folder_at
 from ...files.commit import Commit
-from ..errors import SnapshotError
 from ..extra import fault_of
 from ..manifest import (
     MANIFEST,
     Export,
     History,
     Manifest,
+    SnapshotError,
     data_file_name,
     history_if_any,
     parse_history,

@@ -41,7 +41,7 @@ class FileSummary(NamedTuple):
 
 
 def write_tables(disk: Disk, name: str, sections: Sequence[TableSection]) -> FileSummary:
-    """TensorStream the sections into a new file."""
+    """Stream the sections into a new file."""
     names = sum(len(json.dumps(section.name)) for section in sections)
     header_bytes = 128 + _NAMES_PER_TABLE * names + _HEADER_BYTES_PER_TABLE * len(sections)
     with disk.create(name) as file:

@@ -9,22 +9,17 @@ from .hashing import id_hash, partition_of
 from .layout import Layout
 from .shards import Shards, shards_of
 from .state import FORMAT_VERSION, OCCUPIED, STEP
+from .state_keys import has_torchrecs_maps
 
 # The version is in the key because torch.distributed.checkpoint writes into live tensors before
 # any hook runs, and compares only keys and shapes first. `clock` shows it the partition count.
 FORMAT_KEY = f"format_v{FORMAT_VERSION}"
 StateDict = Mapping[str, torch.Tensor]
 _CHECKED_ROWS = 1 << 17
-_OF_TABLE = re.compile(r"(?:_managed_collision_modules|embedding_bags|embeddings)\.([^.]+)\.")
 
 
 class CheckpointError(RuntimeError):
     """A state dict is incomplete or does not fit. Nothing has been loaded from it."""
-
-
-def table_in(key: str) -> str | None:
-    """The name of the table that a key of a collection's state dict belongs to."""
-    return match[1] if (match := _OF_TABLE.search(key)) else None
 
 
 def format_record(layout: Layout) -> torch.Tensor:
@@ -64,7 +59,7 @@ def check_format(state: Mapping[str, object], prefix: str, layout: Layout, owner
 def check_entries(state: StateDict, prefix: str, expected: StateDict, owner: str) -> None:
     """Refuse a state dict whose keys under `prefix`, shapes or dtypes are not as `expected`."""
     given = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
-    if any("._mch_" in key or "._hash_zch_" in key for key in given):
+    if has_torchrecs_maps(given):
         raise CheckpointError(
             f"{owner}: this is a state dict of TorchRec's own managed-collision modules. "
             "Convert it with mc_modules.convert(state_dict, module)."

@@ -14,17 +14,17 @@ from typing import NamedTuple
 
 import torch
 
-from ..checkpoint.checksums import CheckedFiles
-from ..checkpoint.manifest import METADATA, Manifest, read_manifest
-from ..checkpoint.pickles import Ignored, refusal_in
-from ..checkpoint.stored_rows import SavedRows
-from ..checkpoint.tensors import SavedTensors, check_crcs
-from ..core.checkpoint import FORMAT_KEY, CheckpointError, check_contents
 from ..core.id_map import IdMap
 from ..core.layout import Layout
 from ..core.state import FORMAT_VERSION, OCCUPIED, STEP
+from ..core.state_dicts import FORMAT_KEY, CheckpointError, check_contents
+from ..core.state_keys import EMBEDDINGS, has_torchrecs_maps, weight_key
 from ..files import Folder
-from .console import CommandError
+from .checksums import CheckedFiles
+from .manifest import METADATA, Manifest, read_manifest
+from .pickles import Ignored, refusal_in
+from .stored_rows import SavedRows
+from .tensors import SavedTensors, check_crcs
 
 _MAP_KEY = re.compile(r"(?P<prefix>(.*\.)?)(format_v(?P<version>\d+)|clock)")
 _IN_COLLECTION = re.compile(
@@ -45,10 +45,10 @@ class _LazyTensor(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def _damaged(cause: object) -> CommandError:
+def _damaged(cause: object) -> CheckpointError:
     """The error for a checkpoint that cannot be read, with the first sentence of `cause`."""
     sentence = " ".join(str(cause).split()).split(". ")[0][:300] or type(cause).__name__
-    return CommandError(f"the checkpoint is damaged or cut short ({sentence}). Use another one.")
+    return CheckpointError(f"the checkpoint is damaged or cut short ({sentence}). Use another one.")
 
 
 def describe_file(path: Path, verify: bool) -> dict:
@@ -56,7 +56,7 @@ def describe_file(path: Path, verify: bool) -> dict:
     with _reading():
         tensors = dict(_nested_tensors(_load(path), (), set()))
         if verify and not zipfile.is_zipfile(path):
-            raise CommandError(
+            raise CheckpointError(
                 "this file has PyTorch's old format, which has no checksums to verify."
             )
         if verify:
@@ -76,7 +76,7 @@ def describe_folder(folder: Folder, verify: bool) -> dict | None:
     if METADATA not in (sizes := folder.files()):
         if not any(name.endswith(".distcp") for name in sizes):
             return None
-        raise CommandError(
+        raise CheckpointError(
             f"the checkpoint has no {METADATA} file: its save did not finish, or hidden "
             "files were left out of a copy."
         )
@@ -97,10 +97,10 @@ def describe_folder(folder: Folder, verify: bool) -> dict | None:
 def _reading() -> Iterator[None]:
     try:
         yield
-    except (CommandError, CheckpointError):
+    except CheckpointError:
         raise
     except pickle.UnpicklingError as error:
-        raise CommandError(
+        raise CheckpointError(
             f"torch.load(weights_only=True) refuses the file ({refusal_in(error)}). "
             "Save the state dict alone, with the default pickle protocol."
         ) from error
@@ -112,7 +112,7 @@ def _load(path: Path) -> object:
     zipped = zipfile.is_zipfile(path)
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
     if any(name.endswith((".ShardedTensor", ".DTensor")) for name in foreign):
-        raise CommandError(
+        raise CheckpointError(
             "this is one rank's part of a sharded model. Save all the parts with "
             "torch.distributed.checkpoint, and name its folder."
         )
@@ -148,7 +148,7 @@ def _describe_ours(folder: Folder, manifest: Manifest, verify: bool) -> dict:
         if "store" in entry:
             parts, name = SavedRows.from_json(entry["store"]).parts, entry["name"]
             if name not in tables:  # another table has its name
-                name = f"model.{key}".partition("_embedding_module.")[0] + name
+                name = f"model.{key}".partition(f"{EMBEDDINGS}.")[0] + name
             files = [file for part in parts for file in part.files]
             tables[name]["store_bytes"] = sum(manifest.files[file.name].size for file in files)
     return {
@@ -186,12 +186,12 @@ def _tables(tensors: Mapping[str, _LazyTensor], verify: bool) -> dict[str, dict]
     """The id maps among the tensors, each with the weights that belong to it."""
     prefixes = _map_prefixes(tensors)
     if not prefixes:
-        if any("_mch_" in key or "_hash_zch_" in key for key in tensors):
-            raise CommandError(
+        if has_torchrecs_maps(tensors):
+            raise CheckpointError(
                 "this is a checkpoint of TorchRec's own managed-collision modules. Convert it "
                 "with mc_modules.convert(state_dict, module)."
             )
-        raise CommandError(
+        raise CheckpointError(
             f"none of the checkpoint's {len(tensors):,} tensors belongs to an id map. Save the "
             "state_dict() of a model that has managed tables."
         )
@@ -222,7 +222,7 @@ def _map_prefixes(tensors: Mapping[str, _LazyTensor]) -> set[str]:
             or f"{prefix}history" in tensors
         ):
             if version and int(version) != FORMAT_VERSION:
-                raise CommandError(
+                raise CheckpointError(
                     f"the checkpoint has format version {version}, and this release reads version "
                     f"{FORMAT_VERSION}. Upgrade mc-modules."
                 )
@@ -269,8 +269,8 @@ def _table(tensors: Mapping[str, _LazyTensor], prefix: str) -> dict:
 def _weight(tensors: Mapping[str, _LazyTensor], prefix: str, rows: int) -> _LazyTensor | None:
     """The table's weights, if its map is a part of an embedding collection."""
     if match := _IN_COLLECTION.fullmatch(prefix):
-        for kind in ("embedding_bags", "embeddings"):
-            key = f"{match['owner']}_embedding_module.{kind}.{match['name']}.weight"
+        for pooled in (True, False):
+            key = f"{match['owner']}{EMBEDDINGS}.{weight_key(match['name'], pooled)}"
             if weight := tensors.get(key):
                 return _checked(tensors, key, (rows, *weight.shape[-1:]), weight.dtype)
     return None
