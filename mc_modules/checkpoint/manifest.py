@@ -10,9 +10,7 @@ last, and then deletes the files that are no longer listed.
 
 import json
 import re
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -29,8 +27,6 @@ MANIFEST, METADATA, ROWS = "checkpoint.json", ".metadata", "rows"
 _KIND = "mc-modules checkpoint"
 _TENSORS = re.compile("tensors-[0-9a-f]{16}")
 _TENSOR_FILE = re.compile(r"\.metadata|__\d+(_\d+)+\.distcp|rank-\d+\.pt")
-_MARKER = re.compile(r"checkpoint\.[0-9a-f]{16}-(\d+)\.busy")  # with a token and a time
-_MARKER_SECONDS = 3600  # after which its job is taken for dead
 _ROW_FILE = re.compile(r"[0-9a-f]{16}(-\d+)+\.rows")
 
 
@@ -103,19 +99,12 @@ def _other_checkpoint(folder: Folder) -> str | None:
 
 
 class CheckpointCommit(Commit):
-    """Rank 0's turn at a checkpoint's folder.
-
-    Where there is no lock, another job may be saving too, and it takes this one's files for
-    leftovers. It must not delete them between the check that they are there and the new manifest.
-    So a job puts a marker down before it publishes or deletes, and then looks for the other's. At
-    least one of them sees the other: the publisher then gives up, or the deleter spares its files.
-    """
+    """Rank 0's turn at a checkpoint's folder."""
 
     MANIFEST, REFUSAL = MANIFEST, OSError
 
     def begin(self) -> None:
         """A damaged checkpoint can be replaced, and one of a later release cannot."""
-        self._earlier_markers = self._markers()
         if self.previous is None or (not self.previous.strip(b"\0") and _has_tensors(self.folder)):
             return
         if not _is_ours(self.previous):
@@ -130,53 +119,14 @@ class CheckpointCommit(Commit):
     def publish(self, manifest: Manifest) -> None:
         manifest.beside = _other_checkpoint(self.folder)
         fields = json.loads(json.dumps(asdict(manifest)))
-        with self._marked(text := to_checked_json(kind=_KIND, **fields)):
-            # A job whose marker was there at the start listed its leftovers before ours existed.
-            if any(self.token not in name for name in self._markers() - self._earlier_markers):
-                raise OSError(
-                    f"Another job is saving to {self.folder} at this moment, so what this one "
-                    "wrote is dropped. Save again, and from one job at a time."
-                )
-            self.replace(text, manifest.sizes)
+        self.replace(to_checked_json(kind=_KIND, **fields), manifest.sizes)
 
-    def written(self) -> list[str]:
-        return [name for name in self._names() if self.token in name]
-
-    def unlisted(self) -> Iterator[str]:
-        """By the manifest's text, so that a damaged one serves too."""
-        names = list(self._names())
-        with self._marked(b""):  # until the caller has deleted the last
-            yield from filter(_has_expired, self._markers())
-            # The manifest comes last, since a marker that has gone may have become it.
-            lists = [self.folder.read_if_there(name) for name in (*self._markers(), MANIFEST)]
-            text = b"".join(filter(None, lists))
-            yield from (name for name in names if name.encode() not in text)
-
-    @contextmanager
-    def _marked(self, manifest: bytes) -> Iterator[None]:
-        """A marker holds the manifest that is to come, and stays while that may yet arrive."""
-        markers = [] if self.is_locked else [f"checkpoint.{self.token}-{time.time_ns()}.busy"]
-        try:
-            for name in markers:
-                with self.folder.create(name) as file:
-                    file.write(manifest)
-            yield
-        finally:
-            if not (manifest and self.is_in_doubt):
-                self.delete(markers)
-
-    def _markers(self) -> set[str]:
-        return set(filter(_MARKER.fullmatch, self.folder.files()))
-
-    def _names(self) -> Iterator[str]:
-        """What saves have written. A folder stands for its files, unless it has others too."""
+    def names(self) -> list[str]:
+        """A folder of tensors stands for its files, unless it has others too."""
+        names = []
         for name in filter(_TENSORS.fullmatch, self.folder.folders()):
             files = list((inner := self.folder / name).files())
             ours = [f"{name}/{own}" for own in files if _TENSOR_FILE.fullmatch(own)]
-            yield from ours if len(ours) < len(files) or inner.folders() else [name]
-        yield from (f"{ROWS}/{n}" for n in (self.folder / ROWS).files() if _ROW_FILE.fullmatch(n))
-
-
-def _has_expired(marker: str) -> bool:
-    nanoseconds = int(_MARKER.sub(r"\1", marker))
-    return time.time() - nanoseconds / 1e9 > _MARKER_SECONDS
+            names += ours if len(ours) < len(files) or inner.folders() else [name]
+        rows = filter(_ROW_FILE.fullmatch, (self.folder / ROWS).files())
+        return names + [f"{ROWS}/{name}" for name in rows]

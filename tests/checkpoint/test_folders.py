@@ -232,7 +232,7 @@ def test_a_manifest_that_arrives_after_its_save_has_failed_finds_its_files(tmp_p
     assert checkpoint.load(url, net) == "meanwhile"
     RemoteFolder.replace(*delayed)
     assert checkpoint.load(url, net) == "late"
-    monkeypatch.setattr("mc_modules.checkpoint.manifest._MARKER_SECONDS", 0)
+    monkeypatch.setattr("mc_modules.files.commit.MARKER_SECONDS", 0)
     checkpoint.save(url, net, extra="new")
     assert checkpoint.load(url, net) == "new" and len(list(tmp_path.iterdir())) == 2
 

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks import waiting
 from mc_modules import serving
-from mc_modules.files import RemoteFolder, folder_at
+from mc_modules.files import RemoteFolder, commit, folder_at
 from mc_modules.serving.describe import describe
 
 from ..models import Trainer
@@ -141,12 +141,26 @@ def test_a_server_whose_files_go_during_a_refresh_takes_the_newest(memory_url, c
     assert_equal(snapshot["t"].lookup(ids)[0], vectors + 1)
 
 
-def test_the_marker_of_a_killed_writer_holds_files_back_for_one_export(memory_url, cache, export):
-    url, sparse = memory_url, filled(5)[0]
+@pytest.mark.parametrize("delta", [False, True])
+def test_a_manifest_that_arrives_after_later_exports_finds_its_files(
+    memory_url, cache, export, monkeypatch, delta
+):
+    def time_out(*request):
+        delayed.extend(request)
+        raise TimeoutError
+
+    url, (sparse, ids, vectors), delayed = memory_url, filled(50), []
     export(sparse, url)
-    folder_at(url).replace(f"00000002-{'0' * 16}.publishing", b"")
-    export(sparse, url)
-    assert len(stored(url)) == 3
+    sparse.write_vectors("t", ids[:9], vectors[:9] + 1)
+    expected = sparse.read_vectors("t", ids)[0]
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(RemoteFolder, "replace", time_out)
+        export(sparse, url, delta=delta)
+    sparse.write_vectors("t", ids, vectors + 2)
+    assert [export(sparse, url), export(sparse, url)] == [2, 3]
+    RemoteFolder.replace(*delayed)
+    assert_equal(serving.load(url)["t"].lookup(ids)[0], expected)
+    monkeypatch.setattr(commit, "MARKER_SECONDS", 0)
     export(sparse, url)
     assert [name[:8] for name in stored(url)] == ["00000003"]
 
@@ -210,6 +224,8 @@ def test_an_upload_cut_short_names_its_file_and_leaves_the_last_version(
     snapshot = serving.load(s3_url)
     assert_equal(snapshot["t"].lookup(ids)[0], vectors)
     assert not snapshot.extra["w"].any()
+    if cut_in == "snapshot.json":  # which might yet arrive, until its marker has expired
+        monkeypatch.setattr(commit, "MARKER_SECONDS", 0)
     assert export(sparse, s3_url, delta=True, extra={"w": torch.zeros(5000)}) == 2
     assert len(stored(s3_url)) == 3  # the debris has gone
     assert snapshot.refresh()

@@ -3,7 +3,6 @@
 `compact` is here too, since it publishes what the folder already holds.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +12,7 @@ from ...files import Folder, Location, folder_at
 from ...files.commit import Commit
 from ..extra import fault_of
 from ..manifest import (
+    DATA_FILE,
     MANIFEST,
     Export,
     History,
@@ -29,11 +29,6 @@ from ..mapped_table import Chunk, MappedTable
 from ..mirror import disk_for
 from ..version import Version
 from .table_files import FileSummary, TableSection, write_tables
-
-# At a URL, which has no lock, an empty file of this name says that a writer is about to publish.
-_MARKER = re.compile(r"(\d{8,})-[0-9a-f]{16}\.publishing", re.ASCII)
-# Those of this process's finished writers, since a lost connection leaves one behind.
-_SPENT_MARKERS: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -79,39 +74,18 @@ class Publisher(Commit):
         history = self.history or History([])
         keep = keep or history.keep
         text = History([*history.versions, manifest][-keep:], keep).to_json()
-        markers = [] if self.is_locked else [f"{self.draft.version:08d}-{self.token}.publishing"]
-        try:
-            for name in markers:
-                with self.folder.create(name):
-                    pass
-            self.replace(text.encode(), {own.name: own.size for own in manifest.exports[-1].files})
-        finally:
-            _SPENT_MARKERS.update(markers)
-            self.delete(markers)
+        self.replace(text.encode(), {own.name: own.size for own in manifest.exports[-1].files})
 
-    def written(self) -> list[str]:
-        return [name for name in self.folder.files() if self.token in name]
+    def names(self) -> list[str]:
+        return list(filter(DATA_FILE.fullmatch, self.folder.files()))
 
-    def unlisted(self) -> list[str]:
-        """The data files that the manifest does not list, unless a writer may yet list them.
-
-        A writer puts its marker down before it checks the manifest, and the files are listed here
-        after the manifest was written. So another writer of the latest version either fails its
-        check, or has finished, or shows by its marker. It then does the deleting when it ends.
-        """
-        names = list(self.folder.files())
+    def deletable(self) -> list[str]:
+        """With no lock, the files of a version that is yet to come may be another writer's."""
+        names = self.names()
         if (history := history_if_any(self.folder)) is None:
             return []
-        last, listed = history.latest.version, history.file_names
-        markers = {name: int(match[1]) for name in names if (match := _MARKER.fullmatch(name))}
-        busy = {version for name, version in markers.items() if name not in _SPENT_MARKERS}
-        return [
-            name
-            for name in names
-            if (version := markers.get(name, version_of_file(name))) is not None
-            and name not in listed
-            and (self.is_locked or (version <= last and last not in busy))
-        ]
+        last = history.latest.version
+        return [name for name in names if self.is_locked or (version_of_file(name) or 0) <= last]
 
 
 def compact(folder: Location, *, version: int | None = None) -> int:
