@@ -142,6 +142,7 @@ class Job(Data):
     initial_accumulator: float = 0.0
     accumulates: bool = False
     is_weighted: bool = False
+    has_input_hash: bool = False  # and is built from the classes that TorchRec has too
     seed: int = 0
     capacity: Capacity = Capacity()
     cluster: Cluster = Cluster()
@@ -205,6 +206,7 @@ def draw_job(seed):
         initial_accumulator=draw.choice([0.0, 0.1]),
         accumulates=draw.random() < 0.4,
         is_weighted=is_weighted,
+        has_input_hash=draw.random() < 0.25,
         seed=draw.randrange(3),
         capacity=_draw_capacity(draw),
         cluster=_draw_cluster(draw, optimizer, backends),
@@ -250,7 +252,7 @@ def _draw_table(draw, name, is_weighted):
 
 def _draw_capacity(draw):
     rows, partitions = draw.choice([8, 18, 24, 41, 64, 100, 700]), draw.randint(1, 4)
-    return Capacity(rows, partitions, draw.choice([None, None, "memory", "lmdb", "redis"]))
+    return Capacity(rows, partitions, draw.choice([None, None, "memory", "lmdb", "redis", "own"]))
 
 
 def _draw_cluster(draw, optimizer, backends):

@@ -7,10 +7,10 @@ import copy
 import itertools
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import redis
-import torch
 
 from benchmarks import waiting
 from mc_modules import serving
@@ -28,7 +28,7 @@ from .programs import (
     numbers_of,
     samples_of,
 )
-from .trainer import by_feature, collection_name, features_of, initial_vectors
+from .trainer import by_feature, collection_name, features_of, initial_vectors, input_hash, raw_ids
 
 TOLERANCE = 1e-4
 # Of the largest weight in a row, which an int8 row spans twice at most.
@@ -58,7 +58,7 @@ class Referee:
 
     def __init__(self, job, folder, redis_url):
         self.job, self.folder, self.trace, self.done = job, folder, [], 0
-        self.places = {name: f"{folder}/{name}" for name in (0, 1, "served", "lmdb")}
+        self.places = {name: f"{folder}/{name}" for name in (0, 1, "served", "lmdb", "own")}
         self.places["redis"] = redis_url
         self.oracle = Oracle(job, {t.name: initial_vectors(job, t) for t in job.tables})
         self.capacity, self.processes, self.seen = job.capacity, None, None
@@ -223,6 +223,9 @@ class Referee:
     def empty(self, store):
         if store == "lmdb":
             shutil.rmtree(self.places[store], ignore_errors=True)
+        elif store == "own":
+            for ending in ("", "-journal"):
+                Path(self.places[store] + ending).unlink(missing_ok=True)
         elif store == "redis":
             with redis.Redis.from_url(self.places[store], socket_timeout=waiting.SECONDS) as client:
                 client.flushdb()
@@ -269,7 +272,7 @@ class Referee:
             for name, own in served.tables.items()
         )
         version = 0
-        with suppress(serving.SnapshotError), serving.load(self.places["served"]) as snapshot:
+        with suppress(serving.SnapshotError), self.open_snapshot() as snapshot:
             version = snapshot.version
         if empties:
             assert version == latest, "export: an untrained table replaced a served one"
@@ -279,6 +282,11 @@ class Referee:
             self.published[version] = copy.deepcopy(self.oracle), call.dtype or dtype
             self.deltas.update([version] * (call.dtype is None))
 
+    def open_snapshot(self):
+        hashed = [t.name for t in self.job.tables if t.is_managed and self.job.has_input_hash]
+        functions = dict.fromkeys(hashed, input_hash)
+        return serving.load(self.places["served"], input_hash_funcs=functions)
+
     def compact(self, call):
         if latest := max(self.published, default=0):
             self.published[serving.compact(self.places["served"])] = self.published[latest]
@@ -287,7 +295,7 @@ class Referee:
         if not (latest := max(self.published, default=0)):
             return
         if self.snapshot is None:
-            self.snapshot = serving.load(self.places["served"])
+            self.snapshot = self.open_snapshot()
             self.modules = self.served_modules()
         else:
             assert self.snapshot.refresh() == (latest != self.served), "refresh: its answer"
@@ -320,13 +328,13 @@ class Referee:
         more = ROUNDING[dtype] * max(np.abs(entry.vector).max() for entry in entries)
         for name, own in oracle.tables.items():
             ids = IDS if own.table.is_managed else list(range(PLAIN_ROWS))
-            vectors, found = self.snapshot[name].lookup(torch.tensor(ids))
+            vectors, found = self.snapshot[name].lookup(raw_ids(self.job, own.table, ids))
             assert found.tolist() == [id_ in own.entries for id_ in ids], "lookup: other ids"
             assert_close(vectors.numpy(), [own.read(id_).vector for id_ in ids], "lookup", more)
             self.compare_scan(list(self.snapshot[name].scan_vectors()), own, "a served scan", more)
         assert_close(self.snapshot.extra["gain"].numpy(), [oracle.gain], "the served dense weight")
         samples = samples_of(self.job, call.seed)
-        features = features_of(samples, samples[0])
+        features = features_of(self.job, samples, samples[0])
         heaviest = max(sum(w for _, w in bag) for sample in samples for bag in sample.values())
         for modules in (self.modules, self.served_modules(frozen=True)):
             outputs = by_feature(module(features) for module in modules)

@@ -12,7 +12,7 @@ from ..store.conftest import RedisServer
 from . import programs, trials
 from .programs import Cluster, Data, Job, Remove, Table, Train, Write, draw_job
 
-SEEDS = range(8)
+SEEDS = range(19, 27)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,8 @@ def test_those_jobs_make_every_call_on_every_store_and_world_size():
     starts = [*jobs, *(call for call in calls if isinstance(call, programs.Restart))]
     assert {own.cluster.ranks for own in starts} == {0, 1, 2, 3}
     stores = {own.capacity.store for own in starts if own.capacity}
-    assert stores == {None, "memory", "lmdb", "redis"}
+    assert stores == {None, "memory", "lmdb", "redis", "own"}
+    assert {job.has_input_hash for job in jobs} == {False, True}
 
 
 def shrunk_with_a_fault(job):

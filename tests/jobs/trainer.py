@@ -1,6 +1,8 @@
 """One rank of a job: a user's program, which makes each call and reports what it sees."""
 
 import random
+import sqlite3
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
@@ -19,6 +21,7 @@ from torchrec.streamable import Pipelineable
 
 import mc_modules as mc
 import sharding
+from benchmarks import waiting
 from mc_modules import checkpoint, serving
 
 from ..ranks import device
@@ -50,6 +53,43 @@ POLICIES = {
     "chance": mc.WithProbability(0.5),
     "ttl": mc.TimeToLive(oracle.TIME_TO_LIVE),
 }
+
+
+class SqliteStore(mc.store.Store):
+    """A user's own."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def run(self, statement, arguments):
+        with closing(sqlite3.connect(self.path, waiting.SECONDS)) as database, database:
+            database.execute("pragma synchronous = off")
+            database.execute("create table if not exists kept (t, k, v, primary key (t, k))")
+            return [database.execute(statement, own).fetchall() for own in arguments]
+
+    def read(self, table, keys):
+        found = self.run("select v from kept where t = ? and k = ?", [(table, k) for k in keys])
+        return [rows[0][0] if rows else None for rows in found]
+
+    def write(self, table, values):
+        self.run("replace into kept values (?, ?, ?)", [(table, *own) for own in values.items()])
+
+    def delete(self, table, keys):
+        self.run("delete from kept where t = ? and k = ?", [(table, key) for key in keys])
+
+    def scan(self, table):
+        return self.run("select k, v from kept where t = ?", [(table,)])[0]
+
+
+def input_hash(ids, size=None):
+    """Its own inverse, so a table that has it is given the hashes of the oracle's ids."""
+    return ids ^ 0x5DEECE66D1234567
+
+
+def raw_ids(job, table, ids):
+    """What a user passes for some of the oracle's ids."""
+    ids = torch.tensor(ids, dtype=torch.int64)
+    return input_hash(ids) if job.has_input_hash and table.is_managed else ids
 
 
 def collections_of(job, rows, on=None):
@@ -87,7 +127,7 @@ def _initial_vectors(name, dim, seed):
     """A new id's vector follows from these alone, so a table with room for all can tell it."""
     job = Job((Table(name, dim=dim),), ())
     bags = mc.manage(collections_of(job, 4000)["bags"], seed=seed)
-    bags(features_of([{f"{name}0": [(id_, 1.0)]} for id_ in IDS], [f"{name}0"]))
+    bags(features_of(job, [{f"{name}0": [(id_, 1.0)]} for id_ in IDS], [f"{name}0"]))
     vectors = bags.read_vectors(name, torch.tensor(IDS))[0]
     assert vectors.abs().max() <= INITIAL_RANGE and len(vectors.unique(dim=0)) == len(IDS)
     return dict(zip(IDS, vectors.tolist(), strict=True))
@@ -99,11 +139,13 @@ def initial_vectors(job, table):
     return dict(enumerate(numbers_of(table.name, PLAIN_ROWS, table.dim)))
 
 
-def features_of(samples, keys):
+def features_of(job, samples, keys):
+    tables = {feature: table for table in job.tables for feature in table.features}
+    ids = [raw_ids(job, tables[key], [i for s in samples for i, _ in s[key]]) for key in keys]
     bags = [sample[key] for key in keys for sample in samples]
     return torchrec.KeyedJaggedTensor(
         list(keys),
-        torch.tensor([id_ for bag in bags for id_, _ in bag], dtype=torch.int64),
+        torch.cat(ids),
         torch.tensor([weight for bag in bags for _, weight in bag]),
         torch.tensor([len(bag) for bag in bags], dtype=torch.int32),
     )
@@ -112,6 +154,7 @@ def features_of(samples, keys):
 def by_feature(outputs):
     vectors = {}
     for output in outputs:
+        output = output[0] if isinstance(output, tuple) else output
         output = output.wait() if hasattr(output, "wait") else output
         is_pooled = not isinstance(output, dict)
         vectors |= output.to_dict() if is_pooled else {k: v.values() for k, v in output.items()}
@@ -172,7 +215,8 @@ class Trainer:
         self.job, self.cluster, self.places, self.upcoming = job, cluster, places, list(upcoming)
         self.rank, self.size = (dist.get_rank(), cluster.ranks) if cluster.ranks else (0, 1)
         self.managed = [table for table in job.tables if table.is_managed]
-        self.pipeline = None
+        self.tables = {table.name: table for table in job.tables}
+        self.own_store, self.pipeline = SqliteStore(places.get("own")), None
         self.build(capacity)
 
     def build(self, capacity):
@@ -198,20 +242,39 @@ class Trainer:
 
     def manage(self, name, collection, capacity):
         tables = [table for table in self.managed if collection_name(table) == name]
-        store = self.places.get(capacity.store)
-        store = mc.store.MemoryStore() if capacity.store == "memory" else store
-        return mc.manage(
-            collection,
-            tables=[table.name for table in tables],
-            store={table.name: store for table in tables if store is not None and table.has_store},
-            admission={t.name: POLICIES.get(t.admission, t.admission) for t in tables},
-            eviction={t.name: POLICIES.get(t.eviction, t.eviction) for t in tables},
-            hold_steps={table.name: table.hold_steps for table in tables},
-            read_only_features={t.name: t.features[1:] for t in tables if t.has_read_only},
-            num_partitions=capacity.partitions,
-            seed=self.job.seed,
-            backend="triton" if self.cluster.backend == "triton" else "auto",
-        )
+        stores = {**self.places, "memory": mc.store.MemoryStore(), "own": self.own_store}
+        store = {t.name: stores[capacity.store] for t in tables if capacity.store and t.has_store}
+        options = {table.name: self.options(table, capacity) for table in tables}
+        if not self.job.has_input_hash:
+            by_name = {
+                o: {n: own[o] for n, own in options.items()} for o in options[tables[0].name]
+            }
+            return mc.manage(collection, tables=list(options), store=store, **by_name)
+        if name == "bags":
+            kind, configs = (
+                mc.ManagedCollisionEmbeddingBagCollection,
+                collection.embedding_bag_configs(),
+            )
+        else:
+            kind, configs = mc.ManagedCollisionEmbeddingCollection, collection.embedding_configs()
+        arguments = capacity.rows, collection.device, mc.LFU_EvictionPolicy(), 1
+        modules = dict.fromkeys(config.name for config in configs) | {
+            table: mc.MCHManagedCollisionModule(*arguments, input_hash_func=input_hash, **own)
+            for table, own in options.items()
+        }
+        maps = mc.ManagedCollisionCollection(modules, configs)
+        return kind(collection, maps, return_remapped_features=True, store=store)
+
+    def options(self, table, capacity):
+        return {
+            "admission": POLICIES.get(table.admission, table.admission),
+            "eviction": POLICIES.get(table.eviction, table.eviction),
+            "hold_steps": table.hold_steps,
+            "read_only_features": table.features[1:] * table.has_read_only,
+            "num_partitions": capacity.partitions,
+            "seed": self.job.seed,
+            "backend": "triton" if self.cluster.backend == "triton" else "auto",
+        }
 
     def shard(self, model):
         job, kind = self.job, self.cluster.plan
@@ -252,7 +315,7 @@ class Trainer:
     def batch(self, seed):
         samples = samples_of(self.job, seed)
         keys = random.Random(seed + self.rank).sample(list(samples[0]), len(samples[0]))
-        features = features_of(self.share(samples, seed), keys).to(device())
+        features = features_of(self.job, self.share(samples, seed), keys).to(device())
         return Batch(features, torch.tensor(self.size / len(samples)))
 
     def next_outputs(self):
@@ -292,8 +355,9 @@ class Trainer:
 
     def look(self, closely):
         """The rows, the dense weight, and what each table says of this rank's part of the ids."""
-        tables, ids = {}, torch.tensor(self.share(IDS, len(self.upcoming)), dtype=torch.int64)
+        tables = {}
         for table in self.managed:
+            ids = raw_ids(self.job, table, self.share(IDS, len(self.upcoming)))
             sparse, name = self.sparse[table.name], table.name
             vectors, found = sparse.read_vectors(name, ids)
             seen = tables[name] = SimpleNamespace(vectors=_array(vectors), found=found.tolist())
@@ -333,12 +397,12 @@ class Trainer:
         (self.sparse[name].freeze if frozen else self.sparse[name].unfreeze)(name)
 
     def write(self, name, seed, dim):
-        ids = torch.tensor(self.share(everyones := ids_of(seed), seed), dtype=torch.int64)
+        ids = raw_ids(self.job, self.tables[name], self.share(everyones := ids_of(seed), seed))
         vectors = torch.tensor(self.share(numbers_of(seed, len(everyones), dim), seed))
         return self.sparse[name].write_vectors(name, ids, vectors.view(-1, dim)).tolist()
 
     def remove(self, name, seed):
-        ids = torch.tensor(self.share(ids_of(seed), seed), dtype=torch.int64)
+        ids = raw_ids(self.job, self.tables[name], self.share(ids_of(seed), seed))
         return self.sparse[name].remove(name, ids).tolist()
 
     def expire(self, name, before):
@@ -357,7 +421,9 @@ class Trainer:
                 sparse.state[weight][name] = states[:, index].contiguous()
                 sparse.state[weight]["step"] = torch.tensor(float(oracle.SOURCE_STEPS))
         batches = [self.batch(seed + index) for index in range(3)]
-        return {name: tuple(own) for name, own in mc.adopt(source, self.model, batches).items()}
+        row_of = (lambda _, ids: input_hash(ids) % HASHED_ROWS) if self.job.has_input_hash else None
+        report = mc.adopt(source, self.model, batches, row_of=row_of)
+        return {name: tuple(own) for name, own in report.items()}
 
     def resize(self, capacity):
         self.drop_pipeline()
