@@ -114,7 +114,7 @@ def _shared_tables(collection: ManagedEmbeddings) -> list[str]:
     # A sharder is shown one module. Only the collector knows the model around it.
     parents: dict[int, list[nn.Module]] = defaultdict(list)
     holders: Counter[int] = Counter()
-    for module in live_instances(nn.Module, collection):
+    for module in live_instances(nn.Module, [collection, *collection.parameters()]):
         holders.update(map(id, vars(module).get("_parameters", {}).values()))
         for child in vars(module).get("_modules", {}).values():
             parents[id(child)].append(module)

@@ -27,8 +27,7 @@ class _Taken(NamedTuple):
 def _optimizers_of(*models: Model) -> Iterator[Optimizers]:
     """For each, all that train it. A hashed model's can be older than this library's import."""
     gc.collect()
-    _, oldest = models[0].modules[0]
-    alive = live_instances(Optimizer, oldest)
+    alive = live_instances(Optimizer, [own for model in models for _, own in model.parameters()])
     for model in models:
         ours = {id(parameter) for _, parameter in model.parameters()}
         found = [

@@ -1,7 +1,7 @@
 """Asks the garbage collector which objects are alive, where no reference leads to them."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -15,10 +15,10 @@ def still_holds(condition: Callable[[], object]) -> bool:
     return bool(condition())
 
 
-def live_instances(kind: type[T], beside: object) -> list[T]:
-    """All in this process, also if `gc.freeze()` has hidden those as old as `beside`."""
+def live_instances(kind: type[T], beside: Iterable[object]) -> list[T]:
+    """All in this process, also if `gc.freeze()` has hidden those as old as any of `beside`."""
     objects = gc.get_objects()
-    if gc.get_freeze_count() and id(beside) not in map(id, objects):
+    if gc.get_freeze_count() and not set(map(id, objects)).issuperset(map(id, beside)):
         gc.unfreeze()
         objects = gc.get_objects()
         gc.freeze()

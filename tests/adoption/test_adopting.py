@@ -1,4 +1,5 @@
 import copy
+import gc
 import tempfile
 from collections import Counter
 from functools import partial
@@ -125,6 +126,17 @@ def test_the_sources_optimizer_can_be_older_than_the_import():
     source, target = one_table(10), one_table(50, seed=1)
     old = object.__new__(torch.optim.Adagrad)  # as before the import gave Optimizer a __new__
     old.__init__(source.parameters(), initial_accumulator_value=9.0)
+    new = torch.optim.Adagrad(target.parameters())
+    mc.adopt(source, target, ids_only(f=[3]))
+    assert [own["sum"].sum() for own in new.state.values()] == [9 * DIM]
+
+
+def test_the_sources_optimizer_is_found_after_a_freeze_that_came_before_the_target(request):
+    source = one_table(10)
+    old = torch.optim.Adagrad(source.parameters(), initial_accumulator_value=9.0)  # noqa: F841
+    gc.freeze()
+    request.addfinalizer(lambda: (gc.unfreeze(), gc.collect(), gc.freeze()))
+    target = one_table(50, seed=1)
     new = torch.optim.Adagrad(target.parameters())
     mc.adopt(source, target, ids_only(f=[3]))
     assert [own["sum"].sum() for own in new.state.values()] == [9 * DIM]

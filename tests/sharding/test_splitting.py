@@ -51,6 +51,10 @@ def refusals():
     gc.freeze()
     with pytest.raises(ValueError, match="share their maps or their weights"):
         shard(*modules)
+    (layer := nn.Linear(4, 96)).weight = (bags := collection_of(ONE)).embedding_bags["a"].weight
+    gc.freeze()
+    with pytest.raises(ValueError, match="share their maps or their weights"):
+        shard(mc.manage(bags), layer)
     sparse, sharders = managed(ONE), sharding.default_sharders()
     plan, env = plan_for(ONE, sparse, sharders), ShardingEnv.from_process_group(dist.group.WORLD)
     first = sharders[0].shard(sparse, plan, env, CPU, "user")  # noqa: F841 (it is in the model)
