@@ -75,7 +75,7 @@ class HashZchManagedCollisionModule(ManagedCollisionModule):
         name: str | None = None,
         tb_logging_frequency: int = 0,
         eviction_policy_name: Enum | None = None,
-        eviction_config: Any = None,
+        eviction_config: HashZchEvictionConfig | None = None,
         inference_dispatch_div_train_world_size: bool = False,
         start_bucket: int = 0,
         end_bucket: int | None = None,

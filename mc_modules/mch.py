@@ -44,7 +44,7 @@ class DistanceLFU_EvictionPolicy(_DecayingPolicy):
     """Means `eviction="frequency"`, the default; with a `decay_exponent` of 0, `"lfu"`."""
 
 
-def _eviction(policy: object) -> str:
+def _eviction(policy: _Policy) -> str:
     name, exponent = type(policy).__name__, getattr(policy, "_decay_exponent", 1)
     eviction = _EVICTIONS[name]
     if exponent == 1 or (eviction == "lru" and exponent > 0):
@@ -87,7 +87,7 @@ class MCHManagedCollisionModule(ManagedCollisionModule):
         self,
         zch_size: int,
         device: torch.device,
-        eviction_policy: Any,
+        eviction_policy: _Policy,
         eviction_interval: int,
         input_hash_size: int = 2**63 - 1,
         input_hash_func: Callable[[torch.Tensor, int], torch.Tensor] | None = None,

@@ -22,7 +22,9 @@ from .state_dicts import ShardedMapState, repair_gathering
 from .torchrec_internals import Codecs, offer_for_fusion, refuse_raw_id_tracker
 from .transport import Deferred
 
-Output = Deferred | tuple[Deferred, Awaitable]  # the second gives the remapped features, or None
+LazyOutput = (
+    Deferred | tuple[Deferred, Awaitable]
+)  # the second gives the remapped features, or None
 
 
 class OwnsItsState(ShardedModule):
@@ -32,11 +34,11 @@ class OwnsItsState(ShardedModule):
         return Context()
 
     @torch.compiler.disable
-    def forward(self, *args: KeyedJaggedTensor, **kwargs: KeyedJaggedTensor) -> Output:
+    def forward(self, *args: KeyedJaggedTensor, **kwargs: KeyedJaggedTensor) -> LazyOutput:
         return super().forward(*args, **kwargs)
 
     @torch.compiler.disable
-    def compute_and_output_dist(self, ctx: Context, input: KJTList) -> Output:
+    def compute_and_output_dist(self, ctx: Context, input: KJTList) -> LazyOutput:
         """What a pipeline calls in place of `forward`."""
         return super().compute_and_output_dist(ctx, input)
 

@@ -38,7 +38,7 @@ from mc_modules.tables.starting import start_tables
 from mc_modules.tables.table_set import TableSet, stage
 
 from . import torchrec_internals as internals
-from .collection import Output, OwnsItsState, ShardedManagedCollisionCollection
+from .collection import LazyOutput, OwnsItsState, ShardedManagedCollisionCollection
 from .exchange import Context, Exchange, ReadingAhead
 from .fused import optimizer
 from .fused.weights import fused_tables
@@ -126,7 +126,7 @@ class _ShardedEmbeddings(OwnsItsState, ManagedEmbeddings, FusedOptimizerModule):
         with stage("look_up"):
             return look_up(ctx.step, ctx.received.reads, pooled=True)
 
-    def output_dist(self, ctx: Context, output: list[torch.Tensor]) -> Output:
+    def output_dist(self, ctx: Context, output: list[torch.Tensor]) -> LazyOutput:
         with stage("return"):
             result = self._exchange.reply(ctx, output[0])
             if self._return_remapped_features:

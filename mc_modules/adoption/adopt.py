@@ -24,7 +24,7 @@ from ..tables.ranks import Ranks
 from ..tables.starting import draw_sample, free_sample_rows, start_tables
 from ..tables.table import Columns, Table
 from ..tables.table_set import tables_of
-from .counting import ID, RUN_ENTRIES, HashedTable, Progress, RowOf, Tally, count_ids
+from .counting import ID, RUN_ENTRIES, HashedTable, Progress, RowOf, Tally, tally_ids
 from .matching import Pairs, pair_up
 from .reading import ShardReader, readers_of
 from .states import StateTransfer
@@ -167,7 +167,7 @@ class _Adoption:
                 weights = self._readers[self._keys[key]]
                 hashed[table] = HashedTable(table, weights, self._row_of, tally, stored_in)
         with self._bar("adopt: counting ids", unit=" batches") as bar:
-            count_ids(list(hashed.values()), batches, self._ranks, bar.update)
+            tally_ids(list(hashed.values()), batches, self._ranks, bar.update)
         return hashed
 
     def _merge(self, hashed: Mapping[Table, HashedTable], bar: tqdm) -> None:

@@ -171,7 +171,7 @@ class HashedTable:
         return known.where(known != 0, uses)
 
 
-def count_ids(
+def tally_ids(
     tables: Sequence[HashedTable], batches: Iterable[object], ranks: Ranks, report: Progress
 ) -> None:
     """Add each table's ids to its tally. A wrong `row_of` may show at the first of them.

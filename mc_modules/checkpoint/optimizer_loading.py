@@ -2,7 +2,7 @@
 
 State goes by the parameter's name, the optimizer's kind and the state's own name. A parameter takes
 all the state that its optimizer needs, or starts afresh: Adam's first moment without its second
-would throw a weight far off. What an optimizer needs is learned from a twin of it.
+would throw a weight far off.
 """
 
 import math
@@ -15,17 +15,16 @@ from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
 from ..core.shards import Shards, shards_of
-from ..core.state_dicts import CheckpointError
-from ..tables.initial_state import ABSENT, FirstStep, first_step, twin_of
+from ..tables.initial_state import ABSENT
 from ..tables.optimizers import set_fused_steps, tensors_in
 from .model import Model, PlacedTable
 from .model_loading import ModelLoader
-from .optimizer_state import SavedState, mapped, names_in, options_of
+from .optimizer_needs import Needs, is_eager, new_state
+from .optimizer_state import SavedState, map_leaves, names_in, options_of
 from .optimizers import WRAPPER, Optimizers, Options, Slot, State, family_of
 from .saved import SavedModel
 
 _RATES = ("lr", "initial_lr")  # all the options that two kinds of one family share
-_SIDES = (3, 5, 7, 2, 4, 6)  # of a small parameter, whose state shows which side is which
 
 
 @dataclass
@@ -56,7 +55,7 @@ class OptimizerLoader:
         self._model, self._optimizers, self._saved = model, optimizers, saved
         self._takes_state = takes_state
         self._resized = {placed.weight_key for placed in entries.resized}
-        self._first_steps: dict[object, FirstStep | None] = {}
+        self._needs = Needs(model)
         self._unused: list[SavedState] = []
         self.unsaved: list[str] = []  # the kinds of given optimizers that the checkpoint lacks
         slots = [
@@ -72,7 +71,7 @@ class OptimizerLoader:
         for slot, choice in self._choices.items():
             is_known = choice.saved is not None and choice.saved.is_of_class(slot)
             if not (choice.state or is_known or slot.is_fused or slot.kind == WRAPPER):
-                choice.is_eager = slot.is_here and bool(slot.state) and _is_eager(slot)
+                choice.is_eager = slot.is_here and bool(slot.state) and is_eager(slot)
         self._conflicts: list[str] = []
         self._groups = self._options_by_group()
         self._steps = self._steps_by_kernel()
@@ -101,7 +100,7 @@ class OptimizerLoader:
         if len(slots) != 1:
             return True
         shape = torch.Size([2, placed.table.config.embedding_dim])
-        wanted = dict(tensors_in(self._wanted(slots[0], slots[0].group, shape) or {}))
+        wanted = dict(tensors_in(self._needs.state(slots[0], slots[0].group, shape) or {}))
         return stored == {n: t[0].numel() for n, t in wanted.items() if t.shape[:1] == shape[:1]}
 
     def prepare(self) -> list[tuple[str, Shards]]:
@@ -170,7 +169,7 @@ class OptimizerLoader:
         if not slot.is_fused:
             slot.assign({})
             if choice.is_eager:
-                slot.assign(_new_state(slot, slot.parameter))
+                slot.assign(new_state(slot, slot.parameter))
             return
         for _, tensor in tensors_in(slot.state):
             for shard in shards_of(tensor).local.values():
@@ -237,7 +236,7 @@ class OptimizerLoader:
         is_alike = saved.kind in (None, slot.kind) and saved.options.keys() >= settings
         options = {n: v for n, v in saved.options.items() if is_same or is_alike or n in _RATES}
         if not slot.is_given:
-            options = {n: options[n] for n in self._counters(slot) if n in options}
+            options = {n: options[n] for n in self._needs.counters(slot) if n in options}
         choice = _Choice(saved, options=options, step=self._step_in(saved))
         names = names_in(saved.state)
         if not names and not (saved.is_fused and saved.kind is None):  # no state, or none yet
@@ -254,7 +253,7 @@ class OptimizerLoader:
         )
         if is_unchanged or not slot.is_here:
             return self._with_tensors(choice, {})
-        if (wanted := self._wanted(slot, group, was.shape)) is None:
+        if (wanted := self._needs.state(slot, group, was.shape)) is None:
             return None
         if not (names_in(wanted) <= names if is_same else names_in(wanted) == names):
             return None
@@ -268,7 +267,7 @@ class OptimizerLoader:
     def _with_tensors(self, choice: _Choice, wanted: Mapping[str, torch.Tensor]) -> _Choice | None:
         """None unless each has as many rows and values as is `wanted`."""
         leaves: dict[str, object] = {}
-        mapped(choice.state, leaves.__setitem__)
+        map_leaves(choice.state, leaves.__setitem__)
         for name, key in leaves.items():
             if isinstance(key, str) and key in self._saved.tensors.entries:
                 form = wanted.get(name, theirs := self._saved.tensors.meta(key))
@@ -276,40 +275,6 @@ class OptimizerLoader:
                     return None
                 choice.tensors[name] = key, form
         return choice
-
-    def _wanted(self, slot: Slot, group: Options, shape: torch.Size) -> State | None:
-        """The state that `slot` would need at this `shape`, in meta tensors; None if unknown."""
-        if slot.is_fused:
-            state, sides = slot.state, {shards_of(self._model.state[slot.key]).shape[0]: shape[0]}
-        elif (first := self._first_step(slot, group, len(shape))) is not None:
-            state, sides = first.state, dict(zip(_SIDES, shape, strict=False))
-        else:
-            return None
-
-        def form(_: str, value: object) -> object:
-            if not torch.is_tensor(value):
-                return value
-            whole, dtype = shards_of(value)[:2]
-            count = 1 if slot.is_fused else len(whole)
-            size = [*(sides.get(side, side) for side in whole[:count]), *whole[count:]]
-            return torch.empty(size, dtype=dtype, device="meta")
-
-        return mapped(state, form)
-
-    def _first_step(self, slot: Slot, group: Options, dims: int) -> FirstStep | None:
-        key = id(slot.optimizer), repr(options_of(group)), dims, slot.parameter.dtype
-        if key not in self._first_steps:
-            try:
-                self._first_steps[key] = first_step(slot.optimizer, group, _small(slot, dims))
-            except Exception:  # the optimizer's own code can raise anything
-                self._first_steps[key] = None
-        return self._first_steps[key]
-
-    def _counters(self, slot: Slot) -> Options:
-        """The options that the optimizer changes, which are state, with their first values."""
-        is_plain = slot.is_fused or not slot.group or slot.package in ("torch", "torchrec")
-        first = None if is_plain else self._first_step(slot, {}, 2)
-        return {} if first is None else first.counters
 
     def _options_by_group(self) -> list[tuple[Options, Options]]:
         """Each group with the options that its parameters agree on."""
@@ -327,7 +292,7 @@ class OptimizerLoader:
                     "those parameters were saved with different ones."
                 )
             if not any(self._choices[slot].saved for slot in slots):
-                agreed = {n: v for slot in slots for n, v in self._counters(slot).items()}
+                agreed = {n: v for slot in slots for n, v in self._needs.counters(slot).items()}
             groups.append((slots[0].group, agreed))
         return groups
 
@@ -374,25 +339,6 @@ def _is_same(one: object, other: object) -> bool:
     return repr(one) == repr(other)
 
 
-def _small(slot: Slot, dims: int) -> torch.Tensor:
-    return torch.ones(_SIDES[:dims], dtype=slot.parameter.dtype, device=slot.parameter.device)
-
-
-def _new_state(slot: Slot, parameter: torch.Tensor) -> State:
-    """What a new optimizer like the slot's has for `parameter` before its first step."""
-    return slot.state_in(twin_of(slot.optimizer, slot.group, parameter).state, parameter)
-
-
-def _is_eager(slot: Slot) -> bool:
-    try:
-        return bool(_new_state(slot, _small(slot, slot.parameter.dim())))
-    except Exception as error:  # the optimizer's own code can raise anything
-        raise CheckpointError(
-            f"The {slot.kind} state of '{slot.key}' would have to start afresh, and another such "
-            "optimizer cannot be built to see how. Build it after the load."
-        ) from error
-
-
 def _shape(slot: Slot, choice: _Choice, was: torch.Size) -> None:
     """Give an optimizer the form of state that was saved for a parameter of the shape `was`."""
     old, parameter = dict(tensors_in(slot.state)), slot.parameter
@@ -415,7 +361,7 @@ def _shape(slot: Slot, choice: _Choice, was: torch.Size) -> None:
             return torch.zeros_like(parameter, dtype=dtype)
         return parameter.new_zeros(shape, dtype=dtype)
 
-    slot.assign(mapped(choice.state, made))
+    slot.assign(map_leaves(choice.state, made))
 
 
 def _set_kernel(slot: Slot, choice: _Choice) -> None:

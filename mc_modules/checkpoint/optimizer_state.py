@@ -66,12 +66,12 @@ def names_in(state: State) -> set[object]:
     return {name for name, value in state.items() if name != "step" and value is not None}
 
 
-def mapped(state: object, change: Callable[[str, object], object], name: str = "") -> Any:
+def map_leaves(state: object, change: Callable[[str, object], object], name: str = "") -> Any:
     """A copy of a parameter's state, with each leaf changed. They are named as by `tensors_in`."""
     if not isinstance(state, dict | list | tuple | deque) or isinstance(state, torch.Size):
         return change(name.removeprefix("."), state)
     items = state.items() if isinstance(state, dict) else enumerate(state)
-    changed = {key: mapped(value, change, f"{name}.{key}") for key, value in items}
+    changed = {key: map_leaves(value, change, f"{name}.{key}") for key, value in items}
     if isinstance(state, tuple):
         return getattr(state, "_make", tuple)(changed.values())
     result = copy.copy(state)
@@ -105,7 +105,7 @@ def states_to_save(
             is_sparse = type(tensor) is torch.Tensor and tensor.is_sparse
             keys[path] = f"{STATE}{name}.{path}"
             tensors[keys[path]] = slot.shards(path, tensor.to_dense() if is_sparse else tensor)
-        saved = SavedState(slot.key, slot.kind, slot.is_fused, mapped(slot.state, keys.get))
+        saved = SavedState(slot.key, slot.kind, slot.is_fused, map_leaves(slot.state, keys.get))
         saved.options, saved.package = options_of(slot.group), slot.package
         saved.columns = {keys[path]: column for path, column in slot.columns(model).items()}
         if (kernel := slot.kernel) is not None:

@@ -111,7 +111,7 @@ class RowWriter:
             return None
         if (ids := journal.ids()) is None or not _is_worth_sharing(base, len(ids)):
             return None
-        if not all(self.folder.share(base.folder, name) for name in base.checksums):
+        if not all(self.folder.link_or_copy(base.folder, name) for name in base.checksums):
             return None
         try:
             CheckedFiles(self.folder, base.checksums).verify(base.checksums)

@@ -103,7 +103,7 @@ class _ChunkingPlanner(dcp.DefaultSavePlanner):
         return chunk.new_empty(0).set_(storage).view(chunk.shape)
 
 
-class _Writer(dcp.FileSystemWriter):
+class _ChunkWriter(dcp.FileSystemWriter):
     """No rank waits long in one of `dcp`'s collectives, since the writing is done apart."""
 
     def __init__(self, files: _Files, ranks: Ranks) -> None:
@@ -154,7 +154,7 @@ def save_tensors(
 ) -> dict[str, Checksum]:
     """Write `entries` to files whose names start with `prefix`. Returns this rank's files."""
     checksums: dict[str, Checksum] = {}
-    writer = _Writer(_Files(lambda name: creating(folder, prefix + name, checksums)), ranks)
+    writer = _ChunkWriter(_Files(lambda name: creating(folder, prefix + name, checksums)), ranks)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")  # that it is not in use

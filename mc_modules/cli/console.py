@@ -16,7 +16,7 @@ class CommandError(Exception):
     """Something that the user can put right. The message is one line: the cause and the fix."""
 
 
-def require(module: str, purpose: str, package: str | None = None) -> None:
+def require_library(module: str, purpose: str, package: str | None = None) -> None:
     """Import an optional library, or raise a CommandError with the command that installs it."""
     try:
         importlib.import_module(module)

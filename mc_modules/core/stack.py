@@ -149,7 +149,7 @@ class MapStack:
             waiting = launch.first.overflows
             while launch.steps and waiting and (overflows := waiting[0][0]()) is not None:
                 maps = waiting.popleft()[1]
-                for index in overflows.nonzero()[0]:
+                for index in overflows.nonzero()[0].tolist():
                     if (id_map := maps[index]()) is not None and not id_map.activity.warned:
                         id_map.activity.warned = True
                         warnings.warn(_FULL.format(id_map.label), RuntimeWarning, stacklevel=2)

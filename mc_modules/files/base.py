@@ -58,7 +58,7 @@ class Folder(ABC):
         """Wait for others who have locked the folder. At a URL there is no lock, and no wait."""
 
     @abstractmethod
-    def share(self, source: "Folder", name: str) -> bool:
+    def link_or_copy(self, source: "Folder", name: str) -> bool:
         """Take in a file of `source` without moving its bytes through this process, if possible.
 
         Either folder can then delete the file, and the other keeps it. Neither may change it, and

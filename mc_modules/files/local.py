@@ -85,7 +85,7 @@ class LocalFolder(Folder):
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing would not, if a fork has copied the file
 
-    def share(self, source: Folder, name: str) -> bool:
+    def link_or_copy(self, source: Folder, name: str) -> bool:
         if not isinstance(source, LocalFolder):
             return False
         theirs, ours = source.path / name, self.path / name

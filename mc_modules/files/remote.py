@@ -123,7 +123,7 @@ class RemoteFolder(Folder):
     def lock(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def share(self, source: Folder, name: str) -> bool:
+    def link_or_copy(self, source: Folder, name: str) -> bool:
         """The server makes a copy."""
         if source == self or not isinstance(source, RemoteFolder):
             return source == self

@@ -37,7 +37,7 @@ def copy_table(table: MappedTable) -> TableCopy:
     if encoding.dtype == "int8":
         terms = torch.from_numpy(rows[:, spec.dim :].copy().view("<f4"))
         rows = rows[:, : spec.dim].copy()
-    hashes = order.keys_of(ids if spec.managed else ids[:0], True).view(np.int64)
+    hashes = order.sort_keys(ids if spec.managed else ids[:0], True).view(np.int64)
     function = (table.input_hash_func, spec.input_hash.size) if spec.input_hash else ()
     own = TableIds(torch.from_numpy(hashes), len(ids), spec.num_partitions, *function)
     return TableCopy(own, torch.from_numpy(rows.view(encoding.element)), terms)

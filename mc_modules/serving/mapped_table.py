@@ -105,7 +105,7 @@ class MappedTable:
     def clear_fault(self, fault: int, ids: np.ndarray) -> None:
         """Check the spans that `ids` lead to, or raise for a row that is out of range."""
         if self.spec.managed:
-            positions = order.positions_of(order.keys_of(ids, True))
+            positions = order.positions_of(order.sort_keys(ids, True))
         elif fault & kernels.MISSING:
             worst = ids[((ids < 0) | (ids >= self.spec.num_rows)).argmax()]
             raise IndexError(

@@ -129,6 +129,7 @@ class _MappedTables(ReadOnlyTables):
         """In PyTorch's ops, through which the ids' weights get their gradient."""
         sums = []
         for name, ids, offsets, scales in zip(self._read, *batch.by_lookup(True), strict=True):
+            assert offsets is not None
             vectors = version.tables[name].lookup(ids)[0]
             places = torch.arange(len(ids), device=ids.device)
             sums.append(sum_bags(vectors, places, offsets, scales))

@@ -22,7 +22,7 @@ NO_IDS = np.empty(0, np.int64)
 _U64 = np.uint64
 
 
-def keys_of(ids: np.ndarray, managed: bool) -> np.ndarray:
+def sort_keys(ids: np.ndarray, managed: bool) -> np.ndarray:
     """uint64 keys of int64 ids. In NumPy, which unlike PyTorch's threads survives a fork."""
     x = ids.view(_U64)
     if not managed:

@@ -54,7 +54,7 @@ class Segment:
         last = min(positions.stop, self.positions.stop) - 1
         rows = self._check(self.slots.of_one(first), self.slots.of_one(last) + 1)
         ids = np.array(self.ids[rows])
-        keys = order.keys_of(ids, self._managed)
+        keys = order.sort_keys(ids, self._managed)
         addresses = self._addresses(np.arange(rows.start, rows.stop))
         return Entries(ids, keys, addresses).within(positions)
 
@@ -169,10 +169,10 @@ class DeltaIndex:
 
     def _keys(self) -> Iterator[np.ndarray]:
         for at in range(0, len(self.ids), _IDS_AT_A_TIME):
-            yield order.keys_of(self.ids[at : at + _IDS_AT_A_TIME], self._managed)
+            yield order.sort_keys(self.ids[at : at + _IDS_AT_A_TIME], self._managed)
 
     def _entries(self, positions: range) -> Entries:
         first, last = self.slots.of_one(positions.start), self.slots.of_one(positions[-1])
         rows = slice(int(self.directory[first]), int(self.directory[last + 1]))
-        keys = order.keys_of(self.ids[rows], self._managed)
+        keys = order.sort_keys(self.ids[rows], self._managed)
         return Entries(self.ids[rows], keys, self.addresses[rows]).within(positions)

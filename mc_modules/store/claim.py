@@ -12,27 +12,32 @@ from .base import RESTORE, StoreError
 from .drivers import Driver
 from .header import Header, from_checked_json, parsing_metadata, to_checked_json
 from .keys import Items
-from .ledger import LEDGER_KEY, OWNER_KEY, LedgerEntry, Moment, emptied, in_words, part_key
+from .ledger import LEDGER_KEY, OWNER_KEY, LedgerEntry, Moment, emptied, entry_key, in_words
 
 HEARTBEAT_SECONDS = 2.0
 
 
 class Claim:
-    """Making one writes it, with a `header`. All ranks give the same `owner` and `parts`."""
+    """Making one writes it, with a `header`. All ranks give the same `owner` and `entries`."""
 
     def __init__(
-        self, driver: Driver, header: Header, owner: bytes, parts: Sequence[LedgerEntry], index: int
+        self,
+        driver: Driver,
+        header: Header,
+        owner: bytes,
+        entries: Sequence[LedgerEntry],
+        index: int,
     ) -> None:
         self._driver, self._token = driver, from_checked_json(owner)["token"]
         self.header = header  # as it was last seen in the store
-        self.owner, self.part = owner, parts[index]
-        self.keys = OWNER_KEY, part_key(index)  # those that `verify` needs
+        self.owner, self.entry = owner, entries[index]
+        self.keys = OWNER_KEY, entry_key(index)  # those that `verify` needs
         self.is_changing = True  # false while it writes only copies of rows that the table has
-        self._written = to_checked_json(token=self._token, part=self.part)
+        self._written = to_checked_json(token=self._token, part=self.entry)
         self._written_at = time.monotonic()
         self._discounted: set[bytes] = set()  # by a delete that has failed, and is to be repeated
         self._needs_flush = True
-        ledger = to_checked_json(token=self._token, parts=parts)
+        ledger = to_checked_json(token=self._token, parts=entries)
         metadata = {OWNER_KEY: owner, LEDGER_KEY: ledger, self.keys[1]: self._written}
         metadata |= header.encoded(driver.table)
         driver.attempt("lock", lambda: driver.lock(is_first=False))
@@ -54,7 +59,7 @@ class Claim:
             found = from_checked_json(own) if own and owner == self.owner else {}
             if (
                 found.get("token") != self._token
-                or LedgerEntry.parse(found["part"]).writes < self.part.writes
+                or LedgerEntry.parse(found["part"]).writes < self.entry.writes
             ):
                 raise StoreError(
                     f"{label} has gone back in time and lost rows, as after a restart from "
@@ -65,10 +70,10 @@ class Claim:
         """The moment goes first, lest a kill leave a store that claims one which it has left."""
 
         def change() -> None:
-            if self.part.since is not None and self.is_changing:
-                self._write_part(self.part._replace(since=None))
-            added = self._write_part(self.part._replace(writes=self.part.writes + 1), items)
-            self.set_rows(self.part.rows + added)
+            if self.entry.since is not None and self.is_changing:
+                self._write_entry(self.entry._replace(since=None))
+            added = self._write_entry(self.entry._replace(writes=self.entry.writes + 1), items)
+            self.set_rows(self.entry.rows + added)
             self._discounted.difference_update(items if self._discounted else ())
 
         self._verified(change)
@@ -78,10 +83,12 @@ class Claim:
 
         def change() -> None:
             present = self._driver.count_among(sorted(set(keys) - self._discounted))
-            self._write_part(self.part._replace(since=None, rows=max(self.part.rows - present, 0)))
+            self._write_entry(
+                self.entry._replace(since=None, rows=max(self.entry.rows - present, 0))
+            )
             self._discounted.update(keys)
             self._driver.delete(keys)
-            self._write_part(self.part._replace(writes=self.part.writes + 1))
+            self._write_entry(self.entry._replace(writes=self.entry.writes + 1))
             self._discounted.difference_update(keys)
 
         self._verified(change)
@@ -93,16 +100,16 @@ class Claim:
     def clear(self) -> None:
         """Make this rank's ids gone, once the header that says so is durable."""
         self.make_durable()
-        self._verified(lambda: self._driver.clear(self.part.share), "clear")
+        self._verified(lambda: self._driver.clear(self.entry.share), "clear")
 
     def set_rows(self, rows: int) -> None:
         """The store is told with the next change."""
-        self.part = self.part._replace(rows=rows)
+        self.entry = self.entry._replace(rows=rows)
 
     def set_moment(self, moment: Moment | None) -> None:
         """Record that the store fits the table's `moment`, or else that it fits no earlier one."""
-        since, until = (self.part.since or moment, moment) if moment else (None, self.part.until)
-        self._verified(lambda: self._write_part(self.part._replace(since=since, until=until)))
+        since, until = (self.entry.since or moment, moment) if moment else (None, self.entry.until)
+        self._verified(lambda: self._write_entry(self.entry._replace(since=since, until=until)))
 
     def make_durable(self) -> None:
         if self._needs_flush:
@@ -113,14 +120,14 @@ class Claim:
         """Show that this process lives, if no lock does and it is time to."""
         if not self._driver.has_locks and time.monotonic() >= self._written_at + HEARTBEAT_SECONDS:
             with suppress(StoreError):
-                self._verified(lambda: self._write_part(self.part), patient=False)
+                self._verified(lambda: self._write_entry(self.entry), patient=False)
             self._written_at = time.monotonic()
 
     def end(self) -> None:
         """Say that this process has let go. If that fails, others find out in time."""
-        ended = self.part._replace(process=None)
+        ended = self.entry._replace(process=None)
         with suppress(StoreError):
-            self._verified(lambda: self._write_part(ended), patient=False)
+            self._verified(lambda: self._write_entry(ended), patient=False)
 
     def _verified(
         self, change: Callable[[], object], action: str = "write to", patient: bool = True
@@ -134,10 +141,10 @@ class Claim:
 
         self._driver.attempt(action, work, patient)
 
-    def _write_part(self, part: LedgerEntry, items: Items | None = None) -> int:
-        """Replace the part, in the store after any `items`, and then here. Counts the new keys."""
-        part = part._replace(updates=part.updates + 1)
-        value = to_checked_json(token=self._token, part=part)
+    def _write_entry(self, entry: LedgerEntry, items: Items | None = None) -> int:
+        """Replace the entry, in the store after any `items`, and then here. Counts the new keys."""
+        entry = entry._replace(updates=entry.updates + 1)
+        value = to_checked_json(token=self._token, part=entry)
         added = self._driver.write((items or {}) | {self.keys[1]: value})
-        self.part, self._written, self._written_at = part, value, time.monotonic()
+        self.entry, self._written, self._written_at = entry, value, time.monotonic()
         return added

@@ -21,11 +21,11 @@ from .header import (
 )
 from .io_thread import off_main_thread
 from .keys import KEY_BYTES, PartitionRange, chunks_of, without_metadata
-from .ledger import FIXED_KEYS, PART_PREFIX, read_ledger
+from .ledger import ENTRY_PREFIX, FIXED_KEYS, read_ledger
 from .lmdb_environment import file_identity
 from .lmdb_store import opened_to_read
 from .locations import driver_of
-from .redis_store import RedisStore, tables_in
+from .redis_store import RedisStore, table_names
 
 
 @off_main_thread
@@ -39,7 +39,7 @@ def describe(path: str, verify: bool = False) -> dict | None:
         if not is_redis(path):
             return None
         with closing(RedisStore(path, retry_seconds=0)) as server, reporting(server, "read"):
-            return _outline(server, tables_in(server), str(server), verify)
+            return _outline(server, table_names(server), str(server), verify)
     if file_identity(path) is None:
         return None
     with reporting(path, "read"), opened_to_read(os.path.abspath(path)) as (store, environment):
@@ -92,7 +92,9 @@ def _verify_rows(driver: Driver, header: Header, label: str) -> dict[str, int]:
         items = without_metadata(chunk)
         others = chunk.keys() - items.keys() - set(FIXED_KEYS)
         sound, damaged = checked(items, header)
-        counts["have a key that is no id"] += sum(not key.startswith(PART_PREFIX) for key in others)
+        counts["have a key that is no id"] += sum(
+            not key.startswith(ENTRY_PREFIX) for key in others
+        )
         counts["cannot be found by their ids"] += len(items) - len(driver.read(list(items)))
         counts["have a wrong checksum or length"] += len(damaged)
         found += len(damaged) + sum(len(ids) for ids, _ in sound)

@@ -1,7 +1,7 @@
 """The I/O thread, which does the work of all stores, first in and first out.
 
 A signal's handler can raise, or use a store, between any two bytecodes of the main thread. So that
-thread takes no lock: it queues a job in one atomic operation. A job whose caller is interrupted
+thread takes no lock: it queues a task in one atomic operation. A task whose caller is interrupted
 runs to its end, and the next, even a handler's, queues behind it.
 """
 
@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.1  # a signal that another thread received does not end a wait
 
 
 class Writer(Protocol):
-    """Has changes to write between jobs. Its failures are logged."""
+    """Has changes to write between tasks. Its failures are logged."""
 
     def write_behind(self) -> bool:
         """Write a batch, if one is due. Says whether it was."""
@@ -42,7 +42,7 @@ writers: list[Writer] = []
 fork_lock = threading.RLock()
 
 
-class _Job(Generic[T]):
+class _Task(Generic[T]):
     def __init__(self, function: Callable[[], T]) -> None:
         self._functions = [function]
         self._results: list[T] = []
@@ -67,11 +67,11 @@ class _Job(Generic[T]):
 
 class _IoThread:
     def __init__(self) -> None:
-        self.jobs: SimpleQueue[_Job] = SimpleQueue()
+        self.tasks: SimpleQueue[_Task] = SimpleQueue()
         self.turn, self._started = threading.RLock(), threading.Lock()
         self.ident: int | None = None
 
-    def submit(self, job: _Job[T]) -> _Job[T]:
+    def submit(self, task: _Task[T]) -> _Task[T]:
         is_inline = self.ident == threading.get_ident() or sys.is_finalizing()
         if self.ident is None and not is_inline:
             try:
@@ -79,10 +79,10 @@ class _IoThread:
             except RuntimeError:  # Python is exiting, and starts no more threads
                 is_inline = True
         if is_inline:
-            job.run()
+            task.run()
         else:
-            self.jobs.put(job)
-        return job
+            self.tasks.put(task)
+        return task
 
     def _serve(self) -> None:
         if not self._started.acquire(blocking=False):
@@ -93,12 +93,12 @@ class _IoThread:
         while True:
             with suppress(Empty):
                 wait = max(write_at - time.monotonic(), 0.0) if writers else None
-                job = self.jobs.get(timeout=wait)
+                task = self.tasks.get(timeout=wait)
                 with self.turn:
-                    job.run()
-                del job  # its error would keep its caller's frames
-            # Jobs come first, but cannot keep the writers waiting for long.
-            if time.monotonic() >= write_at + (0 if self.jobs.empty() else _POLL_SECONDS):
+                    task.run()
+                del task  # its error would keep its caller's frames
+            # Tasks come first, but cannot keep the writers waiting for long.
+            if time.monotonic() >= write_at + (0 if self.tasks.empty() else _POLL_SECONDS):
                 with self.turn:
                     has_more = self._write_behind()
                 write_at = time.monotonic() + (0 if has_more else _POLL_SECONDS)
@@ -106,7 +106,7 @@ class _IoThread:
     def _write_behind(self) -> bool:
         for writer in list(writers):
             writers.append(writers.pop(0))  # so that all get their turn
-            if _logging_failure(writer.write_behind) or not self.jobs.empty():
+            if _logging_failure(writer.write_behind) or not self.tasks.empty():
                 return True
         return False
 
@@ -116,7 +116,7 @@ _io = _IoThread()
 
 def start(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Callable[[], T]:
     """Run `function` after all that was queued before. The result waits for what it gives."""
-    return _io.submit(_Job(partial(function, *args, **kwargs))).result
+    return _io.submit(_Task(partial(function, *args, **kwargs))).result
 
 
 def call(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -2,7 +2,7 @@
 
     owner            the token of the latest claim, when that was made, and by which program
     ledger           that token, and each rank's `LedgerEntry` as it was then
-    ledger part <n>  that token, and the part as it is now
+    ledger part <n>  that token, and the entry as it is now
 
 So one key commits a claim, and afterwards each rank writes a key of its own.
 """
@@ -31,7 +31,7 @@ from .header import (
 )
 from .keys import PartitionRange
 
-OWNER_KEY, LEDGER_KEY, PART_PREFIX = b"owner", b"ledger", b"ledger part "
+OWNER_KEY, LEDGER_KEY, ENTRY_PREFIX = b"owner", b"ledger", b"ledger part "
 FIXED_KEYS = (*HEADER_KEYS, OWNER_KEY, LEDGER_KEY, *PROGRESS_KEYS)
 NOTHING_STORED = "has nothing of this table, which has been trained"
 WAY_ON = (
@@ -129,23 +129,23 @@ class LedgerEntry(NamedTuple):
 
 class Ledger(NamedTuple):
     owner: bytes | None  # the value of that key
-    parts: list[LedgerEntry]
+    entries: list[LedgerEntry]
 
     @property
     def rows(self) -> int:
-        return sum(part.rows for part in self.parts)
+        return sum(entry.rows for entry in self.entries)
 
     def has_changed_since(self, earlier: "Ledger") -> bool:
-        ours, theirs = ([(p.rows, p.writes) for p in own.parts] for own in (self, earlier))
+        ours, theirs = ([(e.rows, e.writes) for e in own.entries] for own in (self, earlier))
         return self.owner != earlier.owner or ours != theirs
 
 
-def part_key(index: int) -> bytes:
-    return PART_PREFIX + b"%d" % index
+def entry_key(index: int) -> bytes:
+    return ENTRY_PREFIX + b"%d" % index
 
 
 def read_ledger(driver: Driver) -> tuple[Header | None, Ledger]:
-    """The ledger has no parts if the table is unwritten, or has no steps in its metadata."""
+    """The ledger has no entries if the table is unwritten, or has no steps in its metadata."""
     metadata = driver.read(FIXED_KEYS)
     header = header_in(metadata, driver.label)
     if LEDGER_KEY not in metadata and (header is None or header.version < FORMAT_VERSION):
@@ -155,22 +155,22 @@ def read_ledger(driver: Driver) -> tuple[Header | None, Ledger]:
                 key: from_checked_json(metadata[key]) for key in STEP_KEYS if key in metadata
             }
             steps = steps_in_version_2(decoded)
-        parts = (
+        entries = (
             [LedgerEntry(PartitionRange(), None, rows, Moment(steps[0]), Moment(steps[1]))]
             if steps
             else []
         )
-        return header, Ledger(metadata.get(OWNER_KEY), parts)
+        return header, Ledger(metadata.get(OWNER_KEY), entries)
     with parsing_metadata(driver.label):
         first, owner = from_checked_json(metadata[LEDGER_KEY]), metadata[OWNER_KEY]
-        parts = list(map(LedgerEntry.parse, first["parts"]))
+        entries = list(map(LedgerEntry.parse, first["parts"]))
         from_checked_json(owner)
-    later = driver.read(list(map(part_key, range(len(parts)))))
+    later = driver.read(list(map(entry_key, range(len(entries)))))
     with parsing_metadata(driver.label):
         for key, value in later.items():
             if (latest := from_checked_json(value))["token"] == first["token"]:
-                parts[int(key.removeprefix(PART_PREFIX))] = LedgerEntry.parse(latest["part"])
-    return header, Ledger(owner, parts)
+                entries[int(key.removeprefix(ENTRY_PREFIX))] = LedgerEntry.parse(latest["part"])
+    return header, Ledger(owner, entries)
 
 
 def new_owner() -> bytes:

@@ -17,7 +17,7 @@ from .base import Store, StoreError, reporting
 from .drivers import Driver
 from .io_thread import fork_lock, off_main_thread
 from .keys import Items, PartitionRange
-from .ledger import FIXED_KEYS, PART_PREFIX
+from .ledger import ENTRY_PREFIX, FIXED_KEYS
 from .lmdb_environment import TABLE_KEY, Environment, create_if_missing, file_identity, keys_with
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ def _items_from(store: LmdbStore, table: str, start: bytes) -> Items:
 
 
 def _metadata_in(transaction: "Transaction[bytes]") -> Items:
-    keys = (*FIXED_KEYS, *keys_with(transaction, PART_PREFIX))
+    keys = (*FIXED_KEYS, *keys_with(transaction, ENTRY_PREFIX))
     return {key: value for key in keys if (value := transaction.get(key)) is not None}
 
 

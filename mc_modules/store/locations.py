@@ -11,11 +11,11 @@ from .memory_store import MemoryDriver, MemoryStore
 from .redis_store import RedisDriver, RedisStore
 
 AnyStore = Store | MemoryStore
-Location = str | os.PathLike[str] | AnyStore
-StoreOption = Location | Mapping[str, Location | None] | None
+StoreLocation = str | os.PathLike[str] | AnyStore
+StoreOption = StoreLocation | Mapping[str, StoreLocation | None] | None
 
 
-def store_at(location: Location) -> AnyStore:
+def store_at(location: StoreLocation) -> AnyStore:
     """The store that a folder or a URL names. It is opened at first use."""
     if isinstance(location, AnyStore):
         return location

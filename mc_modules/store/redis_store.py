@@ -194,7 +194,7 @@ def _refuse_if_restarted(store: RedisStore, run_id: str) -> None:
         raise StoreError(f"The store {store} restarted during a scan. Try again.")
 
 
-def tables_in(store: RedisStore) -> list[str]:
+def table_names(store: RedisStore) -> list[str]:
     """The names of the tables that a database holds."""
     options = b"MATCH", f"{NAMESPACE}*".encode(), b"COUNT", b"1000", b"TYPE", b"hash"
     cursor, names = None, set()

@@ -20,8 +20,8 @@ from .keys import NO_IDS, PartitionRange
 from .ledger import NOTHING_STORED, WAY_ON, Ledger, Moment, emptied
 from .locations import AnyStore, driver_of
 from .memory_store import MemoryStore
+from .open_table import OpenTable, ReadResult, close_table, open_table
 from .records import Records, state_dtype
-from .stored_table import ReadResult, StoredTable, close_table, open_table
 
 
 class Resident(Protocol):
@@ -57,7 +57,7 @@ class TableStore:
         self.label = driver_of(store, name).label
         if isinstance(store, MemoryStore):
             store.users.add(self)
-        self._table: StoredTable | None = None
+        self._table: OpenTable | None = None
         # The map's version when it was last found to fit the store, and its steps less its calls.
         self._settled: tuple[tuple[int, int], int] | None = None
         self._flushed_calls = -1
@@ -66,7 +66,7 @@ class TableStore:
         self._has_warned = False
 
     @property
-    def table(self) -> StoredTable:
+    def table(self) -> OpenTable:
         """For the I/O thread."""
         if self.is_closed:
             raise StoreError(f"{self.label} was closed. Build a new collection to use it again.")
@@ -331,9 +331,9 @@ class TableStore:
         if self.is_owner or is_copy or self._compared == self._version():
             return
         if step := self.id_map.steps():
-            parts = self.ledger().parts
+            entries = self.ledger().entries
             said = (
-                part.objection(Moment(step)) for part in parts if part.share.overlaps(self.share)
+                own.objection(Moment(step)) for own in entries if own.share.overlaps(self.share)
             )
             if objection := next(filter(None, said), None if self.header else NOTHING_STORED):
                 raise StoreError(f"{self.label} {objection}. {WAY_ON}")
@@ -347,19 +347,19 @@ def start_reading(
 
     Where a request says so, its owner is about to write, so this also makes room.
     """
-    jobs = [(store.table, ids, store.is_owner, writes) for store, ids, writes in requests]
+    reads = [(store.table, ids, store.is_owner, writes) for store, ids, writes in requests]
 
     def work() -> list[ReadResult]:
-        for table, _, _, writes in jobs:
+        for table, _, _, writes in reads:
             if writes:
                 table.make_room()
-        return [table.read(ids, is_owner) for table, ids, is_owner, _ in jobs]
+        return [table.read(ids, is_owner) for table, ids, is_owner, _ in reads]
 
     def wait() -> list[Records | None]:
         results = started.pop()() if started else io_thread.call(work)
         return [store.take(result) for (store, *_), result in zip(requests, results, strict=True)]
 
-    started = [io_thread.start(work) if jobs else work]
+    started = [io_thread.start(work) if reads else work]
     return wait
 
 

@@ -42,7 +42,7 @@ _POLL_SECONDS = 0.05
 Moments = Callable[[PartitionRange], Moment]
 
 
-class _Found(NamedTuple):
+class _Fit(NamedTuple):
     """What a rank's claim is to note of a store that fits."""
 
     rows: int
@@ -72,7 +72,7 @@ class _Stores:
 
     @contextmanager
     def reserving(self) -> Iterator[dict[TableStore, bytes | None]]:
-        """Refuse stores that another holds, and give their owner notes. A failure lets them go."""
+        """Refuse stores that another holds, and give each `owner` value. A failure lets them go."""
         new = [store for store in self.all if not store.is_holder]
         try:
             with self.ranks.together(slow=True):
@@ -96,16 +96,18 @@ class _Stores:
 
     def compare(
         self, counts: bool, to_write: bool, others: Mapping[TableStore, Moments] | None = None
-    ) -> dict[TableStore, _Found]:
+    ) -> dict[TableStore, _Fit]:
         """Refuse stores that are not at their tables' moments, or at those of `others`.
 
         If it `counts`, it reads them whole, and refuses those that have lost a row.
         """
         with self.ranks.together(slow=True):
             ledgers = {store: store.ledger(to_write) for store in self.own}
-        parts = {s: [p for p in ledgers[s].parts if p.share.overlaps(s.share)] for s in self.own}
+        entries = {
+            s: [e for e in ledgers[s].entries if e.share.overlaps(s.share)] for s in self.own
+        }
         digests = self.gather(
-            {s: {p.share: _digest(s, p.share) for p in parts[s]} for s in self.own}
+            {s: {e.share: _digest(s, e.share) for e in entries[s]} for s in self.own}
         )
         found = {}
         with self.ranks.together(slow=True):
@@ -116,28 +118,28 @@ class _Stores:
                 )
                 if store.header is None and until.step:
                     _refuse_moment(store, NOTHING_STORED)
-                for part in parts[store]:
-                    _refuse_moment(store, part.objection(moments(part.share)))
-                    if part.share == store.share and part.since is not None:
-                        since = part.since
-                found[store] = _Found(0, since, until)
-        return self._count(parts, found) if counts else found
+                for entry in entries[store]:
+                    _refuse_moment(store, entry.objection(moments(entry.share)))
+                    if entry.share == store.share and entry.since is not None:
+                        since = entry.since
+                found[store] = _Fit(0, since, until)
+        return self._count(entries, found) if counts else found
 
     def _count(
-        self, parts: Mapping[TableStore, list[LedgerEntry]], found: dict[TableStore, _Found]
-    ) -> dict[TableStore, _Found]:
+        self, entries: Mapping[TableStore, list[LedgerEntry]], found: dict[TableStore, _Fit]
+    ) -> dict[TableStore, _Fit]:
         counts = {store: Counter[PartitionRange]() for store in self.own}
         with self.ranks.together(slow=True):
             for store in (own for own in self.own if own.header is not None):
                 rows = newest = 0
-                for answer in store.scan():
-                    rows += len(ids := answer.ids())
-                    for part in parts[store]:
-                        counts[store][part.share] += int(part.share.has(ids).sum())
-                    for records in answer.parts if not parts[store] else ():
+                for result in store.scan():
+                    rows += len(ids := result.ids())
+                    for entry in entries[store]:
+                        counts[store][entry.share] += int(entry.share.has(ids).sum())
+                    for records in result.parts if not entries[store] else ():
                         newest = int(records.uses.numpy().max(initial=newest))
                 found[store] = found[store]._replace(rows=rows)
-                if not parts[store]:  # its format has no ledger, but its rows have their steps
+                if not entries[store]:  # its format has no ledger, but its rows have their steps
                     dated = LedgerEntry(
                         store.share, None, 0, Moment(newest >> COUNT_BITS), Moment(MAX_STEP)
                     )
@@ -145,15 +147,15 @@ class _Stores:
         gathered = self.gather(counts)
         with self.ranks.together(slow=True):
             for store in self.own:
-                for part in parts[store]:
-                    if (rows := sum(own[part.share] for own in gathered[store])) < part.rows:
-                        raise lost_rows(store.label, rows, part.rows)
+                for entry in entries[store]:
+                    if (rows := sum(own[entry.share] for own in gathered[store])) < entry.rows:
+                        raise lost_rows(store.label, rows, entry.rows)
         return found
 
     def take(
         self,
         owners: Mapping[TableStore, bytes | None],
-        found: Mapping[TableStore, _Found],
+        found: Mapping[TableStore, _Fit],
         headers: Mapping[TableStore, Header],
     ) -> None:
         """Write the claims, unless the `owners` have changed. `headers` replace the stores' own."""
@@ -161,8 +163,8 @@ class _Stores:
         with self.ranks.together(slow=True):
             for store in self.own:
                 _refuse_if_claimed_since(store, owners[store])
-        parts = {store: LedgerEntry(store.share, process, *found[store]) for store in self.own}
-        gathered = self.gather({store: (part, new_owner()) for store, part in parts.items()})
+        entries = {store: LedgerEntry(store.share, process, *found[store]) for store in self.own}
+        gathered = self.gather({store: (entry, new_owner()) for store, entry in entries.items()})
         with self.ranks.together(slow=True):
             for store in self.own:
                 ours, (owner, *_) = zip(*gathered[store], strict=True)
@@ -170,7 +172,7 @@ class _Stores:
                 store.header, store.journal = header._replace(version=FORMAT_VERSION), None
                 store.settle(False)
                 io_thread.call(
-                    store.table.take, store.header, owner, ours, ours.index(parts[store])
+                    store.table.take, store.header, owner, ours, ours.index(entries[store])
                 )
         with self.ranks.together(slow=True):
             time.sleep(max((store.table.driver.settling_seconds for store in self.own), default=0))
@@ -231,8 +233,7 @@ def refilling(
     """For a block that replaces the contents of `tables`, and may put rows in their stores.
 
     A store is emptied first, and refused to everyone until the block has ended well. It must be at
-    its table's moment, so that it is nobody else's. There are two exceptions,
-    which are the first two arguments.
+    its table's moment, so that it is nobody else's, unless `overwrites` or `kept` say otherwise.
 
     Args:
         overwrites: Whether a checkpoint is to replace the stores, whatever they hold.
@@ -250,7 +251,7 @@ def refilling(
             _refuse_others_rows(emptied, ranks)
         found = _Stores([t for t in tables if t.store in kept], ranks).compare(True, True, kept)
         replaced = [store for store in stores.own if store not in kept]
-        found |= dict.fromkeys(replaced, _Found(0, None, Moment(0)))
+        found |= dict.fromkeys(replaced, _Fit(0, None, Moment(0)))
         new = {s: s.wanted()._replace(is_restoring=True) for s in replaced}
         last_check()
         stores.take(owners, found, new)
@@ -328,10 +329,10 @@ def _is_taken(store: TableStore) -> bool:
 def _wait_out(
     stores: Sequence[TableStore], ours: Collection[Process]
 ) -> dict[TableStore, bytes | None]:
-    """Each store's owner note, once nobody else holds this rank's share; or else raise.
+    """Each store's `owner` value, once nobody else holds this rank's share; or else raise.
 
     One of `ours` may hold a store under another name, or only the one that this is a copy of. Like
-    a process that cannot be seen, it is judged by its beats.
+    a process that cannot be seen, it is judged by its heartbeats.
     """
     began, owners = time.monotonic(), dict[TableStore, bytes | None]()
     first: dict[TableStore, set[LedgerEntry]] = {}
@@ -339,7 +340,7 @@ def _wait_out(
         time.sleep(_POLL_SECONDS if first else 0.0)
         for store in waiting:
             owner, holders, is_locked = io_thread.call(store.table.holders, store.share)
-            processes = [part.process for part in holders if part.process]
+            processes = [entry.process for entry in holders if entry.process]
             others, waited = set(processes) - set(ours), time.monotonic() - began
             if holders and not (others or first):
                 gc.collect()  # a collection that was dropped may linger in a cycle

@@ -41,7 +41,7 @@ def test_a_save_stopped_before_any_file_operation_leaves_the_old_or_the_new(tmp_
 
         return call
 
-    for name in ("create", "delete", "share"):
+    for name in ("create", "delete", "link_or_copy"):
         monkeypatch.setattr(LocalFolder, name, stopping(getattr(LocalFolder, name)))
     monkeypatch.setattr(os, "replace", stopping(os.replace))
     seen = set()

@@ -279,7 +279,7 @@ def test_exporting_and_compacting_take_memory_by_the_chunk(folder, monkeypatch):
 
 def test_numpys_keys_are_the_engines_hashes():
     ids = torch.cat([torch.tensor(EXTREME_IDS), ids_in()])
-    assert order.keys_of(ids.numpy(), True).view(np.int64).tolist() == id_hash(ids).tolist()
+    assert order.sort_keys(ids.numpy(), True).view(np.int64).tolist() == id_hash(ids).tolist()
 
 
 def test_describe(folder, published, tmp_path):

@@ -88,7 +88,7 @@ def write_eagerly(monkeypatch):
     """Writes start at once, so that they are in flight while the test goes on."""
     for name in ("write_queue.LINGER_SECONDS", "write_queue._IDLE_FOR_BUSY"):
         monkeypatch.setattr(f"mc_modules.store.{name}", 0)
-    monkeypatch.setattr("mc_modules.store.stored_table._BACKGROUND_ROWS", 7)
+    monkeypatch.setattr("mc_modules.store.open_table._BACKGROUND_ROWS", 7)
     monkeypatch.setattr("mc_modules.store.io_thread._POLL_SECONDS", 0.001)
 
 

@@ -36,7 +36,7 @@ def quoted(cell: object, limit: int = 60) -> str:
     return short + " (not decoded: give --encoding, such as cp1252)" * (UNDECODED in str(cell))
 
 
-def without(cells: pa.Array, markers: Collection[str]) -> pa.Array:
+def cleaned(cells: pa.Array, markers: Collection[str]) -> pa.Array:
     """Trimmed `cells` in one of the few types that the parsers know, null for `markers` and NaN."""
     cells = getattr(cells, "storage", cells)  # of an extension type, such as UUIDs
     if pa.types.is_dictionary(cells.type):

@@ -19,10 +19,10 @@ from .cells import (
     CellError,
     LogError,
     cast,
+    cleaned,
     plain_digits,
     quoted,
     refuse,
-    without,
 )
 
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([ ,'])\d{3}(\1\d{3})*(\.00?)?|[1-9]\d{0,2}(\.\d{3}){2,}")
@@ -188,7 +188,7 @@ def _cast_digits(cells: pa.Array) -> np.ndarray | None:
 def flattened(cells: pa.Array, separator: str | None) -> tuple[pa.Array, np.ndarray]:
     """The ids in `cells`, and the cell that each came from. Typed lists need no separator."""
     rows = np.arange(len(cells))
-    if separator and pa.types.is_string((cells := without(cells, NO_TEXT)).type):
+    if separator and pa.types.is_string((cells := cleaned(cells, NO_TEXT)).type):
         bare = pc.replace_substring_regex(cells, f"(?s){_BRACKETS}", r"\1\2\3")
         cells = pc.split_pattern(bare, separator)
     while re.match(r"\w*list", str(cells.type)):

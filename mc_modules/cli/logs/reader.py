@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from pyarrow import parquet
 
 from . import LogOptions, files
-from .cells import UNDECODED, CellError, LogError, quoted, without
+from .cells import UNDECODED, CellError, LogError, cleaned, quoted
 from .columns import Column, NamedColumns
 from .delimited import DelimitedFile
 from .ids import HoldsText, IntegerIds, TextIds, flattened
@@ -126,7 +126,7 @@ class _LogFiles:
         """Parse the events that have no empty cell. Returns the row of each in the batch."""
         ids, rows = flattened(batch[0], self._options.list_separator)
         batch = [ids, *(cells if ids is batch[0] else cells.take(rows) for cells in batch[1:])]
-        batch = [without(cells, each.empty) for each, cells in zip(parsers, batch, strict=True)]
+        batch = [cleaned(cells, each.empty) for each, cells in zip(parsers, batch, strict=True)]
         complete = reduce(pc.and_, [cells.is_valid() for cells in batch])
         for parser, cells in zip(parsers, batch if complete.true_count else (), strict=False):
             try:

@@ -13,7 +13,7 @@ import os
 from collections.abc import Callable
 
 from ...files.locations import FOLDER_HINT, is_url, shown
-from ..console import CommandError, progress_bar, require
+from ..console import CommandError, progress_bar, require_library
 from ..logs import LogOptions, add_log_options
 
 EVICTIONS = ("frequency", "lru", "lfu", "none")
@@ -87,9 +87,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    require("pyarrow", "Reading a log")
-    require("dateutil", "Reading a log", "python-dateutil")
-    require("tqdm", "Showing progress")
+    require_library("pyarrow", "Reading a log")
+    require_library("dateutil", "Reading a log", "python-dateutil")
+    require_library("tqdm", "Showing progress")
     from ..logs.reader import read_log
 
     if args.day_first is not None and args.time_column is None:
@@ -121,7 +121,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_plot(path: str) -> None:
     """Fail before the replay, not after it."""
-    require("matplotlib", "--plot")
+    require_library("matplotlib", "--plot")
     if not path.lower().endswith((".png", ".svg", ".pdf")):
         raise CommandError(f"--plot {path}: the name must end in .png, .svg or .pdf.")
     if not os.path.isdir(folder := os.path.dirname(path) or "."):

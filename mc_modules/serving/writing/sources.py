@@ -49,7 +49,7 @@ def spool_of(table: Table, encoding: Encoding, folder: Path) -> StoreSpool | Non
         for chunk in table.scan(encoding.chunk_rows, Columns.VECTORS, in_rows=False):
             ids, rows = chunk.ids.numpy(), encoding.encode(chunk.vectors, table.name)
             # Zeros, and not a hole: writing to a mapped one ends the process if the disk is full.
-            columns = ids, rows, order.keys_of(ids, True), np.zeros_like(ids)
+            columns = ids, rows, order.sort_keys(ids, True), np.zeros_like(ids)
             for file, column in zip(files, columns, strict=True):
                 file.write(column.tobytes())
                 file.flush()
@@ -62,7 +62,7 @@ def spool_of(table: Table, encoding: Encoding, folder: Path) -> StoreSpool | Non
         )
     keys.sort()  # in place, unlike an argsort, whose result would be in memory
     for first in range(0, len(ids), order.IDS_PER_SLICE):
-        own = order.keys_of(ids[first : first + order.IDS_PER_SLICE], True)
+        own = order.sort_keys(ids[first : first + order.IDS_PER_SLICE], True)
         by_key = own.argsort()  # a search for ascending keys misses the cache less
         row_of_key[keys.searchsorted(own[by_key])] = first + by_key
     return StoreSpool(ids, rows.reshape(-1, encoding.row_bytes), keys, row_of_key)
@@ -113,13 +113,13 @@ class LiveTable:
         if table.id_map is None:
             for run in order.slices(self._positions, len(self._positions)):
                 ids = np.arange(run.start, run.stop)
-                yield run, Entries(ids, order.keys_of(ids, False), ids - start)
+                yield run, Entries(ids, order.sort_keys(ids, False), ids - start)
             return
         # The scan has partitions in order, and each is a range of positions.
         waiting, count = [], self._spec.num_partitions
         for chunk in table.scan(order.IDS_PER_SLICE, Columns.NONE, in_store=False):
             ids, rows = chunk.ids.cpu().numpy(), table.id_map.find(chunk.ids).cpu().numpy()
-            waiting.append(Entries(ids, order.keys_of(ids, True), rows))
+            waiting.append(Entries(ids, order.sort_keys(ids, True), rows))
             last = int(partition_of(chunk.ids[-1:], count))  # it may go on in the next chunk
             if (stop := order.first_position(last, count)) > start:
                 yield range(start, stop), (entries := _sorted(waiting))

@@ -87,7 +87,7 @@ def _write_ids(writer: TensorWriter, prefix: str, file: IO[bytes], section: Tabl
     if (count := file.seek(0, os.SEEK_END) // 8) > _MAX_IDS:
         raise ValueError(f"'{prefix}' has over {_MAX_IDS:,} ids on one rank. Use more ranks.")
     if writer.add_rows(f"{prefix}ids", "<i8", (), chunks()):
-        keys = (order.keys_of(ids, section.spec.managed) for ids in chunks())
+        keys = (order.sort_keys(ids, section.spec.managed) for ids in chunks())
         directory = order.SlotOrder(section.positions, count).directory(keys)
         writer.add_rows(f"{prefix}directory", "<u4", (), directory)
     return count

@@ -1,7 +1,7 @@
 """One table of a store as this process has it open. Only the I/O thread calls any of it.
 
 Changes wait in the write-behind queue, where reads see them, and are written in batches between
-other jobs.
+other tasks.
 """
 
 import logging
@@ -41,7 +41,7 @@ class ReadResult(NamedTuple):
         return np.concatenate([self.damaged, *(own.ids.numpy() for own in self.parts)])
 
 
-class StoredTable:
+class OpenTable:
     """All modules of a process that name one table of one store share it. One is its owner.
 
     Where a method asks whether its caller `is_owner`, the claim is then verified too.
@@ -92,8 +92,8 @@ class StoredTable:
             yield result if changes == self._changes else self.read(ids, is_owner)
         yield self._fetch(NO_IDS, is_owner)
         if is_owner and changes == self._changes:
-            if found < self.claim.part.rows:
-                raise lost_rows(self.driver.label, found, self.claim.part.rows)
+            if found < self.claim.entry.rows:
+                raise lost_rows(self.driver.label, found, self.claim.entry.rows)
             self.claim.set_rows(found)
 
     def ledger(self) -> tuple[Header | None, Ledger]:
@@ -211,7 +211,7 @@ class StoredTable:
         """Give the rows of version 1 their checksums."""
         log.warning("%s has rows in format version 1. Migrating them.", self.driver.label)
         # The ids come first, since a user's scan need not survive a write.
-        chunks = self._chunks(self.claim.part.share, CHUNK_ROWS, is_owner=True)
+        chunks = self._chunks(self.claim.entry.share, CHUNK_ROWS, is_owner=True)
         for ids in [result.ids() for result in chunks]:
             for records in self._fetch(ids, is_owner=True).parts:
                 self.claim.overwrite(items_of(records.ids.numpy(), encode(records)))
@@ -243,25 +243,27 @@ class StoredTable:
 
         In a store that has locks, the first rank answers for all, and keeps the lock if it can.
         """
-        driver, owner, parts = self.driver, self.read_owner(), []
+        driver, owner, entries = self.driver, self.read_owner(), []
         with suppress(StoreError):  # a load replaces damaged metadata, and all else refuses it
-            parts = driver.attempt("read from", partial(read_ledger, driver))[1].parts
-        parts = [part for part in parts if part.process and part.share.overlaps(share)]
+            entries = driver.attempt("read from", partial(read_ledger, driver))[1].entries
+        entries = [entry for entry in entries if entry.process and entry.share.overlaps(share)]
         if driver.has_locks:
             is_held = not share.start and not driver.attempt("lock", partial(driver.lock, True))
-            return owner, parts if is_held else [], is_held
+            return owner, entries if is_held else [], is_held
         if self._claim is not None and self._claim.owner == owner:
             return owner, [], False
-        return owner, [p for p in parts if p.process and p.process.is_alive() is not False], False
+        return owner, [e for e in entries if e.process and e.process.is_alive() is not False], False
 
     def read_owner(self) -> bytes | None:
         """The value of the `owner` key."""
         metadata = self.driver.attempt("read from", partial(self.driver.read, [OWNER_KEY]))
         return metadata.get(OWNER_KEY)
 
-    def take(self, header: Header, owner: bytes, parts: Sequence[LedgerEntry], index: int) -> None:
+    def take(
+        self, header: Header, owner: bytes, entries: Sequence[LedgerEntry], index: int
+    ) -> None:
         """Write a `Claim`. Changes that are still unwritten are dropped."""
-        self._claim = Claim(self.driver, header, owner, parts, index)
+        self._claim = Claim(self.driver, header, owner, entries, index)
         self._drop_changes()
 
     def release(self) -> None:
@@ -320,7 +322,7 @@ class StoredTable:
             self._claim.end()
 
 
-class MemoryTable(StoredTable):
+class OpenMemoryTable(OpenTable):
     """A table of a `MemoryStore`, where a change has nowhere further to go."""
 
     def __init__(self, driver: Driver, rows: RowSet) -> None:
@@ -342,14 +344,14 @@ class MemoryTable(StoredTable):
         """The child has rows of its own."""
 
     def _keep(self, records: Records) -> None:
-        if self.claim.part.since is not None and self.claim.is_changing:
+        if self.claim.entry.since is not None and self.claim.is_changing:
             self.claim.set_moment(None)
         before = len(self._rows)
         if records.are_gone:
             self._rows.remove(records.ids.numpy())
         else:
             self._rows.put(records)
-        self.claim.set_rows(self.claim.part.rows + len(self._rows) - before)
+        self.claim.set_rows(self.claim.entry.rows + len(self._rows) - before)
 
     def _chunks(
         self, share: PartitionRange, chunk_rows: int, is_owner: bool
@@ -358,10 +360,10 @@ class MemoryTable(StoredTable):
             yield self.read(ids[share.has(ids)], is_owner)
 
 
-_open = weakref.WeakSet[StoredTable]()
+_open = weakref.WeakSet[OpenTable]()
 
 
-def open_table(store: AnyStore, name: str, user: object) -> StoredTable:
+def open_table(store: AnyStore, name: str, user: object) -> OpenTable:
     """A table of `store`, which stays open for `user`."""
     with reporting(store, "open"):
         driver = driver_of(store, name)
@@ -374,15 +376,15 @@ def open_table(store: AnyStore, name: str, user: object) -> StoredTable:
             driver.open()
     if (table := siblings.get(name)) is None:
         if isinstance(store, MemoryStore):
-            table = MemoryTable(driver, store.rows(name))
+            table = OpenMemoryTable(driver, store.rows(name))
         else:
-            table = StoredTable(driver)
+            table = OpenTable(driver)
         _open.add(table)
     table.users.add(user)
     return table
 
 
-def close_table(table: StoredTable, user: object, for_good: bool) -> None:
+def close_table(table: OpenTable, user: object, for_good: bool) -> None:
     """The last user to leave a store `for_good` closes it."""
     table.users.discard(user)
     store = table.driver.store
