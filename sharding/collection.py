@@ -22,9 +22,8 @@ from .state_dicts import ShardedMapState, repair_gathering
 from .torchrec_internals import Codecs, offer_for_fusion, refuse_raw_id_tracker
 from .transport import Deferred
 
-LazyOutput = (
-    Deferred | tuple[Deferred, Awaitable]
-)  # the second gives the remapped features, or None
+# The second of a pair gives the remapped features, or None.
+LazyOutput = Deferred | tuple[Deferred, Awaitable]
 
 
 class OwnsItsState(ShardedModule):

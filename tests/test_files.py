@@ -4,6 +4,7 @@ import errno
 import os
 import pickle
 import sys
+import time
 import traceback
 import uuid
 from pathlib import Path
@@ -13,7 +14,8 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from benchmarks import waiting
-from mc_modules.files import folder_at, local_path
+from mc_modules.files import RemoteFolder, folder_at, local_path
+from mc_modules.files.commit import Commit
 
 from .s3 import SECRET, use_s3
 
@@ -132,3 +134,29 @@ folder_at("memory://x")
     result = waiting.run([sys.executable, "-c", program])
     assert "ValueError: Nothing that is installed handles" in result.stderr
     assert (tmp_path / "x").read_bytes() == b"1"
+
+
+class Listing(Commit):
+    MANIFEST, REFUSAL = "listing.json", OSError
+
+    def begin(self):
+        pass
+
+    def names(self):
+        return [name for name in self.folder.files() if name.endswith(".data")]
+
+
+def test_a_writer_who_marks_old_files_while_another_reads_the_manifest_keeps_them(
+    tmp_path, monkeypatch
+):
+    def read(folder, name, read=RemoteFolder.read):
+        if name == Listing.MANIFEST and any(own.endswith(".busy") for own in folder.files()):
+            folder.replace(marker, b"inherited.data")
+        return read(folder, name)
+
+    folder, marker = folder_at(f"memory://{tmp_path}"), f"listing.{'0' * 16}-{time.time_ns()}.busy"
+    for name in ("inherited.data", "stray.data"):
+        folder.replace(name, b"rows")
+    monkeypatch.setattr(RemoteFolder, "read", read)
+    with Listing(folder):
+        assert sorted(folder.files()) == ["inherited.data", marker]

@@ -90,7 +90,7 @@ class Commit(ABC):
             if_it_arrives.close()
 
     def _refuse_to_publish(self, sizes: Mapping[str, int]) -> None:
-        # A job whose marker was there at the start listed its leftovers before ours existed.
+        # A job whose marker was there at the start listed leftovers before our new files existed.
         is_busy = any(self.token not in name for name in self._markers() - self._earlier_markers)
         absent = self.folder.first_absent(sizes)
         if is_busy or self.folder.read_if_there(self.MANIFEST) != self.previous:
@@ -109,15 +109,20 @@ class Commit(ABC):
         # What is left goes with the next commit.
         with suppress(OSError, self.REFUSAL), ExitStack() as unmark:
             self._delete(filter(_has_expired, self._markers()))
-            if names := self._unlisted(self.deletable(), [self.MANIFEST]):
+            if names := _unlisted(self.deletable(), self._texts([self.MANIFEST])):
                 self._mark(b"", unmark)
-                # The manifest comes last, since a marker that has gone may have become it.
-                self._delete(self._unlisted(names, [*self._markers(), self.MANIFEST]))
+                self._delete(_unlisted(names, self._possible_manifests()))
 
-    def _unlisted(self, names: list[str], manifests: list[str]) -> list[str]:
-        """By the text of those files, so that a damaged one serves too."""
-        text = b"".join(filter(None, map(self.folder.read_if_there, manifests)))
-        return [name for name in names if name.encode() not in text]
+    def _possible_manifests(self) -> set[bytes]:
+        """The folder's and those to come, which may build on one that has been replaced since."""
+        texts: set[bytes] = set()
+        # The manifest comes last, since a marker that has gone may have become it.
+        while new := self._texts([*self._markers(), self.MANIFEST]) - texts:
+            texts |= new
+        return texts
+
+    def _texts(self, names: list[str]) -> set[bytes]:
+        return {self.folder.read_if_there(name) or b"" for name in names}
 
     def _mark(self, manifest: bytes, unmark: ExitStack) -> None:
         """A marker holds the manifest that is to come, if any."""
@@ -135,6 +140,11 @@ class Commit(ABC):
         for name in names:
             with suppress(OSError):
                 self.folder.delete(name)
+
+
+def _unlisted(names: list[str], manifests: set[bytes]) -> list[str]:
+    """By their text, so that a damaged one serves too."""
+    return [name for name in names if not any(name.encode() in text for text in manifests)]
 
 
 def _has_expired(marker: str) -> bool:
