@@ -15,6 +15,7 @@ import redis
 from benchmarks import waiting
 from mc_modules import serving
 
+from .model import by_feature, collection_name, features_of, initial_vectors, input_hash, raw_ids
 from .oracle import SOURCE_GAIN, SOURCE_VELOCITY, Oracle
 from .processes import Processes
 from .programs import (
@@ -28,7 +29,6 @@ from .programs import (
     numbers_of,
     samples_of,
 )
-from .trainer import by_feature, collection_name, features_of, initial_vectors, input_hash, raw_ids
 
 TOLERANCE = 1e-4
 # Of the largest weight in a row, which an int8 row spans twice at most.

@@ -181,7 +181,7 @@ def test_draws_follow_the_seed_but_not_the_order_and_survive_pickling():
         first = module_with(lambda counts: sampled(counts))
     first(jagged(ids))
     pickled = pickle.dumps(first)
-    assert b"chances.ByCount" not in pickled and b"core.policies" not in pickled
+    assert b"ByCount" not in pickled and b"core.policies" not in pickled
     twins = [pickle.loads(pickled), copy.deepcopy(first), module_with(sampled)]
     twins[2].load_state_dict(first.state_dict())
     first(jagged(ids))
